@@ -1,0 +1,111 @@
+"""Every benchmark runs on each device present, and times its peers in turns with it."""
+
+import functools
+import os
+import statistics
+import time
+
+import pytest
+import torch
+
+import torch_hwsel as hw
+
+from . import timing
+
+
+def _devices():
+    if os.environ.get("HWSEL_DEVICE", "").strip():  # the way to time wgpu, which needs its own process
+        return [hw.best_device()]
+    native = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
+    return [torch.device("cpu")] + [torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())]
+
+
+@pytest.fixture(params=_devices(), ids=str)
+def device(request):
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    if request.param.type == "cuda":
+        torch.cuda.set_device(request.param)
+        torch.cuda.empty_cache()
+    return request.param
+
+
+@pytest.fixture
+def cuda(device):
+    if device.type != "cuda":
+        pytest.skip("a CUDA workload")
+    return device
+
+
+@pytest.fixture
+def kernel(device):
+    """The kernel that must run on this device."""
+    return {"cuda": "triton", "xpu": "triton", "wgpu": "wgsl"}.get(device.type, "aten")
+
+
+@functools.cache
+def _limits(device):
+    """What this device reaches on a large copy and a large bfloat16 product, in this run."""
+    if device.type != "cuda":
+        return {}
+    x = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
+    big = torch.empty(2, 2**30, device=device, dtype=torch.uint8)
+    copy = timing.batch(big[0].copy_, [(big[1],)], device, 0.01, graph=False).seconds()
+    product = timing.batch(torch.mm, [(x, x)], device, 0.01, graph=False).seconds()
+    return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / product}
+
+
+def relative_error(actual, exact):
+    if isinstance(actual, tuple | list):
+        actual, exact = (torch.cat([t.flatten().double() for t in side]) for side in (actual, exact))
+    return ((actual.to(exact.device).double() - exact).norm() / exact.norm()).item()
+
+
+@pytest.fixture
+def race(benchmark, device):
+    """Check `ours` and its peers against `exact`, then time them in alternating batches.
+
+    On CUDA, `replay` times them from a CUDA graph as well as call by call. `work` is the bytes or
+    tensor-core operations that the job needs, for its share of the device's limit.
+    """
+
+    def run(group, case, ours, peers, args=(), *, exact=None, within=None, work=None, replay=True, rounds=9, **info):
+        contenders = {"hwsel": ours, **peers}
+        start = time.perf_counter()
+        first = ours(*args)
+        timing.synchronize(device)
+        info["first_call"] = time.perf_counter() - start
+        if exact is not None:
+            info["errors"] = {name: relative_error(f(*args), exact) for name, f in contenders.items()}
+            assert relative_error(first, exact) <= within
+        del first
+
+        sets = timing.rotation(args)
+        modes = ["eager", "replayed"] if replay and device.type == "cuda" else ["eager"]
+        seconds = 0.05 if device.type == "cpu" else 0.008
+        for mode in modes:
+            batches = {n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()}
+            samples = {name: [] for name in contenders}
+
+            def turn(names, batches=batches, samples=samples):
+                for name in names:
+                    samples[name].append(batches[name].seconds())
+
+            if mode == modes[-1]:
+                benchmark.pedantic(lambda: turn(["hwsel"]), setup=lambda: turn(peers), rounds=rounds)
+                info["calls_per_round"] = batches["hwsel"].calls
+            else:
+                for _ in range(rounds):
+                    turn(contenders)
+            info[mode] = {name: statistics.median(times) for name, times in samples.items()}
+
+        best = info[modes[-1]]["hwsel"]
+        limits = _limits(device)
+        if work and limits:
+            info["share"] = max(amount / best / limits[unit] for unit, amount in work.items())
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else hw.device_info(device).name
+        benchmark.group = f"{group} on {device}"
+        benchmark.extra_info.update(info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__)
+
+    return run

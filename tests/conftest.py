@@ -1,0 +1,86 @@
+"""One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+from torch_hwsel.ops import op  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)  # fmt: skip
+hypothesis.settings.load_profile("seeded")
+
+
+class Place(NamedTuple):
+    device: torch.device
+    kernel: str
+
+
+def _places():
+    places = {"cpu": Place(torch.device("cpu"), "aten")}
+    for kind in ("cuda", "xpu"):
+        for index in range(getattr(torch, kind).device_count()):
+            places[f"{kind}:{index}"] = Place(torch.device(kind, index), "triton")
+    if torch.backends.mps.is_available():
+        places["mps"] = Place(torch.device("mps:0"), "aten")
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        places["interpreter"] = Place(torch.device("cpu"), "triton")
+    if os.environ.get("HWSEL_TEST_WGPU"):  # the bridge needs a process of its own: see test_wgpu.py
+        import torch_hwsel
+
+        places = {"wgpu": Place(torch_hwsel.resolve("wgpu:0"), "wgsl")}
+    return places
+
+
+PLACES = _places()
+
+
+@pytest.fixture(autouse=True)
+def _full_float32():
+    torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+def _enter(name, monkeypatch):
+    monkeypatch.setenv("HWSEL_KERNELS", "triton" if name == "interpreter" else "auto")
+    torch.manual_seed(0)
+    op.forget()
+    yield PLACES[name]
+    op.forget()
+
+
+@pytest.fixture(params=PLACES)
+def place(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[name for name, place in PLACES.items() if place.kernel == "triton"])
+def triton_device(request, monkeypatch):
+    for place in _enter(request.param, monkeypatch):
+        yield place.device
+
+
+@pytest.fixture
+def hopper(triton_device, monkeypatch):
+    """A device on which the Hopper kernels run: a real one, or the interpreter posing as a small one."""
+    from hwsel_kernels import target
+
+    if triton_device.type == "cpu":
+        monkeypatch.setattr(target, "of", lambda device: target.Target("sm_90", 4))
+    elif target.of(triton_device).arch != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    return triton_device
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.version.cuda and torch.cuda.device_count()):
+        pytest.skip("needs an NVIDIA GPU")

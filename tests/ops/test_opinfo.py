@@ -1,0 +1,78 @@
+"""Every op on the inputs that torch tests its twin with."""
+
+import functools
+
+import pytest
+import torch
+
+import torch_hwsel as hw
+
+from .twins import DTYPES, TOLERANCE, TWINS, check, skip_unless_computed
+
+OPINFO_NAMES = {name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS}
+
+
+@functools.cache
+def opinfo(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if info.name == OPINFO_NAMES[name] and not info.variant_test_name)
+
+
+def samples(name, dtype, device):
+    for sample in opinfo(name).reference_inputs("cpu", dtype):
+        args = [sample.input, *sample.args]
+        if isinstance(sample.kwargs.get("padding"), str):
+            continue  # the schema takes integers; test_nn.py covers "same" and "valid"
+        yield [move(torch.tensor(a) if isinstance(a, int | float | complex) else a, device) for a in args], sample.kwargs
+
+
+def move(tensor, device):
+    """To `device`, strides and all."""
+    if tensor is None:
+        return None
+    flat = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return flat.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def with_gradients(name, args, kwargs):
+    function = name if callable(name) else TWINS[name]
+    leaves = [a.detach().requires_grad_(a.is_floating_point()) for a in args]
+    out = function(*leaves, **kwargs)
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    return out, *torch.autograd.grad(out, wanted, torch.ones_like(out))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["add", "mul", "relu", "sigmoid", "tanh"])
+def test_pointwise(name, dtype, place):
+    """These inputs hold extreme values, so the reference is torch in the same dtype, value by value."""
+    skip_unless_computed(place, dtype)
+    on_kernel = 0
+    for args, kwargs in samples(name, dtype, place.device):
+        if any(a.is_complex() for a in args):
+            continue
+        on_kernel += hw.kernel_for(name, *args, **kwargs) == place.kernel
+        actual = with_gradients(getattr(torch.ops.hwsel, name), args, kwargs)
+        expected = with_gradients(name, [a.cpu() for a in args] if place.kernel == "wgsl" else args, kwargs)
+        tolerance = max(TOLERANCE[a.dtype] for a in args if a.is_floating_point())
+        for ours, torchs, source in zip(actual, expected, [actual[0], *args], strict=False):
+            terms = max(1, actual[0].numel() // max(source.numel(), 1))
+            torch.testing.assert_close(
+                ours.cpu(), torchs.cpu(), rtol=tolerance, atol=9 * tolerance * terms**0.5, equal_nan=True
+            )
+    assert on_kernel >= 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["matmul", "linear", "conv2d"])
+def test_products(name, dtype, place):
+    skip_unless_computed(place, dtype)
+    count = 0
+    for args, kwargs in samples(name, dtype, place.device):
+        vector_weight = name == "linear" and args[1].dim() == 1
+        check(name, place, *args, kernel="aten" if vector_weight and place.kernel == "triton" else None, **kwargs)
+        count += 1
+    assert count >= 10

@@ -1,0 +1,54 @@
+"""Every use of private torch API by the ops and the router. tests/test_private_api.py pins them."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_c: Any = torch._C
+
+any_requires_grad = _c._any_requires_grad
+below_autograd = _c._AutoDispatchBelowAutograd
+AFTER_AUTOGRAD = _c._after_autograd_keyset
+_DENSE_BACKENDS = (_c.DispatchKey.CPU, _c.DispatchKey.CUDA, _c.DispatchKey.XPU)
+
+
+def goes_straight_to_backend(keyset: Any) -> bool:
+    """Whether no subclass, mode or transform stands between autograd and a dense backend."""
+    return (keyset & AFTER_AUTOGRAD).highestPriorityTypeId() in _DENSE_BACKENDS
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def functorch_active() -> bool:
+    return bool(_c._are_functorch_transforms_active())
+
+
+def matmul_allows_tf32() -> bool:
+    """`torch.backends.cuda.matmul.fp32_precision`, which the older switches also set, read quickly."""
+    return bool(_c._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
+def conv_allows_tf32() -> bool:
+    if not torch.backends.cudnn.enabled:
+        return matmul_allows_tf32()
+    return bool(_c._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def cuda_arch_flags() -> list[str]:
+    """The architectures compiled in. Asking makes CUDA unusable in children forked afterwards."""
+    return (_c._cuda_getArchFlags() or "").split()
+
+
+def xpu_arch_flags() -> list[str]:
+    return (_c._xpu_getArchFlags() or "").split()
+
+
+def cuda_in_bad_fork() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())

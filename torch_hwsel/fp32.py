@@ -1,0 +1,139 @@
+"""`fast_fp32`: send torch's own float32 matrix products through the split kernel."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import ContextDecorator
+from typing import Any
+
+import torch
+
+from . import _torch_private as private
+from .ops import toolchain
+from .ops.pointwise import broadcastable
+
+_RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
+_DISPATCH_KEY = "CUDA"
+# Most products are turned away on size alone, before anything slower is asked.
+_SMALLEST_OPERAND = 256 * 256
+_MOST_PLANS = 4096
+
+_lock = threading.Lock()
+_library: torch.library.Library | None = None
+_plans: dict[Hashable, Callable[..., Any] | None] = {}
+
+
+class fast_fp32(ContextDecorator):
+    """Run large float32 matrix products on tensor cores, at float32's accuracy.
+
+    It acts on the whole process from the moment of the call. As a context manager it puts the
+    earlier setting back on exit, so keep `backward()` inside the block.
+
+    >>> with fast_fp32():
+    ...     y = torch.ones(4, 4) @ torch.ones(4, 4)
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"fast_fp32 takes True or False, not {enabled!r}. As a decorator, write @fast_fp32()")
+        self._enabled = enabled
+        self._before = _switch(enabled)
+
+    def __enter__(self) -> None:
+        _switch(self._enabled)
+
+    def __exit__(self, *exception: object) -> None:
+        _switch(self._before)
+
+    def __call__(self, function: Any) -> Any:
+        _switch(self._before)  # a decorator acts when the function runs, not where it is defined
+        return super().__call__(function)
+
+    def _recreate_cm(self) -> "fast_fp32":
+        return fast_fp32(self._enabled)
+
+
+def _switch(enabled: bool) -> bool:
+    """Install or remove the overrides. Returns whether they were in place."""
+    global _library
+    with _lock:
+        before = _library is not None
+        if enabled and _library is None:
+            _library = torch.library.Library("aten", "IMPL")
+            if _DISPATCH_KEY != "CUDA" or torch.version.cuda:
+                _install(_library)
+        elif not enabled and _library is not None:
+            private.unregister(_library)
+            _library = None
+        return before
+
+
+def _install(library: torch.library.Library) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, rank in _RANKS.items():
+            for overload in (name, f"{name}.out"):  # compiled code calls the out= forms
+                original = torch.library.get_kernel(f"aten::{overload}", _DISPATCH_KEY)
+                library.impl(overload, _override(original.call_boxed, rank), _DISPATCH_KEY, with_keyset=True)
+
+
+def _override(original: Callable[..., torch.Tensor], rank: int) -> Callable[..., torch.Tensor]:
+    def product(keyset: Any, *tensors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        a = tensors[-2]
+        if a.dtype is torch.float32 and a.numel() >= _SMALLEST_OPERAND:
+            try:
+                result = _split_product(rank, a, tensors[-1], *tensors[:-2], **kwargs)
+            except torch.OutOfMemoryError:  # the halves need room that cuBLAS does not
+                result = None
+            if result is not None:
+                return result
+        return original(keyset, *tensors, **kwargs)
+
+    return product
+
+
+def _split_product(
+    rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+    *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor | None = None,
+) -> torch.Tensor | None:  # fmt: skip
+    """The product, or None to leave it to torch, which also reports any fault in the arguments."""
+    if private.matmul_allows_tf32() or alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
+        return None
+    tensors = [t for t in (a, b, bias, out) if t is not None]
+    if any(t.is_neg() for t in tensors):
+        return None
+    if out is not None:  # the repair kernel reads the inputs after the result is written
+        storage = out.untyped_storage().data_ptr()
+        if any(t.untyped_storage().data_ptr() == storage for t in tensors[:-1]):
+            return None
+    key = (rank, bias is None, beta == 0, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+    try:
+        plan = _plans[key]
+    except KeyError:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(rank, a, b, bias, out, ignore_bias=beta == 0)
+    return plan and plan(a, b, None if beta == 0 else bias, float(alpha), float(beta), out)[0]
+
+
+def _plan(
+    rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
+    ignore_bias: bool,
+) -> Callable[..., Any] | None:  # fmt: skip
+    if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
+        return None
+    shape = (*a.shape[:-1], b.shape[-1])
+    if out is not None and (out.shape != shape or not out.is_contiguous()):
+        return None
+    if bias is not None and not (
+        bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
+    ):
+        return None
+    if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
+        return None
+    split = toolchain.kernels("matmul.split")
+    problem = toolchain.kernels("matmul").describe(a, b, fold=False)
+    if not split.wins(toolchain.kernels("target").of(a.device), *problem.sizes):
+        return None
+    strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]
+    return split.plan(problem, toolchain.kernels("epilogue").Epilogue(), strides)

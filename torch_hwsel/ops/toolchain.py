@@ -1,0 +1,67 @@
+"""Whether Triton can run here, and on which tensors."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import Any
+
+import torch
+
+from ..errors import HwselWarning
+
+KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@functools.cache
+def _mode() -> str:
+    typed = os.environ.get("HWSEL_KERNELS", "")
+    mode = typed.strip().lower() or "auto"
+    if mode not in ("auto", "aten", "triton"):
+        raise ValueError(f"HWSEL_KERNELS is {typed!r}: set it to auto, aten or triton, or unset it")
+    return mode
+
+
+def kernels(name: str) -> Any:
+    """A module of `hwsel_kernels`. They import Triton, so they load on first use."""
+    return importlib.import_module(f"hwsel_kernels.{name}")
+
+
+@functools.cache
+def _triton_runs_on(device_type: str) -> bool:
+    if _mode() == "aten" or device_type not in ("cuda", "xpu", "cpu"):
+        return False
+    if device_type == "cpu":
+        return _mode() == "triton" and bool(importlib.import_module("triton").knobs.runtime.interpret)
+    try:
+        # Starting Triton's driver builds a C extension, so this tries the compiler as well.
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+        kernels("launch")
+        kernels("toolchain").build_a_launcher()
+    except Exception as error:
+        warnings.warn(
+            f"torch.ops.hwsel runs ATen on {device_type}, because Triton cannot start: {error}. "
+            "Install Triton (the `triton` extra), a C compiler and Python's headers, "
+            "or set HWSEL_KERNELS=aten to keep ATen without this warning.",
+            HwselWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES) -> bool:
+    """Whether the Triton kernels take these tensors."""
+    present = [t for t in tensors if t is not None]
+    device = present[0].device
+    if any(t.device != device or t.dtype not in dtypes or t.layout != torch.strided or t.is_nested for t in present):
+        return False
+    if not _triton_runs_on(device.type):
+        return False
+    return all(t.dtype != torch.bfloat16 for t in present) or kernels("target").of(device).has_bfloat16
+
+
+def forget() -> None:
+    """Read the environment again at the next call."""
+    _mode.cache_clear()
+    _triton_runs_on.cache_clear()

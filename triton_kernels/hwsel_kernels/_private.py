@@ -1,0 +1,25 @@
+"""Every use of private torch and Triton API by the kernels. tests/test_private_api.py pins them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+def cuda_shortcuts() -> tuple[Callable[[], int], Callable[[int], int], Callable[..., torch.Tensor]]:
+    """Current device, its raw stream and `empty_strided`, without the public wrappers' microseconds."""
+    c: Any = torch._C
+    return c._cuda_getDevice, c._cuda_getCurrentRawStream, c._dynamo.guards._empty_strided_cuda
+
+
+def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A compiled kernel's entry point, and the arguments that go between its stream and its own."""
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def rebase(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:
+    """A descriptor from fields that were validated once already."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__.update(fields, base=base)
+    return descriptor

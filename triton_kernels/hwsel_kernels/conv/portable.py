@@ -1,0 +1,80 @@
+"""Convolution as an implicit matrix product, for any chip, strides and groups."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import epilogue, formulas, indexing, layout
+from ..epilogue import Epilogue
+from ..launch import Launch, Plan, allocator
+from ..tiles import Tile
+from .problem import Problem
+
+
+@triton.jit
+def hwsel_conv2d(
+    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor,
+    M: tl.tensor, N: tl.tensor, C: tl.tensor, bias_stride: tl.tensor, image: tl.tuple, out_image: tl.tuple,
+    x_strides: tl.tuple, w_strides: tl.tuple, out_strides: tl.tuple,
+    stride: tl.tuple, padding: tl.tuple, dilation: tl.tuple, R: tl.constexpr, S: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    BY_TAP: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """BM pixels by BN of a group's N output channels, from its C input channels and R by S taps.
+
+    `BY_TAP` keeps each block of terms within one tap, so that channels load as vectors. Without it
+    blocks run across taps, which wastes less when there are few channels.
+    """
+    group, row, column = indexing.tile_position(indexing.program(WIDE), tl.cdiv(M, BM), tl.cdiv(N, BN))
+    m, n = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
+    picture, out_y, out_x = m // out_image[1] // out_image[0], m // out_image[1] % out_image[0], m % out_image[1]
+    top, left = (out_y * stride[0] - padding[0])[:, None], (out_x * stride[1] - padding[1])[:, None]
+    channel = group * N + n
+    x += group * C * x_strides[1] + picture[:, None] * x_strides[0] + top * x_strides[2] + left * x_strides[3]
+    w += channel[None, :] * w_strides[0]
+    k = indexing.lanes(BK, WIDE)
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(R * S * tl.cdiv(C, BK) if BY_TAP else tl.cdiv(R * S * C, BK)):
+        if BY_TAP:
+            tap, c = row * 0 + step // tl.cdiv(C, BK), step % tl.cdiv(C, BK) * BK + k
+            live = c < C
+            down, along = tap // S * dilation[0], tap % S * dilation[1]
+            y_at, x_at = top + down, left + along
+        else:
+            tap, c = (step * BK + k) // C, (step * BK + k) % C
+            live = tap < R * S
+            down, along = tap // S * dilation[0], tap % S * dilation[1]
+            y_at, x_at = top + down[None, :], left + along[None, :]
+        seen = (m < M)[:, None] & (y_at >= 0) & (y_at < image[0]) & (x_at >= 0) & (x_at < image[1])
+        x_offsets = c * x_strides[1] + down * x_strides[2] + along * x_strides[3]
+        w_offsets = c * w_strides[1] + tap // S * w_strides[2] + tap % S * w_strides[3]
+        pixels = tl.load(x + x_offsets[None, :], seen & live[None, :], 0.0)
+        weights = tl.load(w + w_offsets[:, None], live[:, None] & (n < N)[None, :], 0.0)
+        total = formulas.multiply(pixels, weights, total, PRECISION)
+    total = epilogue.add_bias(total, bias, bias_stride, channel, (group + 1) * N)
+    # The output is dense, so a picture's pixels are evenly spaced.
+    starts = picture * out_strides[0] + m % (out_image[0] * out_image[1]) * out_strides[3]
+    offsets = starts[:, None] + channel[None, :] * out_strides[1]
+    epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], total, ACTIVATION)
+
+
+def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, wide: bool) -> Plan:
+    groups, m, n, _ = p.sizes
+    channels = p.w_shape[1]
+    by_tap = channels >= 16
+    block_n = layout.power_of_two(n, 16, tile.n)
+    block_k = layout.power_of_two(channels, 16, tile.k) if by_tap else 16
+    launch = Launch(
+        hwsel_conv2d, p.device, groups * layout.cdiv(m, tile.m) * layout.cdiv(n, block_n),
+        m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:], p.x_strides, p.w_strides,
+        p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:], finish.formula(p.dtype), precision,
+        tile.m, block_n, block_k, by_tap, wide, warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    new = allocator(p.device, p.result[0], p.dtype, p.result[1])
+
+    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        out, pre = finish.outputs(new)
+        launch(out, pre, x, weight, bias)
+        return (out,) if pre is None else (out, pre)
+
+    return run

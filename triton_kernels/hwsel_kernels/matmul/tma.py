@@ -1,0 +1,127 @@
+"""The matrix product on Hopper: tiles arrive by TMA, and programs may persist across tiles."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import epilogue, formulas, indexing, layout, pointwise, target
+from ..epilogue import Epilogue
+from ..launch import Launch, Plan, allocator, describer
+from ..tiles import Tile
+from .problem import Operand, Problem
+
+# Below this many multiply-adds, copying an operand into alignment costs more than TMA gains.
+_WORTH_REPACKING = 2**29
+
+
+@triton.jit
+def _load(
+    source: tl.tensor_descriptor, matrix: tl.tensor, i: tl.tensor, j: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    if TRANSPOSED:
+        block = source.load([matrix, j, i]).reshape(source.block_shape[1], source.block_shape[2]).T
+    else:
+        block = source.load([matrix, i, j]).reshape(source.block_shape[1], source.block_shape[2])
+    return block
+
+
+@triton.jit
+def hwsel_matmul_tma(
+    out: tl.tensor, pre: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, bias: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, tiles: tl.tensor, bias_stride: tl.tensor,
+    A_STACKED: tl.constexpr, B_STACKED: tl.constexpr, A_ALONG_K: tl.constexpr, B_ALONG_K: tl.constexpr,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PIECES: tl.constexpr, STORE_BLOCKS: tl.constexpr, PERSISTENT: tl.constexpr,
+) -> None:  # fmt: skip
+    # Flattening lets the next tile's loads start under this tile's epilogue.
+    for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+        total = tl.zeros((BM, BN), tl.float32)
+        for step in range(tl.cdiv(K, BK)):
+            left = _load(a, matrix * A_STACKED, row * BM, step * BK, not A_ALONG_K)
+            right = _load(b, matrix * B_STACKED, step * BK, column * BN, B_ALONG_K)
+            total = formulas.multiply(left, right, total, PRECISION)
+        parts = epilogue.slices(total, PIECES)
+        for piece in tl.static_range(PIECES):
+            first = column * BN + piece * (BN // PIECES)
+            n = first + tl.arange(0, BN // PIECES)
+            part = epilogue.add_bias(parts[piece], bias, bias_stride, n, N)
+            if STORE_BLOCKS:
+                epilogue.store_block(out, pre, (matrix, row * BM, first), part, ACTIVATION)
+            else:
+                m = row * BM + tl.arange(0, BM)
+                offsets = (matrix.to(tl.int64) * M + m[:, None]) * N + n[None, :]
+                epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], part, ACTIVATION)
+
+
+def suits(p: Problem) -> bool:
+    matrices, m, n, k = p.sizes
+    if len(p.batch_sizes) > 1 or min(p.sizes) == 0 or layout.needs_int64(counts=p.sizes):
+        return False
+    aligned = all(_is_aligned(x, p.dtype) for x in (p.a, p.b))
+    return aligned or (matrices * m * n * k >= _WORTH_REPACKING and min(m, n) >= 256)
+
+
+def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
+    matrices, m, n, k = p.sizes
+    tiles = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
+    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
+    store_blocks = n * p.dtype.itemsize % 16 == 0
+    # Pointer stores need shared memory of their own to change layout, so they go in small slices.
+    pieces = tile.pieces if store_blocks else max(tile.pieces, min(tile.n // 64, 4))
+    launch = Launch(
+        hwsel_matmul_tma, p.device, programs, m, n, k, tiles, finish.bias_stride,
+        int(p.a.batch_strides[0] != 0), int(p.b.batch_strides[0] != 0), _along_k(p.a), _along_k(p.b),
+        finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
+        warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    left, right = _source(p, p.a, tile.m, tile.k), _source(p, p.b, tile.n, tile.k)
+    new = allocator(p.device, p.shape, p.dtype)
+    sink: Callable[[torch.Tensor], object] = lambda tensor: tensor  # noqa: E731
+    if store_blocks:
+        sink = describer((matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces), p.dtype)
+
+    def run(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
+        out, pre = finish.outputs(new)
+        launch(sink(out), None if pre is None else sink(pre), left(a), right(b), bias)
+        return (out,) if pre is None else (out, pre)
+
+    return run
+
+
+def _along_k(x: Operand) -> bool:
+    return x.k_stride == 1 or x.row_stride != 1
+
+
+def _is_aligned(x: Operand, dtype: torch.dtype) -> bool:
+    inner, outer = (x.k_stride, x.row_stride) if _along_k(x) else (x.row_stride, x.k_stride)
+    return inner == 1 and outer > 0 and all(s * dtype.itemsize % 16 == 0 for s in (outer, *x.batch_strides))
+
+
+def _source(p: Problem, x: Operand, rows: int, depth: int) -> Callable[[torch.Tensor], TensorDescriptor]:
+    """A function from the operand's tensor to its descriptor, by way of a copy if it is misaligned."""
+    matrices = p.matrices if x.batch_strides[0] else 1
+    shape, strides, block = (x.rows, p.k), (x.row_stride, x.k_stride), (rows, depth)
+    if not _along_k(x):
+        shape, strides, block = shape[::-1], strides[::-1], block[::-1]
+    sizes, steps = (matrices, *shape), (x.batch_strides[0] or shape[0] * strides[0], *strides)
+    direct = describer(sizes, steps, (1, *block), p.dtype) if _is_aligned(x, p.dtype) else None
+
+    pitch = layout.cdiv(shape[1], 64) * 64
+    packed_steps = (shape[0] * pitch, pitch, 1)
+    packed = describer(sizes, packed_steps, (1, *block), p.dtype)
+    repack: Plan | None = None
+
+    def describe(tensor: torch.Tensor) -> TensorDescriptor:
+        nonlocal repack
+        if direct is not None and not tensor.data_ptr() & 15:
+            return direct(tensor)
+        if repack is None:
+            repack = pointwise.plan(formulas.identity, tensor.as_strided(sizes, steps), result_strides=packed_steps)
+        return packed(repack(tensor))
+
+    return describe

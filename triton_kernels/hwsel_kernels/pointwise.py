@@ -1,0 +1,92 @@
+"""The pointwise engine: any formula over one or two tensors, at any strides."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from . import indexing, layout
+from .launch import Launch, Plan, allocator
+
+
+@triton.jit
+def _tile(
+    base: tl.tensor, outer: tl.tensor, y: tl.tensor, x: tl.tensor, sizes: tl.tuple, strides: tl.tuple
+) -> tl.tensor:
+    return base + indexing.offset(outer, sizes[2:], strides[2:]) + y * strides[1] + x * strides[0]
+
+
+@triton.jit
+def hwsel_pointwise(
+    out: tl.tensor, a: tl.tensor, b: tl.tensor, scalar: tl.tensor,
+    sizes: tl.tuple, out_strides: tl.tuple, a_strides: tl.tuple, b_strides: tl.tuple,
+    FORMULA: tl.constexpr, X: tl.constexpr, Y: tl.constexpr, FLAT: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One Y by X tile of the first two axes. `FLAT` says that there is only one, and saves dividing."""
+    number = indexing.program(WIDE)
+    if FLAT:
+        outer, y = number * 0, 0
+        x = number * X + tl.arange(0, X)
+        inside = x < sizes[0]
+    else:
+        across, down = tl.cdiv(sizes[0], X), tl.cdiv(sizes[1], Y)
+        outer = number // across // down
+        y = number // across % down * Y + tl.arange(0, Y)[:, None]
+        x = number % across * X + tl.arange(0, X)[None, :]
+        inside = (x < sizes[0]) & (y < sizes[1])
+    # Like torch, round each input to the promoted type before computing.
+    promoted = out.dtype.element_ty
+    values = (tl.load(_tile(a, outer, y, x, sizes, a_strides), inside).to(promoted).to(tl.float32),)
+    if b is not None:
+        values += (tl.load(_tile(b, outer, y, x, sizes, b_strides), inside).to(promoted).to(tl.float32),)
+    if scalar is not None:
+        values += (scalar,)
+    tl.store(_tile(out, outer, y, x, sizes, out_strides), FORMULA(*values).to(promoted), inside)
+
+
+def plan(
+    formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None
+) -> Plan:
+    """Returns `run(a, b=None, scalar=None)`, which passes `formula` those that are not None."""
+    shape, strides, dtype = layout.pointwise_result(*inputs)
+    strides = tuple(result_strides or strides)
+    device = inputs[0].device
+    new = allocator(device, shape, dtype, strides)
+
+    steps = [strides] + [layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])]
+    order = sorted(range(len(shape)), key=strides.__getitem__)
+    axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
+    flat = len(axes) <= 1
+    axes += [layout.Axis(1, (0, 0, 0))] * (3 - len(axes))
+
+    # An input that runs along another axis than the output makes that the tile's second axis, so
+    # that reads and writes both cover whole cache lines.
+    crossing = [i for i, axis in enumerate(axes) if i and 1 in axis.strides and _jumps(axes[0], axis)]
+    if crossing:
+        axes.insert(1, axes.pop(crossing[0]))
+        width, elements, warps = 64, 4096, 2 * dtype.itemsize
+    else:
+        elements, warps = 4096 // dtype.itemsize, 4  # two 16-byte accesses a thread
+        width = elements
+    if device.type == "cpu" and math.prod(shape) > 2**17:
+        width, elements = width * 8, elements * 64  # the interpreter's time goes by programs, not elements
+    x = elements if flat else layout.power_of_two(axes[0].size, 4, width)
+    y = elements // x
+    programs = layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
+    wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
+    launch = Launch(
+        hwsel_pointwise, device, programs, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps
+    )
+
+    def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
+        out = new()
+        launch(out, a, b, scalar)
+        return out
+
+    return run
+
+
+def _jumps(first: layout.Axis, other: layout.Axis) -> bool:
+    return any(along == 1 and across > 1 for across, along in zip(first.strides, other.strides, strict=True))

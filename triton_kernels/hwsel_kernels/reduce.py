@@ -1,0 +1,74 @@
+"""Sum a tensor down to a shape that it was broadcast from: the backward of broadcasting."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from . import indexing, layout, target
+from .launch import Launch, Plan, allocator
+
+
+@triton.jit
+def hwsel_sum(
+    out: tl.tensor, x: tl.tensor, kept: tl.tensor, summed: tl.tensor, chunk: tl.tensor,
+    kept_sizes: tl.tuple, kept_strides: tl.tuple, summed_sizes: tl.tuple, summed_strides: tl.tuple,
+    KEPT: tl.constexpr, SUMMED: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Row `part` of `out` gets the sums over that part's `chunk` of the summed elements."""
+    number = indexing.program(WIDE)
+    part = number // tl.cdiv(kept, KEPT)
+    i = number % tl.cdiv(kept, KEPT) * KEPT + tl.arange(0, KEPT)
+    starts = x + indexing.offset(i, kept_sizes, kept_strides)
+    total = tl.zeros((SUMMED, KEPT), tl.float32)
+    for step in range(chunk // SUMMED):
+        j = part * chunk + step * SUMMED + tl.arange(0, SUMMED)
+        pointers = starts[None, :] + indexing.offset(j, summed_sizes, summed_strides)[:, None]
+        total += tl.load(pointers, (i < kept)[None, :] & (j < summed)[:, None], 0.0).to(tl.float32)
+    tl.store(out + part * kept + i, tl.sum(total, 0).to(out.dtype.element_ty), i < kept)
+
+
+def plan(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Plan:
+    """Returns `run(x)`, which gives a contiguous tensor of `shape` and `dtype`."""
+    padded = (1,) * (x.dim() - len(shape)) + tuple(shape)
+    axes = [layout.Axis(n, (s,)) for n, s in zip(x.shape, x.stride(), strict=True)]
+    kept = [axis for axis, n in zip(axes, padded, strict=True) if n == axis.size]
+    summed = [axis for axis, n in zip(axes, padded, strict=True) if n != axis.size]
+    kept, summed = layout.merge(reversed(kept)), layout.merge(sorted(summed, key=lambda axis: axis.strides))
+    first, parts = _stage(x.device, kept, summed, layout.needs_int64(x), may_split=True)
+    new = allocator(x.device, shape, dtype)
+    count = math.prod(shape)
+    new_parts = allocator(x.device, (parts, count), torch.float32)
+    second, _ = _stage(x.device, [layout.Axis(count, (1,))], [layout.Axis(parts, (count,))], False, False)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        out = new()
+        if parts == 1:
+            first(out, x)
+        else:  # two passes rather than atomics, so that results repeat bit for bit
+            partial = new_parts()
+            first(partial, x)
+            second(out, partial)
+        return out
+
+    return run
+
+
+def _stage(
+    device: torch.device, kept: list[layout.Axis], summed: list[layout.Axis], wide: bool, may_split: bool
+) -> tuple[Launch, int]:
+    outputs, terms = math.prod(a.size for a in kept), math.prod(a.size for a in summed)
+    along_kept = bool(kept) and (not summed or kept[0].strides < summed[0].strides)
+    block_kept = 64 if along_kept else 2048 // layout.power_of_two(terms, 32, 2048)
+    block_summed = 2048 // block_kept
+    blocks, steps = layout.cdiv(outputs, block_kept), layout.cdiv(terms, block_summed)
+    wanted = 4 * target.of(device).multiprocessors // max(blocks, 1) if may_split else 1
+    parts = max(1, min(wanted, steps // 4))
+    chunk = layout.cdiv(steps, parts) * block_summed
+    launch = Launch(
+        hwsel_sum, device, blocks * parts, outputs, terms, chunk,
+        *layout.columns(kept, 1), *layout.columns(summed, 1), block_kept, block_summed, wide,
+    )  # fmt: skip
+    return launch, parts
