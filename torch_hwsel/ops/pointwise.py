@@ -60,10 +60,6 @@ class Add(Binary):
     def covered(self, *args: Any) -> bool:
         return not isinstance(args[2], bool | complex) and covers(*args[:2])
 
-    def plan(self, *args: Any) -> Plan:
-        run = super().plan(*args)
-        return lambda a, b, alpha: run(a, b, float(alpha))
-
     def forward(self, ctx: Any, *args: Any) -> torch.Tensor:
         a, b, ctx.alpha = args
         ctx.shapes = a.shape, b.shape
@@ -142,7 +138,7 @@ class Scale(Pointwise):
 
     def plan(self, *args: Any) -> Plan:
         run = super().plan(*args)
-        return lambda x, factor: run(x, None, float(factor))
+        return lambda x, factor: run(x, None, factor)
 
 
 class SumTo(Op):

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import _private
 
 Plan = Callable[..., Any]
+_NOT_TENSORS = frozenset({type(None), float, TensorDescriptor})
 
 
 def allocator(
@@ -60,7 +61,7 @@ class Launch:
         low_bits = 0
         raw = []
         for arg in args:
-            if isinstance(arg, torch.Tensor):
+            if type(arg) not in _NOT_TENSORS:  # isinstance on a tensor is several times slower
                 arg = arg.data_ptr()
                 low_bits |= arg
             raw.append(arg)

@@ -82,7 +82,7 @@ def plan(
 
     def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
         out = new()
-        launch(out, a, b, scalar)
+        launch(out, a, b, None if scalar is None else float(scalar))
         return out
 
     return run

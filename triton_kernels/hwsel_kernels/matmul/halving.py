@@ -18,7 +18,7 @@ DEPTH = tl.constexpr(64)  # values of K in one block
 LOSSY = tl.constexpr(256)  # holds a value too small for hi + lo to keep to full precision
 NONZERO = tl.constexpr(512)
 _NONE = tl.constexpr(0x7FFFFFFF)
-_MOST_CHUNKS = tl.constexpr(16)
+_MOST_CHUNKS = tl.constexpr(32)
 
 
 @triton.jit
@@ -103,10 +103,10 @@ def plan(p: Problem, x: Operand) -> Plan:
         block_k = 1024 if p.k > 2048 else 256
         block_rows, warps = 2048 // block_k, 4
     else:
-        block_rows, block_k, warps = 64, 64, 8
+        block_rows, block_k, warps = 32, 128, 8
     row_blocks = all_rows // x.rows * layout.cdiv(x.rows, block_rows)
     k_blocks = layout.cdiv(p.k, block_k)
-    chunks = min(layout.cdiv(6 * target.of(p.device).multiprocessors, row_blocks), _MOST_CHUNKS.value)
+    chunks = min(layout.cdiv(8 * target.of(p.device).multiprocessors, row_blocks), _MOST_CHUNKS.value)
     steps = layout.cdiv(k_blocks, chunks)
     chunks = layout.cdiv(k_blocks, steps)
     wide = p.wide or layout.needs_int64(counts=[all_rows * pitch])

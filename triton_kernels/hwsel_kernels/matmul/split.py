@@ -172,7 +172,7 @@ def hwsel_split_repair(
 
 def wins(chip: Target, matrices: int, m: int, n: int, k: int) -> bool:
     """Whether the split, with its passes over the operands and its launches, beats plain float32."""
-    return chip.splits_float32 and min(m, n, k) >= 256 and matrices * m * n * k >= 2**31 and k < 2**29
+    return chip.splits_float32 and min(m, n, k) >= 256 and matrices * m * n * k >= 2**32 and k < 2**29
 
 
 def _splits(tiles: int, blocks: int, multiprocessors: int) -> int:
