@@ -46,9 +46,10 @@ def cuda_arch_flags() -> list[str]:
     return (_c._cuda_getArchFlags() or "").split()
 
 
-def xpu_arch_flags() -> list[str]:
-    return (_c._xpu_getArchFlags() or "").split()
+def cuda_runtime_device_count() -> int:
+    """The runtime's own count. `torch.cuda.device_count` may parse the mask as it is now."""
+    return int(_c._cuda_getDeviceCount())
 
 
-def cuda_in_bad_fork() -> bool:
-    return bool(torch.cuda._is_in_bad_fork())
+def cuda_has_context(index: int) -> bool:
+    return bool(_c._cuda_hasPrimaryContext(index))

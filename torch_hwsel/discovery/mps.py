@@ -1,0 +1,23 @@
+"""Apple's GPU."""
+
+import dataclasses
+import sys
+
+import torch
+
+from ..backend import Backend
+from ..machine import DeviceInfo
+from . import child
+
+_answers: list[dict[str, object]] = []
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    if sys.platform != "darwin" or not torch.backends.mps.is_built():
+        return []
+    import psutil
+
+    _answers[:] = _answers or child.Probe("torch_devices", "mps", imports_torch=True).answer()
+    free = psutil.virtual_memory().available  # memory is unified
+    devices = [child.device(Backend.MPS, facts) for facts in _answers]
+    return [dataclasses.replace(d, free_memory=d.total_memory and min(free, d.total_memory)) for d in devices]

@@ -1,0 +1,58 @@
+"""The devices of a backend that only torch's own runtime can number."""
+
+from typing import Any
+
+import torch
+
+
+def _rocm() -> list[dict[str, Any]]:
+    devices = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        # HIP counts RDNA's pairs of compute units, and RDNA 3 and later issue two operations at once.
+        lanes = 64 if card.gcnArchName.startswith("gfx9") else 128 if card.gcnArchName.startswith("gfx10") else 256
+        facts = {
+            "index": index, "name": card.name, "arch": card.gcnArchName, "address": address,
+            "uuid": f"{address}-{card.uuid}",  # consumer cards all report the same UUID
+            "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
+            "threads_per_block": card.max_threads_per_block,
+            "peak_flops": 2e3 * lanes * card.multi_processor_count * card.clock_rate,
+        }  # fmt: skip
+        # An integrated GPU mostly uses system memory, which the driver's VRAM figures leave out.
+        devices.append(facts | ({"kind": "integrated", "free_memory": None} if card.is_integrated else {}))
+    return devices
+
+
+def _xpu() -> list[dict[str, Any]]:
+    devices = []
+    for index in range(torch.xpu.device_count()):
+        card = torch.xpu.get_device_properties(index)
+        try:
+            free = torch.xpu.mem_get_info(index)[0]
+        except RuntimeError:  # not every card reports it
+            free = None
+        has = {"float16": card.has_fp16, "bfloat16": card.has_bfloat16_conversions, "float64": card.has_fp64}
+        devices.append(
+            {
+                "index": index, "name": card.name, "uuid": str(card.uuid), "product": card.device_id,
+                "total_memory": card.total_memory, "free_memory": free, "multiprocessors": card.gpu_subslice_count,
+                "threads_per_block": card.max_work_group_size, "dtypes": ["float32", *filter(has.get, has)],
+            }
+        )  # fmt: skip
+    return devices
+
+
+def _mps() -> list[dict[str, Any]]:
+    if not torch.backends.mps.is_available():
+        return []
+    facts = {"index": 0, "name": torch.backends.mps.get_name(), "kind": "integrated", "vendor": "apple"}
+    try:  # virtual machines say that MPS is available, and then cannot allocate
+        torch.ones(1024, device="mps").sum().item()
+    except RuntimeError as error:
+        return [facts | {"fault": str(error).splitlines()[0]}]
+    return [facts | {"total_memory": torch.mps.recommended_max_memory()}]
+
+
+def probe(backend: str) -> list[dict[str, Any]]:
+    return {"rocm": _rocm, "xpu": _xpu, "mps": _mps}[backend]()

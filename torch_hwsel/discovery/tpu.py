@@ -1,0 +1,24 @@
+"""Google's TPUs, from the PCI bus alone: torch_xla would ask a metadata server."""
+
+import os
+
+from ..backend import Backend
+from ..machine import DeviceInfo
+from . import sysfs
+
+_VENDOR = 0x1AE0  # its network cards and disks have other product ids
+_CHIPS = {0x27: "v2/v3", 0x5E: "v4", 0x62: "v5p", 0x63: "v5e", 0x6F: "v6e", 0x76: "7x", 0x7C: "8t", 0x83: "8i"}
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    chips = [chip for chip in sysfs.pci_devices(_VENDOR) if chip.product in _CHIPS]
+    mask = os.environ.get("TPU_VISIBLE_CHIPS")
+    numbers = [str(i) for i in range(len(chips))]
+    visible = numbers if mask is None else [n for n in numbers if n in mask.replace(" ", "").split(",")]
+    return [
+        DeviceInfo(
+            Backend.TPU, f"TPU {_CHIPS[chip.product]}", visible.index(n) if n in visible else None,
+            uuid=f"tpu-{chip.address}", vendor="google", arch=_CHIPS[chip.product],
+        )
+        for n, chip in zip(numbers, chips, strict=True)
+    ]  # fmt: skip

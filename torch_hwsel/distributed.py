@@ -1,0 +1,67 @@
+"""Start torch.distributed on the right device, under any launcher."""
+
+import datetime
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import ranks
+from .router import best_device
+
+_COLLECTIVES = {"cuda": "nccl", "xpu": "xccl", "xla": "xla"}
+
+
+def init_distributed(
+    *, backend: str | None = None, timeout: datetime.timedelta | None = None, **request: Any
+) -> torch.device:
+    """Select this rank's device, make it current, and start the process group. Returns the device.
+
+    It reads the variables of torchrun, Open MPI, MPICH or Slurm. Without a launcher, the group has one
+    rank. `backend` overrides the collective library, and `request` goes to `best_device`.
+
+    >>> device = init_distributed()  # doctest: +SKIP
+    """
+    device = best_device(**request)
+    if device.type in ("cuda", "xpu"):
+        torch.get_device_module(device).set_device(device)
+    if dist.is_initialized():
+        return device
+    native = _COLLECTIVES.get(device.type)
+    if native == "xla":
+        import torch_xla.distributed.xla_backend  # noqa: F401
+
+        dist.init_process_group(backend or "xla", init_method="xla://", timeout=timeout)
+        return device
+    backend = backend or (native if native and dist.is_backend_available(native) else "gloo")
+    options: dict[str, Any] = {"timeout": timeout, "device_id": device if backend == native else None}
+    place = ranks.place(os.environ)
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend, **options)
+    elif place is None or place.world_size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **options)
+    else:
+        rank = ranks.number(os.environ, place.launcher.rank)
+        dist.init_process_group(backend, _rendezvous(os.environ, place), rank=rank, world_size=place.world_size, **options)
+    return device
+
+
+def _rendezvous(env: Mapping[str, str], place: ranks.Place) -> str:
+    """Where rank 0 listens."""
+    host = env.get("MASTER_ADDR", "").strip()
+    if not host and env.get(place.launcher.local_size) == str(place.world_size):
+        host = "127.0.0.1"
+    if not host and (nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")):
+        host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-06,09] starts at gpu03
+    if not host:
+        raise ValueError("this job spans several machines: set MASTER_ADDR to the one that runs rank 0")
+    # Jobs that share a machine need different ports, which each job's ranks must agree on.
+    names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+    job = "".join(env.get(name, "") for name in names)
+    default = 20000 + zlib.crc32(job.encode()) % 10000 if job else 29500
+    port = ranks.number(env, "MASTER_PORT") if "MASTER_PORT" in env else default
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,2 @@
+def obstacle() -> str | None:
+    return None
