@@ -1,0 +1,109 @@
+/* libcuda and NVML in one file, over the cards that FAKE_CARDS lists, one a line, in bus order:
+ *   name capability multiprocessors total_GiB free_GiB utilization processes compute_mode kind
+ * Kind is "card", "unified" (memory queries are Not Supported) or "slice" (of one card in MIG mode).
+ * FAKE_CUDA and FAKE_NVML name a misbehaviour: crash, hang, chatter, or an error code. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef unsigned long long u64;
+typedef struct { char name[64], kind[16]; int chip, sms, total, free, busy, processes, mode, id; } Card;
+static Card cards[32], parent = {"MIG-parent", "parent", 90, 132, 80, 80, 0, 0, 0, 99}, *visible[32], *listed[32];
+static int count, shown, wholes;
+
+static int start(const char *variable) {
+  const char *how = getenv(variable) ? getenv(variable) : "";
+  if (!strcmp(how, "crash")) { fputs("fatal in /home/someone/driver.c\n", stderr); raise(SIGSEGV); }
+  if (!strcmp(how, "hang")) sleep(60);
+  if (!strcmp(how, "chatter")) { puts("{\"answer\": \xff rubbish"); fflush(stdout); }
+  FILE *file = fopen(getenv("FAKE_CARDS"), "r");
+  for (Card *c = cards; fscanf(file, "%63s %d %d %d %d %d %d %d %15s", c->name, &c->chip, &c->sms, &c->total,
+                               &c->free, &c->busy, &c->processes, &c->mode, c->kind) == 9; c++)
+    c->id = count++;
+  return atoi(how);
+}
+static int is(Card *c, const char *kind) { return !strcmp(c->kind, kind); }
+static void uuid_of(Card *c, char *text) {
+  sprintf(text, "%s-%02x000000-0000-0000-0000-000000000000", is(c, "slice") ? "MIG" : "GPU", 0xa0 + c->id % 32);
+}
+static int fastest_first(const void *a, const void *b) {
+  Card *x = *(Card **)a, *y = *(Card **)b;
+  return x->sms != y->sms ? y->sms - x->sms : x->id - y->id;
+}
+
+int cuInit(unsigned flags) {
+  int status = start("FAKE_CUDA");
+  if (status) return status;
+  Card *order[32];
+  for (int i = 0; i < count; i++) visible[i] = order[i] = &cards[i];
+  qsort(order, count, sizeof(Card *), fastest_first);
+  if (!getenv("CUDA_VISIBLE_DEVICES")) memcpy(visible, order, sizeof order), shown = count;
+  else for (char *rest = strdup(getenv("CUDA_VISIBLE_DEVICES")), *entry; (entry = strsep(&rest, ","));) {
+    char *end, text[64];
+    long index = strtol(entry, &end, 10);
+    Card *found = end != entry && index >= 0 && index < count ? order[index] : NULL;
+    for (int i = 0; i < count; i++)
+      if (uuid_of(&cards[i], text), strlen(entry) > 4 && !strncmp(text, entry, strlen(entry))) found = &cards[i];
+    if (!found) break;
+    for (int i = 0; i < shown; i++) if (visible[i] == found) return 101;
+    visible[shown++] = found;
+  }
+  return shown ? 0 : 100;
+}
+int cuGetErrorString(int status, const char **text) { *text = status == 803 ? "driver mismatch" : "other"; return 0; }
+int cuDriverGetVersion(int *version) { *version = atoi(getenv("FAKE_VERSION") ?: "13000"); return 0; }
+int cuDeviceGetCount(int *n) { *n = shown; return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetName(char *name, int size, int d) { strncpy(name, visible[d]->name, size); return 0; }
+int cuDeviceGetUuid_v2(unsigned char *uuid, int d) { memset(uuid, 0, 16); uuid[0] = 0xa0 + visible[d]->id; return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int d) { *bytes = (u64)visible[d]->total << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int key, int d) {
+  Card *c = visible[d];
+  switch (key) {
+    case 1: *value = 1024; return 0;
+    case 13: *value = 1500000; return 0;
+    case 16: *value = c->sms; return 0;
+    case 18: *value = is(c, "unified"); return 0;
+    case 20: *value = c->mode; return 0;
+    case 75: *value = c->chip / 10; return 0;
+    case 76: *value = c->chip % 10; return 0;
+  }
+  return 1;
+}
+
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+int nvmlInitWithFlags(unsigned flags) {
+  int status = start("FAKE_NVML"), sliced = 0;
+  for (int i = 0; i < count; i++)
+    if (!is(&cards[i], "slice")) listed[wholes++] = &cards[i];
+    else if (!sliced++) listed[wholes++] = &parent;
+  return status;
+}
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return cuDriverGetVersion(version); }
+int nvmlDeviceGetCount_v2(unsigned *n) { *n = wholes; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, Card **c) { *c = listed[i]; return 0; }
+int nvmlDeviceGetName(Card *c, char *name, unsigned size) { strncpy(name, c->name, size); return 0; }
+int nvmlDeviceGetUUID(Card *c, char *text, unsigned size) { uuid_of(c, text); return 0; }
+int nvmlDeviceGetComputeMode(Card *c, int *mode) { *mode = c->mode; return 0; }
+int nvmlDeviceGetCudaComputeCapability(Card *c, int *major, int *minor) {
+  *major = c->chip / 10, *minor = c->chip % 10;
+  return 0;
+}
+int nvmlDeviceGetMemoryInfo(Card *c, u64 *memory) {
+  memory[0] = (u64)c->total << 30, memory[1] = (u64)c->free << 30, memory[2] = memory[0] - memory[1];
+  return is(c, "unified") ? NOT_SUPPORTED : 0;
+}
+int nvmlDeviceGetUtilizationRates(Card *c, unsigned *rates) { *rates = c->busy; return is(c, "slice") ? NOT_SUPPORTED : 0; }
+int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, void *processes) {
+  unsigned room = *n;
+  *n = c->processes;
+  return room < *n ? INSUFFICIENT_SIZE : 0;
+}
+int nvmlDeviceGetMigMode(Card *c, unsigned *now, unsigned *next) { *now = *next = 1; return c == &parent ? 0 : NOT_SUPPORTED; }
+int nvmlDeviceGetMaxMigDeviceCount(Card *c, unsigned *n) { *n = 7; return 0; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Card *c, unsigned i, Card **slice) {
+  *slice = &cards[i];
+  return i < count && is(*slice, "slice") ? 0 : NOT_FOUND;
+}

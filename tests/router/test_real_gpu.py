@@ -1,0 +1,97 @@
+"""Selection against a real NVIDIA driver. Each case needs a process that has not touched CUDA."""
+
+import pytest
+
+import torch_hwsel as hw
+
+from ..children import python
+
+pytestmark = pytest.mark.gpu
+
+MASKS = [
+    "0", " 0", "0 ", "0,", "0,1", "0,-1", "0,abc", "0abc", "+0", "00", "{uuid}", "{prefix}", "", "-1", ",0", "1,0",
+    '"0"', "[0]", "cuda:0", "all", "none", "NoDevFiles", "{lower}", "{bare}", "0,0", "{uuid},{uuid}",
+]  # fmt: skip
+PRELUDE = """
+import multiprocessing, os, sys, torch, torch_hwsel as hw
+
+def forked(function, *args):
+    process = multiprocessing.get_context("fork").Process(target=function, args=args)
+    process.start()
+    process.join()
+    assert process.exitcode == 0, args
+"""
+
+
+def test_we_agree_with_torch_on_every_mask():
+    uuid = hw.device_info("cuda:0").uuid
+    masks = [m.format(uuid=uuid, prefix=uuid[:10], lower=uuid.lower(), bare=uuid[4:]) for m in MASKS]
+    script = """
+def compare(mask):
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    chosen = hw.best_device()
+    try:
+        works = torch.ones(1, device="cuda").item() == 1
+    except RuntimeError:
+        works = False
+    assert (chosen.type == "cuda") == works
+    print(works, flush=True)
+
+for mask in sys.argv[1:]:
+    forked(compare, mask)
+"""
+    outcomes = python("-c", PRELUDE + script, *masks).stdout.split()
+    assert len(outcomes) == len(masks) and set(outcomes) == {"True", "False"}
+
+
+def test_no_context_exists_and_a_forked_child_trains():
+    script = """
+import ctypes
+device = hw.best_device(verify=True)
+hw.list_devices(), hw.explain(), hw.available_backends()
+NOT_INITIALIZED = 3
+assert device.type == "cuda" and not torch.cuda.is_initialized()
+assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == NOT_INITIALIZED
+
+def train():
+    model = torch.nn.Linear(4, 1).to(hw.best_device())
+    model(torch.ones(2, 4, device=device)).sum().backward()
+    assert model.bias.grad.item() == 2
+
+forked(train)
+"""
+    python("-c", PRELUDE + script)
+
+
+def test_it_works_once_cuda_is_initialised():
+    script = """
+torch.ones(1, device="cuda")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+info = hw.device_info(hw.best_device())
+assert info.uuid[4:] == str(torch.cuda.get_device_properties(info.index).uuid) and info.free_memory
+forked(lambda: hw.best_device(dtype="half").type == "cuda" or sys.exit(1))
+"""
+    python("-c", PRELUDE + script)
+
+
+def test_min_memory_sees_memory_held_by_another_process():
+    script = """
+def ask(amount, fits):
+    assert (hw.explain(prefer="cuda:0", min_memory=amount, fallback=False).chosen is not None) == fits
+
+forking = multiprocessing.get_context("fork")
+ours, theirs = forking.Pipe()
+free = hw.device_info("cuda:0").free_memory
+
+def hold():
+    held = torch.empty(free // 2, dtype=torch.uint8, device="cuda:0")
+    theirs.send(None), theirs.recv()
+
+ask(free * 0.6, True)
+holder = forking.Process(target=hold, daemon=True)
+holder.start()
+assert ours.poll(60)
+ask(free * 0.6, False)
+ours.send(None)
+"""
+    python("-c", PRELUDE + script)
