@@ -61,6 +61,10 @@ def _directory() -> Path:
 def _lock(path: Path) -> "filelock.BaseFileLock":
     import filelock
 
+    with contextlib.suppress(FileNotFoundError):
+        found = path.lstat()
+        if not stat.S_ISREG(found.st_mode) or found.st_size or found.st_nlink > 1:
+            raise PermissionError(f"{path} is not one of ours")  # locking it could empty someone's file
     # Anyone may open the file, so that users can count each other. The directory decides who gets to it.
     return filelock.FileLock(
         path, mode=0o666, thread_local=False, poll_interval=0.005, fallback_to_soft=False, preserve_lock_file=True
@@ -110,8 +114,8 @@ class Turn:
     def _free_slot(directory: Path, device: DeviceInfo) -> "filelock.BaseFileLock | None":
         problem: OSError | None = None
         for slot in range(_MOST_SLOTS):
-            lock = _lock(directory / f"{_slot_prefix(device)}.{slot}")
             try:
+                lock = _lock(directory / f"{_slot_prefix(device)}.{slot}")
                 lock.acquire(blocking=False)
             except OSError as error:
                 problem = error
