@@ -16,7 +16,7 @@ from . import timing
 def _devices():
     if os.environ.get("HWSEL_DEVICE", "").strip():  # the way to time wgpu, which needs its own process
         return [hw.best_device()]
-    native = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
+    native = ("cuda", "xpu", "mps")  # counting, unlike is_available(), leaves the driver cold for test_cold_start
     return [torch.device("cpu")] + [torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())]
 
 

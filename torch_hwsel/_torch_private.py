@@ -46,9 +46,10 @@ def cuda_arch_flags() -> list[str]:
     return (_c._cuda_getArchFlags() or "").split()
 
 
-def cuda_runtime_device_count() -> int:
-    """The runtime's own count. `torch.cuda.device_count` may parse the mask as it is now."""
-    return int(_c._cuda_getDeviceCount())
+def initialised_cuda_devices() -> list[Any]:
+    """Each device's properties. The public calls may count by the mask as it is now, not as it was."""
+    cuda: Any = torch.cuda
+    return [cuda._get_device_properties(index) for index in range(_c._cuda_getDeviceCount())]
 
 
 def cuda_has_context(index: int) -> bool:

@@ -197,7 +197,10 @@ def test_the_cards_and_shapes_that_it_takes():
 def test_compiled_and_captured_without_a_host_sync(hopper, taken):
     a, b = opposed(torch.randn(512, 512, device=hopper), torch.randn(512, 50257, device=hopper), 30)
     with hw.fast_fp32():
-        compiled = torch.compile(lambda a, b: (a @ b).relu())(a, b)
+        function = torch.compile(lambda a, b: (a @ b).relu())
+        function(a, b)  # compiling times products of its own
+        taken.clear()
+        compiled = function(a, b)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):  # capture fails on any sync
             captured = a @ b

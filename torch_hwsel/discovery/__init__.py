@@ -17,7 +17,7 @@ from ..machine import DeviceInfo, Machine, TorchBuild, torch_name
 from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
 
 _NATIVE = {
-    Backend.CPU: cpu, Backend.CUDA: cuda, Backend.ROCM: rocm, Backend.TPU: tpu, Backend.XPU: xpu, Backend.MPS: mps,
+    Backend.CUDA: cuda, Backend.ROCM: rocm, Backend.TPU: tpu, Backend.XPU: xpu, Backend.MPS: mps, Backend.CPU: cpu,
 }  # fmt: skip
 # All that a snapshot records of the environment.
 _VARIABLES = {
@@ -37,6 +37,7 @@ def native(only: Backend | None = None) -> Machine:
                 devices += module.discover(notes)
             except child.ProbeError as error:
                 devices.append(_broken(backend, error))
+    devices.sort(key=lambda device: device.backend is not Backend.CPU)
     env = {name: os.environ[name] for name in sorted(_VARIABLES) if name in os.environ}
     return Machine(_build(devices, notes), tuple(devices), env, tuple(notes))
 

@@ -1,6 +1,7 @@
 """NVIDIA GPUs. libcuda numbers them as torch will, NVML knows their load, and UUIDs join the two."""
 
 import contextlib
+import importlib
 import os
 import sys
 from typing import Any
@@ -24,9 +25,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     settings = tuple(map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")))
     numbering = None if settings in _numberings or _torch_has_numbered() else child.Probe("libcuda")
     monitor = child.Probe("nvml", str(os.getpid()))
-    if torch.version.cuda:  # asked for later in any case, and free while the probes run
-        with contextlib.suppress(child.ProbeError):
-            child.compiled_architectures()
+    _prepare_meanwhile()
     try:
         watched = monitor.answer()
     except child.ProbeError as error:
@@ -56,6 +55,15 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     return [child.device(Backend.CUDA, _finished(facts, version)) for facts in joined]
 
 
+def _prepare_meanwhile() -> None:
+    """Work that the rest of selection needs in any case, and that is free while the probes run."""
+    if torch.version.cuda:
+        with contextlib.suppress(child.ProbeError):
+            child.compiled_architectures()
+    for module in ("filelock", "psutil"):
+        importlib.import_module(module)
+
+
 def _driver_may_exist() -> bool:
     """Spares a machine without NVIDIA hardware two child processes."""
     if sys.platform != "linux":
@@ -72,7 +80,7 @@ def _torch_has_numbered() -> bool:
 
 
 def _numbered_by_torch() -> dict[str, Any]:
-    cards = map(torch.cuda.get_device_properties, range(private.cuda_runtime_device_count()))
+    cards = private.initialised_cuda_devices()
     return {
         "devices": [
             {

@@ -118,6 +118,7 @@ class Op:
 
     def _register(self) -> None:
         plans, key_of, defaults = self.plans, self.key, self._defaults
+        requires_grad, forward_ad_active = private.any_requires_grad, private.forward_ad_active
         straight: dict[int, bool] = {}
 
         def execute(*args: Any, **kwargs: Any) -> Any:
@@ -142,14 +143,14 @@ class Op:
         function: Any = type(f"Hwsel{self.name.title()}", (torch.autograd.Function,), methods)
 
         def with_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            needs_grad = torch.is_grad_enabled() and private.any_requires_grad(*args)
-            if not (needs_grad or private.forward_ad_active()):
+            needs_grad = requires_grad(*args) and torch.is_grad_enabled()
+            if not (needs_grad or forward_ad_active()):
                 # A second trip from C++ into Python would cost as much as a small op.
-                keys = keyset.raw_repr()
-                if keys not in straight:
-                    straight[keys] = private.goes_straight_to_backend(keyset)
-                if straight[keys]:
-                    return execute(*args, **kwargs)
+                is_straight = straight.get(keyset.raw_repr())
+                if is_straight is None:
+                    is_straight = straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
+                if is_straight:
+                    return execute(*args, **kwargs) if kwargs else execute(*args)
             full = self.complete(args, kwargs)
             if not self.uses_triton(*full) or private.functorch_active() or (needs_grad and not self.has_backward):
                 return self.twin(*full)  # above autograd, so that torch differentiates it

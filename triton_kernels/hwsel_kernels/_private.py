@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -15,7 +16,13 @@ def cuda_shortcuts() -> tuple[Callable[[], int], Callable[[int], int], Callable[
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """A compiled kernel's entry point, and the arguments that go between its stream and its own."""
-    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)
+    if triton.__version__.startswith("3.6.") and type(launcher).__name__ == "CudaLauncher":
+        # This release's Python wrapper only allocates scratch memory, which our kernels do not ask for.
+        if not (launcher.global_scratch_size or launcher.profile_scratch_size):
+            flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
+            return launcher.launch, (compiled.function, *flags, None, None, *rest)
+    return launcher, (compiled.function, *rest)
 
 
 def rebase(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:

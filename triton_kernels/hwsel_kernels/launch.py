@@ -72,6 +72,18 @@ class Launch:
         elif self.programs:
             self._through_jit(args, keep=aligned)
 
+    def for_four(self) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, float | None], None]:
+        """The same call with its loop written out, for pointwise ops, whose cost is mostly the host's."""
+        index, grid, fixed = self._index, (self.programs, 1, 1), self.fixed
+
+        def call(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor | None, scalar: float | None) -> None:
+            left, right = a.data_ptr(), None if b is None else b.data_ptr()
+            if self._entry is None or (left | (right or 0)) & 15 or self._current() != index:
+                return self(out, a, b, scalar)
+            self._entry(*grid, self._stream(index), *self._handles, out.data_ptr(), left, right, scalar, *fixed)
+
+        return call
+
     def _through_jit(self, args: tuple[Any, ...], keep: bool) -> None:
         interpreted = triton.knobs.runtime.interpret
         guard: contextlib.AbstractContextManager[Any] = (

@@ -78,7 +78,7 @@ def plan(
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
     launch = Launch(
         hwsel_pointwise, device, programs, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps
-    )
+    ).for_four()
 
     def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
         out = new()

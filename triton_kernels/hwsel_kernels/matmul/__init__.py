@@ -25,7 +25,7 @@ def plan_problem(p: Problem, finish: Epilogue, allow_tf32: bool, tile: Tile | No
     chip = target.of(p.device)
     precision = chip.precision(p.dtype, allow_tf32)
     if tile is None:
-        if p.dtype == torch.float32 and precision == "ieee" and split.wins(chip, *p.sizes):
+        if p.dtype == torch.float32 and precision == "ieee" and split.wins(chip, *p.sizes, "portable"):
             return split.plan(p, finish)
         tile = tiles.choose(chip, kind_of(p, finish, precision), p.sizes, p.dtype.itemsize, tma.suits(p))
     return (tma if tile.tma else portable).plan(p, finish, tile, precision)

@@ -170,9 +170,10 @@ def hwsel_split_repair(
                 _write(total, matrix, m, n, result, M, N, bias_strides, ACTIVATION, ROW_BIAS)
 
 
-def wins(chip: Target, matrices: int, m: int, n: int, k: int) -> bool:
+def wins(chip: Target, matrices: int, m: int, n: int, k: int, rival: str = "cublas") -> bool:
     """Whether the split, with its passes over the operands and its launches, beats plain float32."""
-    return chip.splits_float32 and min(m, n, k) >= 256 and matrices * m * n * k >= 2**32 and k < 2**29
+    work = {"cublas": 2**32, "portable": 2**30}[rival]  # what takes the rival as long as the launches take
+    return chip.splits_float32 and min(m, n, k) >= 256 and matrices * m * n * k >= work and k < 2**29
 
 
 def _splits(tiles: int, blocks: int, multiprocessors: int) -> int:
