@@ -32,8 +32,6 @@ def flag_gems(name, device):
 
 
 def randn(device, dtype, *shapes):
-    if dtype == torch.bfloat16 and device.type == "wgpu":
-        pytest.skip("WGSL has no bfloat16")
     return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
 
 

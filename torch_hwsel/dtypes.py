@@ -45,8 +45,8 @@ def native(backend: Backend, arch: str | None) -> tuple[str, ...]:
 
 def computes(backend: Backend, natives: tuple[str, ...], dtype: str) -> bool:
     """Whether a device can compute in `dtype` at all, natively or not."""
-    if backend in BRIDGED:
-        return dtype in natives or dtype in _EXACT[:6]
+    if backend in BRIDGED and (dtype in _PARTS or dtype in _EXACT[6:]):
+        return False
     dtype = _PARTS.get(dtype, dtype)
     return backend is Backend.CPU or dtype in natives or dtype in ("float16", "bfloat16", *_EXACT)
 

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from .twins import ACTIVATIONS, DTYPES, TWINS, assert_near, check, significant_strides, skip_unless_computed
+from .twins import ACTIVATIONS, DTYPES, TWINS, assert_near, check, significant_strides
 
 SIZES = st.sampled_from([2, 3, 1, 5, 16, 17, 33, 70, 0])
+DTYPE = st.sampled_from(DTYPES)
 SMALL = st.sampled_from([2, 3, 1, 0])
 
 
@@ -31,17 +32,13 @@ def broadcast_from(draw, shape):
     return [1 if draw(st.integers(0, 3)) == 3 else size for size in shape]
 
 
-def dtypes(place):
-    return st.sampled_from(DTYPES[:2] if place.kernel == "wgsl" else DTYPES)
-
-
 @pytest.mark.parametrize("name", ["add", "mul", "relu", "sigmoid", "tanh"])
 @given(data=st.data())
 def test_pointwise(name, place, data):
     draw = data.draw
     shape = draw(st.lists(SMALL, max_size=3)) + draw(st.lists(SIZES, max_size=2))
     shapes = [broadcast_from(draw, shape) for _ in range(2)] if name in ("add", "mul") else [shape]
-    args = [laid_out(draw, shape, draw(dtypes(place)), place.device) for shape in shapes]
+    args = [laid_out(draw, shape, draw(DTYPE), place.device) for shape in shapes]
     kwargs = {"alpha": draw(st.sampled_from([1, -2, 0.5]))} if name == "add" else {}
     ours, torchs = check(name, place, *args, **kwargs)
     if len({a.dtype for a in args}) == 1:  # on the CPU, torch takes a converted copy's strides instead
@@ -51,7 +48,7 @@ def test_pointwise(name, place, data):
 @given(data=st.data())
 def test_matmul(place, data):
     draw = data.draw
-    batch, (m, n, k), dtype = draw(st.lists(SMALL, max_size=2)), draw(st.tuples(*[SIZES] * 3)), draw(dtypes(place))
+    batch, (m, n, k), dtype = draw(st.lists(SMALL, max_size=2)), draw(st.tuples(*[SIZES] * 3)), draw(DTYPE)
     a = [k] if draw(st.integers(0, 5)) == 5 else [*broadcast_from(draw, batch), m, k]
     b = [k] if draw(st.integers(0, 5)) == 5 else [*broadcast_from(draw, batch), k, n]
     check("matmul", place, laid_out(draw, a, dtype, place.device), laid_out(draw, b, dtype, place.device))
@@ -61,7 +58,7 @@ def test_matmul(place, data):
 @given(data=st.data())
 def test_linear(activation, place, data):
     draw = data.draw
-    lead, n, k, dtype = draw(st.lists(SMALL, max_size=2)), draw(SIZES), draw(SIZES), draw(dtypes(place))
+    lead, n, k, dtype = draw(st.lists(SMALL, max_size=2)), draw(SIZES), draw(SIZES), draw(DTYPE)
     shapes = [[*lead, k], [n, k]] + [[n]] * draw(st.booleans())
     check("linear", place, *(laid_out(draw, s, dtype, place.device) for s in shapes), activation=activation)
 
@@ -79,7 +76,7 @@ def test_conv2d(activation, place, data):
     image = [gap * (size - 1) + 1 + more for size, gap, more in zip(taps, dilation, extra, strict=True)]
     shapes = [[*draw(st.lists(SMALL, max_size=1)), groups * inputs, *image], [groups * outputs, inputs, *taps]]
     shapes += [[groups * outputs]] * draw(st.booleans())
-    dtype = draw(dtypes(place))
+    dtype = draw(DTYPE)
     args = [laid_out(draw, shape, dtype, place.device) for shape in shapes]
     check("conv2d", place, *args, stride=stride, padding=padding, dilation=dilation, groups=groups, activation=activation)
 
@@ -105,7 +102,6 @@ EDGES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-4, -1e-4, 0.3, -0.35, 1.0,
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["add", "mul", "relu", "sigmoid", "tanh"])
 def test_pointwise_at_the_edges(name, dtype, place):
-    skip_unless_computed(place, dtype)
     edges = torch.tensor(EDGES, dtype=dtype)
     args = (edges[:, None], edges) if name in ("add", "mul") else (edges,)
     actual = getattr(torch.ops.hwsel, name)(*(a.to(place.device) for a in args))
@@ -117,7 +113,6 @@ def test_pointwise_at_the_edges(name, dtype, place):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ["none", "relu", "sigmoid", "tanh"])
 def test_products_put_nan_and_infinity_where_torch_does(activation, dtype, place):
-    skip_unless_computed(place, dtype)
     x, weight = torch.randn(20, 20).to(dtype), torch.randn(20, 20).to(dtype)
     x[1, 2], x[3, 4], x[5, 6], weight[7, 4] = math.nan, math.inf, -math.inf, 0
     for name, args in (("linear", (x, weight)), ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1)))):

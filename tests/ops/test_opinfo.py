@@ -7,7 +7,7 @@ import torch
 
 import torch_hwsel as hw
 
-from .twins import DTYPES, TOLERANCE, TWINS, check, skip_unless_computed
+from .twins import DTYPES, TOLERANCE, TWINS, check, move
 
 OPINFO_NAMES = {name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS}
 
@@ -27,14 +27,6 @@ def samples(name, dtype, device):
         yield [move(torch.tensor(a) if isinstance(a, int | float | complex) else a, device) for a in args], sample.kwargs
 
 
-def move(tensor, device):
-    """To `device`, strides and all."""
-    if tensor is None:
-        return None
-    flat = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-    return flat.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def with_gradients(name, args, kwargs):
     function = name if callable(name) else TWINS[name]
     leaves = [a.detach().requires_grad_(a.is_floating_point()) for a in args]
@@ -48,7 +40,6 @@ def with_gradients(name, args, kwargs):
 @pytest.mark.parametrize("name", ["add", "mul", "relu", "sigmoid", "tanh"])
 def test_pointwise(name, dtype, place):
     """These inputs hold extreme values, so the reference is torch in the same dtype, value by value."""
-    skip_unless_computed(place, dtype)
     on_kernel = 0
     for args, kwargs in samples(name, dtype, place.device):
         if any(a.is_complex() for a in args):
@@ -69,7 +60,6 @@ def test_pointwise(name, dtype, place):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["matmul", "linear", "conv2d"])
 def test_products(name, dtype, place):
-    skip_unless_computed(place, dtype)
     count = 0
     for args, kwargs in samples(name, dtype, place.device):
         vector_weight = name == "linear" and args[1].dim() == 1

@@ -1,6 +1,5 @@
 """Each op as plain torch spells it, and the comparison that the op tests share."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -30,9 +29,13 @@ TWINS = {
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def skip_unless_computed(place, dtype):
-    if place.kernel == "wgsl" and dtype == torch.bfloat16:
-        pytest.skip("WGSL has no bfloat16")
+def move(tensor, device):
+    """To `device`, strides and all."""
+    if tensor is None:
+        return None
+    flat = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    moved = flat.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return moved.conj() if tensor.is_conj() else moved
 
 
 def assert_near(actual, exact, dtype=None, slack=1, floor=0.0):

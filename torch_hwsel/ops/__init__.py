@@ -27,7 +27,7 @@ def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:
         return "triton"
     tensors = [a for a in full if isinstance(a, torch.Tensor)]
     if any(t.device.type == "wgpu" for t in tensors):
-        from ..wgpu import runs_natively
+        from ..wgpu.dispatch import runs_natively
 
-        return "wgsl" if runs_natively(tensors) else "aten"
+        return "wgsl" if runs_natively(op.twin, *full) else "aten"
     return "aten"

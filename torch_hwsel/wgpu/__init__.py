@@ -1,2 +1,49 @@
+"""The bridge that makes `wgpu:N` a torch device. It registers itself only once such a device is chosen."""
+
+import collections
+import threading
+
+import torch
+
+from ..errors import NoDeviceError
+
+__all__ = ["fallback_counts"]
+
+_lock = threading.Lock()
+_active = False
+_fallbacks: collections.Counter[str] = collections.Counter()
+
+
+def fallback_counts() -> dict[str, int]:
+    """How many times each op that has no WGSL kernel has run on the CPU.
+
+    >>> fallback_counts()
+    {}
+    """
+    return dict(_fallbacks)
+
+
 def obstacle() -> str | None:
+    """Why the bridge cannot be registered in this process, if it cannot."""
+    from . import _private
+
+    if _active:
+        return None
+    if owner := _private.slot_owner():
+        return f"torch has one slot for an outside backend, and {owner!r} has taken it"
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return "this process already uses CUDA or XPU, whose backward the wgpu bridge would break: use another process"
     return None
+
+
+def activate() -> None:
+    global _active
+    with _lock:
+        if _active:
+            return
+        if problem := obstacle():
+            raise NoDeviceError(f"cannot use wgpu: {problem}")
+        from . import backend
+
+        backend.register()
+        _active = True

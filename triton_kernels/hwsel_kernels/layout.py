@@ -73,12 +73,14 @@ def columns(axes: Sequence[Axis], tensors: int) -> list[tuple[int, ...]]:
 
 
 def pointwise_result(*inputs: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    """The shape, strides and dtype that torch gives a pointwise result.
-
-    Dimensions keep the order in memory of the first input that has an opinion on them.
-    """
+    """The shape, strides and dtype that torch gives the pointwise result of one or two tensors."""
     shape = broadcast_shape(inputs[0].shape, inputs[-1].shape)
     dtype = inputs[0].dtype if inputs[0].dtype == inputs[-1].dtype else torch.result_type(*inputs)
+    return shape, pointwise_strides(shape, inputs), dtype
+
+
+def pointwise_strides(shape: Sequence[int], inputs: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    """Dimensions keep the order in memory of the first input that has an opinion on them."""
     all_strides = [broadcast_strides(t.shape, t.stride(), shape) for t in inputs]
 
     def is_slower(first: int, second: int) -> bool | None:
@@ -99,7 +101,7 @@ def pointwise_result(*inputs: torch.Tensor) -> tuple[tuple[int, ...], tuple[int,
                 order[before], order[moving], moving = order[moving], order[before], before
             elif slower is not None:
                 break
-    return shape, dense_strides(shape, order), dtype
+    return dense_strides(shape, order)
 
 
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -1,0 +1,191 @@
+"""Ordinary code on wgpu, in strict mode. test_wgpu.py runs this file in a process of its own."""
+
+import copy
+import io
+import threading
+
+import pytest
+import torch
+import transformers
+
+import torch_hwsel as hw
+
+from ..children import python
+from ..ops.twins import assert_near
+
+
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setenv("HWSEL_WGPU_STRICT", "1")
+    torch.manual_seed(0)
+    return hw.resolve("wgpu:0")
+
+
+def test_factories_and_reading_back(device):
+    x = torch.tensor([[1.5, -2], [3, 4]], device=device)
+    assert type(x) is torch.Tensor and x.device == torch.device("wgpu:0")
+    assert repr(x[0]) == "tensor([ 1.5000, -2.0000], device='wgpu:0')"
+    assert (x.T.tolist(), x[1, 0].item(), f"{x.sum():.1f}") == ([[1.5, 3], [-2, 4]], 3, "6.5")
+    for make in (torch.zeros, torch.ones, torch.eye, torch.arange, lambda n, **k: torch.full((n,), 7, **k)):
+        assert torch.equal(make(3, device=device).cpu(), make(3))
+    assert x.to("cpu", non_blocking=True).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8])
+def test_in_place_ops_on_views(dtype, device):
+    def scribble(x):
+        x[1::2, 1:].mul_(3)
+        x.T[0].add_(x[:, 2])
+        x.diagonal().fill_(9)
+        x[x > 40] = 1
+        x[[0, 2], 3] = x[4, :2]
+        x.view(-1)[3:7].zero_()
+        return x.cpu()
+
+    values = torch.arange(35).view(5, 7).to(dtype)
+    assert torch.equal(scribble(values.to(device)), scribble(values))
+
+
+def test_int64_is_exact(device):
+    a = torch.tensor([2**62 + 12345, -(2**40) - 3, 7, -7, 2**32, -1])
+    b = torch.tensor([3, 2**33 + 1, -2, 2, -(2**31), 2**50])
+    for op in (torch.add, torch.sub, torch.mul, torch.floor_divide, torch.remainder, torch.lt, torch.maximum):
+        assert torch.equal(op(a.to(device), b.to(device)).cpu(), op(a, b))
+    assert a.to(device).sum().item() == a.sum().item()
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"])
+def test_functions_across_their_whole_range(name, device):
+    x = torch.cat([torch.logspace(-30, 30, 601), torch.linspace(0, 80, 801), torch.tensor([torch.inf, torch.nan])])
+    x = torch.cat([x, -x])
+    actual, expected = getattr(torch, name)(x.to(device)).cpu(), getattr(torch, name)(x.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=5e-6, atol=1e-9 if name in ("sin", "cos") else 1e-37, equal_nan=True)
+
+
+def test_long_sums_and_products(device):
+    x = torch.rand(3_000_000)
+    assert_near(x.to(device).sum(), x.double().sum())
+    assert_near(x.to(device)[None, :300_000] @ x.to(device)[:300_000, None], x[None, :300_000].double() @ x[:300_000, None].double(), slack=5)
+    ones = torch.ones(200_000, device=device)
+    assert ones.new_zeros(2).index_put_([ones.long()], ones, accumulate=True).tolist() == [0, 200_000]
+    assert torch.ones(65536 * 256 + 3, dtype=torch.bool, device=device).sum().item() == 65536 * 256 + 3
+
+
+def test_random_numbers_follow_the_seed(device):
+    def draw():
+        torch.manual_seed(5)
+        ones = torch.ones(100_000, device=device)
+        return [torch.rand_like(ones), torch.randn_like(ones), torch.dropout(ones, 0.25, True), torch.randint_like(ones, 2, 6)]
+
+    first = draw()
+    assert all(map(torch.equal, first, draw())) and not torch.equal(first[0], torch.rand_like(first[0]))
+    moments = [(t.mean().item(), t.var().item()) for t in first]
+    assert moments == [pytest.approx(pair, abs=0.02) for pair in ((0.5, 1 / 12), (0, 1), (1, 1 / 3), (3.5, 1.25))]
+
+
+def tied():
+    model = torch.nn.Sequential(torch.nn.Embedding(11, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 11))
+    model[2].weight = model[0].weight
+    model.register_buffer("mask", torch.tensor([True, False, True]))
+    return model
+
+
+@pytest.mark.parametrize("optimizer", [lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), torch.optim.AdamW])
+def test_training_tied_weights_from_a_dataloader(optimizer, device):
+    def train(model, device):
+        step = optimizer(model.parameters())
+        for tokens in torch.utils.data.DataLoader(torch.arange(22) % 11, 8, pin_memory=True):
+            tokens = tokens.to(device, non_blocking=True)
+            step.zero_grad()
+            torch.nn.functional.cross_entropy(model(tokens), (tokens + 1) % 11).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            step.step()
+        return model[0].weight
+
+    reference = tied()
+    model = copy.deepcopy(copy.deepcopy(reference).to(device))
+    assert model[2].weight is model[0].weight and model.mask.device == device
+    assert_near(train(model, device), train(reference.double(), "cpu"), slack=10)
+
+
+def test_a_checkpoint_opens_without_this_package(device, tmp_path):
+    state = tied().to(device).state_dict()
+    torch.save(state, tmp_path / "model.pt")
+    script = f"""
+import sys
+sys.modules["wgpu"] = sys.modules["torch_hwsel"] = None
+import torch
+state = torch.load({str(tmp_path / "model.pt")!r}, map_location="cpu", weights_only=True)
+print(state["2.weight"].tolist(), state["mask"].tolist(), state["2.weight"].is_set_to(state["0.weight"]))
+"""
+    assert python("-c", script).stdout == f"{state['0.weight'].tolist()} [True, False, True] True\n"
+    assert torch.equal(torch.load(tmp_path / "model.pt")["2.bias"], state["2.bias"])
+    torch.save(torch.ones(2), saved := io.BytesIO())
+    assert torch.load(io.BytesIO(saved.getvalue()), map_location=device).device == device
+
+
+def resnet18():
+    config = transformers.ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10)
+    return transformers.ResNetForImageClassification(config), torch.randn(4, 3, 64, 64), torch.tensor([1, 7, 3, 0])
+
+
+def gpt2():
+    config = transformers.GPT2Config(vocab_size=211, n_embd=64, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    tokens = torch.randint(211, (2, 24))
+    return transformers.GPT2LMHeadModel(config), tokens, tokens
+
+
+@pytest.mark.parametrize("build", [resnet18, gpt2])
+def test_models_match_the_cpu_forward_and_backward(build, device):
+    model, inputs, labels = build()
+    results = []
+    for place, each in ((device, copy.deepcopy(model).to(device)), ("cpu", model)):
+        output = each(inputs.to(place), labels=labels.to(place))
+        output.loss.backward()
+        gradients = torch.cat([p.grad.flatten().cpu() for p in each.parameters()])
+        results.append([output.logits.cpu(), gradients, *(b.cpu().float() for b in each.buffers())])
+    for ours, cpus in zip(*results, strict=True):
+        assert (ours - cpus).norm() <= 5e-5 * cpus.norm()
+
+
+def test_an_op_without_a_kernel_warns_once_is_counted_and_fails_when_strict(device, monkeypatch):
+    x = torch.tensor([3.0, 1, 2], device=device)
+    with pytest.raises(NotImplementedError, match=r"aten::sort.*HWSEL_WGPU_STRICT"):
+        x.sort()
+    monkeypatch.setenv("HWSEL_WGPU_STRICT", "0")
+    with pytest.warns(hw.HwselWarning, match="aten::sort") as caught:
+        assert x.sort().indices.tolist() == x.sort().indices.tolist() == [1, 2, 0]
+    assert len(caught) == 1 and hw.wgpu.fallback_counts()["aten::sort"] == 2
+    assert hw.kernel_for("relu", x.cpu().double().to(device)) == "aten"
+
+
+def test_errors_are_clear(device):
+    x = torch.ones(4, device=device)
+    with pytest.raises(torch.OutOfMemoryError, match="limit"):
+        torch.empty(2**40, device=device)
+    with pytest.raises(IndexError, match="out of range"):
+        x[torch.tensor([4], device=device)].cpu()
+    with pytest.raises(RuntimeError, match="one device"):
+        x + torch.ones(4)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        x[None] @ x[None]
+    assert x.sum().item() == 4
+
+
+def test_backward_on_another_thread(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    thread = threading.Thread(target=lambda: (x * x).sum().backward())
+    thread.start()
+    thread.join()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_memory_stays_flat(device):
+    model, x = torch.nn.Linear(8, 8).to(device), torch.randn(8, 8, device=device)
+    optimizer, reserved = torch.optim.AdamW(model.parameters()), []
+    for _ in range(300):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+        reserved.append(torch.wgpu.memory_reserved())
+    assert reserved[-1] == reserved[10]

@@ -1,0 +1,109 @@
+"""Run torch's whole OpInfo database on wgpu in float32, and compare each result with the CPU's.
+
+    python -m tests.wgpu.survey [--shard I/N] [NAME ...]
+
+Prints a line for each op, then the counts. Exits with 1 if any op returned a wrong value.
+"""
+
+import argparse
+import collections
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+import torch_hwsel as hw
+
+from ..ops.twins import move
+
+# Their values are random or uninitialised by definition, so only shapes and dtypes are compared.
+UNPREDICTABLE = (
+    "empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential",
+    "geometric", "log_normal", "nn.functional.dropout", "nn.functional.alpha_dropout", "nn.functional.rrelu",
+    "nn.functional.feature_alpha_dropout", "nn.functional.fractional_max_pool", "resize",
+)  # fmt: skip
+# Their factors are fixed only up to sign, and start from random vectors.
+UNPREDICTABLE += ("svd_lowrank", "pca_lowrank")
+
+
+def on(device, sample):
+    def place(value):
+        if isinstance(value, torch.Tensor):
+            return move(value.detach(), device) if value.layout == torch.strided else value.to(device)
+        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+
+    return tree_map(place, ([sample.input, *sample.args], sample.kwargs))
+
+
+def compare(info, sample, actual, expected):
+    random = info.name.startswith(UNPREDICTABLE) or sample.kwargs.get("dropout_p")
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs, f"{ours} is not {theirs}"
+        elif random:
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        else:
+            ours, inexact = ours.cpu(), theirs.is_floating_point() or theirs.is_complex()
+            tolerance = 1e-2 if theirs.itemsize == 2 else 1e-4
+            # A sum's error follows its terms, so the largest finite result sets the absolute part.
+            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if inexact and theirs.numel() else 0
+            bounds = {"rtol": tolerance, "atol": tolerance * max(1, min(scale, 1e3) / 10)} if inexact else {}
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **bounds)
+
+
+def survey(info, device):
+    """One of native, fallback, refused, wrong or untested, with the reason."""
+    before, ran, refusal = hw.wgpu.fallback_counts(), 0, None
+    torch.manual_seed(0)
+    try:
+        samples = list(info.sample_inputs("cpu", torch.float32)) if torch.float32 in info.supported_dtypes("cpu") else []
+    except Exception as error:
+        return "untested", str(error)
+    for sample in samples:
+        try:
+            args, kwargs = on(device, sample)  # first, since some ops change their inputs
+        except Exception as error:
+            refusal = error
+            continue
+        try:
+            expected = info(sample.input, *sample.args, **sample.kwargs)
+        except Exception:
+            continue
+        try:
+            actual = info(*args, **kwargs)
+            torch.wgpu.synchronize(device)
+        except Exception as error:
+            refusal = error
+            continue
+        try:
+            compare(info, sample, actual, expected)
+        except AssertionError as error:
+            return "wrong", f"{error} {sample.summary()}"
+        ran += 1
+    fallen = [name for name, count in hw.wgpu.fallback_counts().items() if count != before.get(name)]
+    if refusal:
+        return "refused", repr(refusal)
+    return ("untested", "no float32 samples on the CPU") if not ran else ("fallback" if fallen else "native", " ".join(fallen))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--shard", default="0/1")
+    options = parser.parse_args()
+    first, step = map(int, options.shard.split("/"))
+    device, counts = hw.resolve("wgpu:0"), collections.Counter()
+    warnings.simplefilter("ignore")
+    for info in op_db[first::step]:
+        if not options.names or info.name in options.names:
+            verdict, reason = survey(info, device)
+            counts[verdict] += 1
+            print(verdict, info.full_name, " ".join(reason.split())[:400], flush=True)
+    print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
+    return 1 if counts["wrong"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

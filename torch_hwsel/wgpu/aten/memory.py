@@ -1,0 +1,160 @@
+"""Creating, resizing, filling and copying tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hwsel_kernels import layout
+
+from .. import pointwise, shader, tensors
+from ..dispatch import aten, kernel, on_cpu
+from ..pointwise import Formula
+
+_ORDERS = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
+
+
+def _strides(shape: Sequence[int], memory_format: torch.memory_format | None) -> tuple[int, ...]:
+    if memory_format not in _ORDERS:
+        return tensors.contiguous_strides(shape)
+    if len(shape) != len(_ORDERS[memory_format]):
+        raise RuntimeError(f"{memory_format} needs a tensor of rank {len(_ORDERS[memory_format])}, not {len(shape)}")
+    return layout.dense_strides(shape, _ORDERS[memory_format])
+
+
+@kernel(aten.empty.memory_format)
+def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> torch.Tensor:
+    return empty_strided(size, _strides(size, memory_format), **options)
+
+
+@kernel(aten.empty_strided.default)
+def empty_strided(size: Sequence[int], stride: Sequence[int], *, device: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    return tensors.empty(device, size, dtype or torch.get_default_dtype(), stride)
+
+
+@kernel(aten.resize_.default)
+def resize_(x: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
+    if x.shape == tuple(size) and memory_format is None:
+        return x
+    storage, offset = x.untyped_storage(), int(x.storage_offset())
+    held = storage.nbytes() // x.itemsize
+    if offset + math.prod(size) > held:
+        grown = tensors.empty(x.device, (offset + math.prod(size),), x.dtype)
+        grown[:held] = x.as_strided((held,), (1,), 0)
+        storage = grown.untyped_storage()
+    return x.set_(storage, offset, size, _strides(size, memory_format))
+
+
+def check_writable(target: torch.Tensor) -> None:
+    if 0 in target.stride() and any(n > 1 and s == 0 for n, s in zip(target.shape, target.stride(), strict=True)):
+        raise RuntimeError("more than one element of the written-to tensor refers to one memory location: clone() it first")
+
+
+def apart_from(target: torch.Tensor, value: Any) -> Any:
+    """`value`, copied if writing `target` could change it before it is read."""
+    if not isinstance(value, torch.Tensor) or value.is_cpu or tensors.block_of(value) is not tensors.block_of(target):
+        return value
+    (a, b), (c, d) = ((t.data_ptr(), t.data_ptr() + tensors.span(t.shape, t.stride()) * t.itemsize) for t in (target, value))
+    same = (a, b, target.shape, target.stride()) == (c, d, value.shape, value.stride())
+    return value if same or b <= c or d <= a else value.clone()
+
+
+def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
+
+
+def _to_cpu(source: torch.Tensor) -> torch.Tensor:
+    if tensors.span(source.shape, source.stride()) > 2 * source.numel() + 4096 and not any(_lazy_bits(source)):
+        source = source.contiguous()  # fetching the gaps would cost more
+    values = tensors.download(source)
+    values = values.conj_physical() if source.is_conj() else values
+    return -values if source.is_neg() else values
+
+
+@kernel(aten._copy_from.default)
+def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if target.device.type != "wgpu":
+        return target.copy_(_to_cpu(source))
+    check_writable(target)
+    source = source.expand(target.shape) if source.shape != target.shape else source
+    if source.device != target.device or any(_lazy_bits(source) + _lazy_bits(target)):
+        values = _to_cpu(source) if source.device.type == "wgpu" else source.cpu()
+        values = values.conj() if target.is_conj() else values
+        values = -values if target.is_neg() else values
+        owns_storage = target.is_contiguous() and target.nbytes == target.untyped_storage().nbytes()
+        source = target if owns_storage else tensors.empty(target.device, target.shape, target.dtype)
+        tensors.upload(values, source)
+        if owns_storage:
+            return target
+    source = apart_from(target, source)
+    if source.dtype != target.dtype:
+        if not shader.computes(source.dtype, target.dtype):
+            return on_cpu(aten.copy_.default, (target, source), {})
+        kind = shader.letter(source.dtype)
+        pointwise.into(target, Formula("a", kind, kind), source)
+    elif source.itemsize == 16:  # two 8-byte halves
+        halves = (aten.view_as_real(t.conj() if t.is_conj() else t) for t in (target, source))
+        pointwise.into(next(halves), Formula("a", "r", "r"), next(halves))
+    else:
+        pointwise.into(target, Formula("a", "r", "r"), source)
+    return target
+
+
+@kernel(aten._copy_from_and_resize.default)
+def copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return target.resize_(source.shape).copy_(source)
+
+
+@kernel(aten._to_copy.default)
+def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> torch.Tensor:
+    """torch's own would ask for pinned memory when `non_blocking`."""
+    return torch.empty_like(x, **options).copy_(x)
+
+
+@kernel(aten._local_scalar_dense.default)
+def item(x: torch.Tensor) -> Any:
+    return _to_cpu(x).item()
+
+
+@kernel(aten.fill_.Scalar, aten.fill_.Tensor)
+def fill_(x: torch.Tensor, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        if value.dim():
+            raise shader.Unsupported
+        return x.copy_(value)
+    if x.itemsize == 16:
+        return x.copy_(torch.tensor(value, dtype=x.dtype, device="cpu"))
+    # The CPU rounds the number, and refuses one that overflows.
+    bits = bytes(torch.full((1,), value, dtype=x.dtype, device="cpu").view(torch.uint8).tolist()) if value else b""
+    if not value and isinstance(value, float) and math.copysign(1, value) < 0 and x.is_floating_point():
+        bits = bytes(x.itemsize - 1) + b"\x80"
+    return pointwise.into(x, Formula("a", "r", "r"), int.from_bytes(bits, "little"))
+
+
+@kernel(aten.zero_.default)
+def zero_(x: torch.Tensor) -> torch.Tensor:
+    return fill_(x, 0)
+
+
+@kernel(aten.arange.start_out)
+def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
+    whole = all(isinstance(n, int) for n in (start, end, step))
+    if not (whole and step and (end - start) * step >= 0):  # the CPU works in float64, and knows the errors
+        values = torch.arange(start, end, step, dtype=out.dtype, device="cpu")
+        return out.resize_(values.shape).copy_(values)
+    out.resize_(len(range(start, end, step)))
+    return pointwise.into(out, Formula("long_add(a, long_mul(b, Long(i, 0u)))", "ii", "i"), start, step)
+
+
+@kernel(aten.cat.default)
+def cat(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    if any(part.device != parts[0].device for part in parts):
+        raise RuntimeError(f"cat: expected all tensors to be on one device, but found {[str(p.device) for p in parts]}")
+    model = torch.cat([torch.empty_like(part, device="meta") for part in parts], dim)
+    out, start = tensors.empty(parts[0].device, model.shape, model.dtype, model.stride()), 0
+    for part in parts:
+        if part.shape != (0,):
+            out.narrow(dim, start, part.shape[dim]).copy_(part)
+            start += part.shape[dim]
+    return out

@@ -1,0 +1,131 @@
+"""Sums, extremes and their kin."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import shader
+from ..dispatch import KERNELS, aten, kernel
+from ..pointwise import Formula
+from ..reduction import reduce
+from ..shader import Unsupported
+
+Dims = int | Sequence[int] | None
+
+
+def wrapped(x: torch.Tensor, dims: Dims) -> list[int]:
+    """The dimensions meant, from 0. None and [] mean all. Bad ones are left for the CPU to report."""
+    dims, rank = [dims] if isinstance(dims, int) else dims or range(x.dim()), max(x.dim(), 1)
+    if any(not -rank <= d < rank for d in dims) or len({d % rank for d in dims}) < len(dims):
+        raise Unsupported
+    return [d % rank for d in dims if x.dim()]
+
+
+def terms(x: torch.Tensor, dims: Sequence[int]) -> int:
+    return math.prod(x.shape[d] for d in dims)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    return "f" if shader.letter(dtype) == "f" else "i"
+
+
+def _floating(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    x = x.to(dtype or x.dtype)
+    if _kind(x.dtype) != "f":
+        raise Unsupported
+    return x
+
+
+def _accumulate(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
+    x = x.to(dtype or x.dtype)
+    kind = _kind(x.dtype)
+    result = dtype or (x.dtype if kind == "f" else torch.int64)
+    return reduce(fold, wrapped(x, dim), result, Formula("a", kind, kind), x, keepdim=keepdim)
+
+
+def extreme(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> torch.Tensor:
+    dims, kind = wrapped(x, dim), _kind(x.dtype)
+    if not terms(x, dims):
+        raise Unsupported
+    return reduce(fold, dims, x.dtype, Formula("a", kind, kind), x, keepdim=keepdim)
+
+
+def _located(fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
+    """The extreme, and where it first stands."""
+    best, kind = extreme(fold, x, dim, True), _kind(x.dtype)
+    found = "is_nan(a) || equal(a, b)" if kind == "f" else "long_equal(a, b)"
+    formula = Formula(f"Long(select(0xffffffffu, i, {found}), 0u)", kind * 2, "i")
+    place = reduce("min", wrapped(x, dim), torch.int64, formula, x, best, keepdim=keepdim)
+    return best.view(place.shape), place
+
+
+def _truth(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> torch.Tensor:
+    dims = [] if dim == [] else wrapped(x, dim)
+    if not terms(x, dims):
+        raise Unsupported
+    result = torch.uint8 if x.dtype == torch.uint8 else torch.bool
+    return reduce(fold, dims, result, Formula("Long(u32(a), 0u)", "b", "i"), x, keepdim=keepdim)
+
+
+def _with(function: Any, fold: str) -> Any:
+    return lambda *args, **kwargs: function(fold, *args, **kwargs)
+
+
+KERNELS |= dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _with(_accumulate, "sum"))
+KERNELS |= dict.fromkeys((aten.prod.default, aten.prod.dim_int), _with(_accumulate, "prod"))
+for _fold, _test in (("max", aten.any), ("min", aten.all)):
+    _op = getattr(aten, _fold)
+    KERNELS |= dict.fromkeys((_op.default, getattr(aten, f"a{_fold}").default), _with(extreme, _fold))
+    KERNELS |= dict.fromkeys((_test.default, _test.dim, _test.dims), _with(_truth, _fold))
+    KERNELS[_op.dim] = _with(_located, _fold)
+    KERNELS[getattr(aten, f"arg{_fold}").default] = _with(lambda *args: _located(*args)[1], _fold)
+
+
+def mean_of(formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0) -> torch.Tensor:
+    """In float32, with `dims` kept, over the number of terms less `lost`."""
+    return reduce("sum", dims, torch.float32, formula, x, *inputs).div_(max(terms(x, dims) - lost, 0))
+
+
+def _shaped(result: torch.Tensor, x: torch.Tensor, dims: list[int], keepdim: bool) -> torch.Tensor:
+    return (result if keepdim else result.squeeze(dims)).to(x.dtype)
+
+
+@kernel(aten.mean.default, aten.mean.dim)
+def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
+    x, dims = _floating(x, dtype), wrapped(x, dim)
+    return _shaped(mean_of(Formula("a", "f", "f"), dims, x), x, dims, keepdim)
+
+
+def moments(x: torch.Tensor, dims: Sequence[int], lost: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The variance and the mean."""
+    centre = mean_of(Formula("a", "f", "f"), dims, x)
+    return mean_of(Formula("(a - b) * (a - b)", "ff", "f"), dims, x, centre, lost=lost), centre
+
+
+@kernel(aten.var_mean.correction)
+def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+    dims = wrapped(x, dim)
+    return tuple(_shaped(t, x, dims, keepdim) for t in moments(_floating(x), dims, 1 if correction is None else correction))
+
+
+KERNELS[aten.var.correction] = lambda *args, **kwargs: var_mean(*args, **kwargs)[0]
+
+
+@kernel(aten.cumsum.default)
+def cumsum(x: torch.Tensor, dim: int, *, dtype: Any = None) -> torch.Tensor:
+    """By doubling: each pass adds the running sum from `reach` places back."""
+    x, dims = x.to(dtype or x.dtype), wrapped(x, dim)
+    kind = _kind(x.dtype)
+    total = x.to(torch.float32 if kind == "f" else torch.int64, copy=True)
+    length, reach = terms(x, dims), 1
+    while reach < length:
+        total.narrow(dim, reach, length - reach).add_(total.narrow(dim, 0, length - reach).clone())
+        reach *= 2
+    return total.to(dtype or (x.dtype if kind == "f" else torch.int64))
+
+
+@kernel(aten.equal.default)
+def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and (not a.numel() or bool((a == b).all()))

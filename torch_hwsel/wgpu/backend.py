@@ -1,0 +1,82 @@
+"""Registration with torch, and the `torch.wgpu` module."""
+
+import contextlib
+import types
+import warnings
+from typing import Any
+
+import torch
+
+from . import _private, dispatch, runtime, tensors
+
+_KEY = "PrivateUse1"
+# These only change a tensor's metadata, so the CPU's kernels serve.
+_VIEWS = (
+    "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
+    "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset",
+)  # fmt: skip
+_libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+
+
+def _runtime(device: Any = None) -> runtime.Runtime:
+    return runtime.of(device if device is None or isinstance(device, int) else torch.device(device).index)
+
+
+def _module() -> types.ModuleType:
+    module = types.ModuleType("torch.wgpu")
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=runtime.adapter_count,
+        current_device=lambda: _runtime().index,
+        device=lambda device: contextlib.nullcontext(),
+        synchronize=lambda device=None: _runtime(device).synchronize(),
+        empty_cache=lambda: _runtime().empty_cache(),
+        memory_allocated=lambda device=None: _runtime(device).in_use,
+        memory_reserved=lambda device=None: _runtime(device).reserved,
+        get_amp_supported_dtype=list,
+        # Each random op draws its seed from the CPU's generator, which is thus the whole state.
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        _is_in_bad_fork=lambda: False,
+    )
+    return module
+
+
+def _copy_of(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    return tensors.empty(device, (storage.nbytes(),), torch.uint8).untyped_storage().copy_(storage)
+
+
+def _route_storage_allocation() -> None:
+    """`deepcopy` and `torch.load` ask for storage from a C++ allocator, which a Python backend lacks."""
+    clone = torch.UntypedStorage.clone
+    torch.UntypedStorage.clone = (  # type: ignore[method-assign]
+        lambda self: _copy_of(self, self.device) if self.device.type == "wgpu" else clone(self)
+    )
+
+    def restore(storage: Any, location: str) -> Any:
+        return _copy_of(storage, torch.device(location)) if location.startswith("wgpu") else None
+
+    torch.serialization.register_package(9, lambda storage: None, restore)
+
+
+def register() -> None:
+    from . import aten  # noqa: F401  fills dispatch.KERNELS
+
+    _private.claim_slot(_module())
+    library, catch_all = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend((library, catch_all))
+    catch_all.fallback(dispatch.fallback, _KEY)
+    for op in dispatch.KERNELS:
+        library.impl(op, dispatch.entry(op), _KEY)
+    for name in _VIEWS:
+        library.impl(name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True)
+    # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
+    for key in (_KEY, f"Autograd{_KEY}"):
+        library.impl("_has_compatible_shallow_copy_type", lambda a, b: {a.device.type, b.device.type} <= {"cpu", "wgpu"}, key)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
+    _route_storage_allocation()
+    _private.print_from_the_cpu()

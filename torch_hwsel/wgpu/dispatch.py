@@ -1,0 +1,184 @@
+"""Where an ATen op on wgpu runs: in a kernel of ours, through torch's decomposition, or on the CPU."""
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import HwselWarning
+from . import _fallbacks, _private
+from ._private import OpOverload
+from .shader import Unsupported
+
+Kernel = Callable[..., Any]
+KERNELS: dict[OpOverload, Kernel] = {}
+aten: Any = torch.ops.aten
+
+# These decompositions differ from the CPU's kernels on torch's own test inputs, or only lead back to the op.
+_NOT_DECOMPOSED = frozenset("".split())
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.decomposing: list[OpOverload] = []
+        self.strict = False
+
+
+_thread = _Thread()
+
+
+class NoKernelError(NotImplementedError):
+    pass
+
+
+def kernel(*ops: OpOverload) -> Callable[[Kernel], Kernel]:
+    """Mark a function as the kernel of these ops. It raises `Unsupported` to decline."""
+
+    def mark(function: Kernel) -> Kernel:
+        KERNELS.update(dict.fromkeys(ops, function))
+        return function
+
+    return mark
+
+
+def entry(op: OpOverload) -> Kernel:
+    """What to register for an op that has a kernel."""
+    function = KERNELS[op]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Unsupported:
+            pass
+        return on_cpu(op, args, kwargs)
+
+    return run
+
+
+def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Every op without a kernel. In-place and `out=` forms go by way of their functional form."""
+    functional, outs = _functional_form(op)
+    function = KERNELS.get(functional) or _decompositions().get(functional)
+    # A decomposition may end in a primitive that calls the same op again.
+    if function is None or functional in _thread.decomposing or not _has_kernels_for(args):
+        return on_cpu(op, args, kwargs)
+    _thread.decomposing.append(functional)
+    try:
+        results = function(*args, **{name: value for name, value in kwargs.items() if name not in outs})
+    except Unsupported:
+        return on_cpu(op, args, kwargs)
+    finally:
+        _thread.decomposing.pop()
+    if functional is op:
+        return results
+    targets = [kwargs[name] for name in outs] or [args[0]]
+    for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+        if not torch.can_cast(result.dtype, target.dtype) or not (outs or target.shape == result.shape):
+            raise RuntimeError(f"{op}: a {result.dtype} result of {result.shape} does not fit {target.dtype}, {target.shape}")
+        _write(target, result)
+    return tuple(targets) if len(targets) > 1 else targets[0]
+
+
+def _has_kernels_for(args: tuple[Any, ...]) -> bool:
+    return not any(isinstance(a, torch.Tensor) and (a.is_complex() or a.dtype == torch.float64) for a in args)
+
+
+def _write(target: torch.Tensor, result: torch.Tensor) -> None:
+    (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+
+
+@functools.cache
+def _decompositions() -> dict[OpOverload, Kernel]:
+    table = _private.decompositions()
+    return {op: f for op, f in table.items() if op.namespace == "aten" and _name(op) not in _NOT_DECOMPOSED}
+
+
+def _name(op: OpOverload) -> str:
+    return str(_private.schema(op).name).partition("::")[2]
+
+
+def _inputs(op: OpOverload) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in _private.schema(op).arguments if not a.is_out]
+
+
+@functools.cache
+def _functional_form(op: OpOverload) -> tuple[OpOverload, tuple[str, ...]]:
+    """The overload that returns new tensors, or failing that `op`, and the names of `op`'s outputs."""
+    schema, name = _private.schema(op), _name(op)
+    outs = tuple(a.name for a in schema.arguments if a.is_out)
+    in_place = name.endswith("_") and not name.endswith("__") and torch.Tag.inplace_view not in op.tags
+    simple = all(str(result.type) == "Tensor" for result in schema.returns) and schema.returns
+    if op.namespace == "aten" and simple and (outs or in_place) and hasattr(aten, name.removesuffix("_")):
+        packet = getattr(aten, name.removesuffix("_"))
+        for other in (getattr(packet, overload) for overload in packet.overloads()):
+            if not _private.schema(other).is_mutable and _inputs(other) == _inputs(op):
+                return other, outs
+    return op, ()
+
+
+def _is_strict() -> bool:
+    typed = os.environ.get("HWSEL_WGPU_STRICT", "")
+    if typed.strip().lower() not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ValueError(f"HWSEL_WGPU_STRICT is {typed!r}: set it to 1 or 0")
+    return _thread.strict or typed.strip().lower() in ("1", "true", "yes", "on")
+
+
+def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    devices: list[torch.device] = []
+
+    def to_cpu(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == "wgpu":
+            devices.append(value)
+            return torch.device("cpu")
+        if not isinstance(value, torch.Tensor) or value.device.type != "wgpu":
+            return value
+        devices.append(value.device)
+        copy = value.detach().cpu()
+        originals[id(copy)] = copy, value
+        return copy
+
+    def back(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return originals[id(value)][1] if id(value) in written else value.to(devices[0])
+
+    cpu_args, cpu_kwargs = _private.map_leaves(to_cpu, (args, kwargs))
+    results = op(*cpu_args, **cpu_kwargs)  # first, so that bad arguments get torch's own error
+
+    name = f"{op.namespace}::{_name(op)}"
+    dtypes = ", ".join(sorted({str(tensor.dtype) for tensor, _ in originals.values()})) or "these arguments"
+    if _is_strict():
+        raise NoKernelError(f"{name} has no wgpu kernel for {dtypes}, and HWSEL_WGPU_STRICT forbids running it on the CPU")
+    _fallbacks[name] += 1
+    if _fallbacks[name] == 1:
+        warnings.warn(f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2)
+
+    written: set[int] = set()
+    declared = _private.schema(op).arguments
+    given = dict(zip((a.name for a in declared), cpu_args, strict=False)) | cpu_kwargs
+    for argument in declared:
+        # Batch norm updates its running statistics without saying so in its schema.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+            _private.map_leaves(lambda value: written.add(id(value)), given.get(argument.name))
+    written &= originals.keys()
+    for key in written:
+        _write(originals[key][1], originals[key][0])
+    return _private.map_leaves(back, results)
+
+
+def runs_natively(function: Callable[..., Any], *args: Any) -> bool:
+    """Whether `function(*args)` needs no CPU fallback, found by running it."""
+    _thread.strict = True
+    try:
+        with torch.no_grad():
+            function(*args)
+    except NoKernelError:
+        return False
+    finally:
+        _thread.strict = False
+    return True
