@@ -4,7 +4,7 @@ The names in `__all__`, and `torch.ops.hwsel`, are the public API. Importing reg
 touches no device.
 """
 
-from . import nn, wgpu
+from . import eml, nn, wgpu
 from .backend import Backend
 from .distributed import init_distributed
 from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
@@ -18,5 +18,5 @@ from .router import best_device, best_devices, explain, release, resolve
 __all__ = [
     "Backend", "Decision", "DeviceInfo", "HwselError", "HwselWarning", "Machine", "NoDeviceError",
     "UnknownBackendError", "available_backends", "best_device", "best_devices", "device_count", "device_info",
-    "explain", "fast_fp32", "init_distributed", "kernel_for", "list_devices", "nn", "release", "resolve", "wgpu",
+    "eml", "explain", "fast_fp32", "init_distributed", "kernel_for", "list_devices", "nn", "release", "resolve", "wgpu",
 ]  # fmt: skip

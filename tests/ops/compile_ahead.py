@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hwsel_kernels import conv, formulas, launch, matmul, pointwise, reduce, target, tiles
+from hwsel_kernels import conv, eml, formulas, launch, matmul, pointwise, reduce, target, tiles
 from hwsel_kernels.epilogue import Epilogue
 
 
@@ -70,6 +70,9 @@ def compile_everything(chip):
         pointwise.plan(formulas.tanh, x)(x)
         pointwise.plan(formulas.gelu_backward, x, x.T)(x, x.T)
         reduce.plan(x, (1024,), dtype)(x)
+    for dtype, differentiates in ((torch.float32, False), (torch.float32, True), (torch.float64, True)):
+        x, row, words = new(dtype, 1024, 4), new(dtype, 1024), new(torch.int32, 1024)
+        eml.plan([words] * 3, 4, 5, 31, row, x, differentiates)(row, x, *[row if differentiates else None] * 2)
     if chip.splits_float32:
         for m, k in ((4096, 4096), (512, 16384)):
             a, b = new(torch.float32, m, k), new(torch.float32, k, m)

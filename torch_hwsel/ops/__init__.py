@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import conv, linear, matmul, pointwise  # noqa: F401
+from . import conv, eml, linear, matmul, pointwise  # noqa: F401
 from .op import OPS
 
 

@@ -22,6 +22,8 @@ class Op:
     autocasts: ClassVar[bool] = False
     # False for the ops that backward formulas call. When those are differentiated, their twins run.
     has_backward: ClassVar[bool] = True
+    # True where the twin reads its arguments' values, or would keep too much for torch's own backward.
+    always_own_backward: ClassVar[bool] = False
 
     def __init__(self, name: str, signature: str) -> None:
         self.name = name
@@ -131,9 +133,12 @@ class Op:
             self.uses_triton(*args)
             return self.twin(*args)
 
+        def is_opaque(*args: Any) -> bool:
+            return self.uses_triton(*args) or (self.always_own_backward and not forward_ad_active())
+
         def traced(*args: Any, **kwargs: Any) -> Any:
             args = self.complete(args, kwargs)
-            return (self.allocate if self.uses_triton(*args) else self.twin)(*args)
+            return (self.allocate if is_opaque(*args) else self.twin)(*args)
 
         def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
             grads = self.backward(ctx, grad)
@@ -152,7 +157,7 @@ class Op:
                 if is_straight:
                     return execute(*args, **kwargs) if kwargs else execute(*args)
             full = self.complete(args, kwargs)
-            if not self.uses_triton(*full) or private.functorch_active() or (needs_grad and not self.has_backward):
+            if not is_opaque(*full) or private.functorch_active() or (needs_grad and not self.has_backward):
                 return self.twin(*full)  # above autograd, so that torch differentiates it
             if needs_grad:
                 return function.apply(*full)

@@ -108,6 +108,26 @@ def silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def guarded_exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(tl.minimum(tl.maximum(x, -50.0, tl.PropagateNan.ALL), 50.0, tl.PropagateNan.ALL))
+
+
+@triton.jit
+def eml(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return guarded_exp(x) - tl.log(tl.maximum(y, 1e-12, tl.PropagateNan.ALL))
+
+
+@triton.jit
+def eml_x_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) <= 50, grad * tl.exp(x), 0.0)
+
+
+@triton.jit
+def eml_y_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(y >= 1e-12, -grad / y, 0.0)
+
+
+@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b. "widen" is for the interpreter, whose bfloat16 dot is wrong."""
     if PRECISION == "widen":
