@@ -1,7 +1,6 @@
 """Every benchmark runs on each device present, and times its peers in turns with it."""
 
 import functools
-import os
 import statistics
 import time
 
@@ -14,10 +13,14 @@ from . import timing
 
 
 def _devices():
-    if os.environ.get("HWSEL_DEVICE", "").strip():  # the way to time wgpu, which needs its own process
-        return [hw.best_device()]
-    native = ("cuda", "xpu", "mps")  # counting, unlike is_available(), leaves the driver cold for test_cold_start
-    return [torch.device("cpu")] + [torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())]
+    native = (
+        "cuda",
+        "xpu",
+        "mps",
+    )  # counting, unlike is_available(), leaves the driver cold for test_cold_start
+    return [torch.device("cpu")] + [
+        torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())
+    ]
 
 
 @pytest.fixture(params=_devices(), ids=str)
@@ -41,7 +44,7 @@ def cuda(device):
 @pytest.fixture
 def kernel(device):
     """The kernel that must run on this device."""
-    return {"cuda": "triton", "xpu": "triton", "wgpu": "wgsl"}.get(device.type, "aten")
+    return {"cuda": "triton", "xpu": "triton"}.get(device.type, "aten")
 
 
 @functools.cache
@@ -53,7 +56,11 @@ def _limits(device):
     big = torch.empty(2, 2**30, device=device, dtype=torch.uint8)
     copy = timing.batch(big[0].copy_, [(big[1],)], device, 0.01, graph=False).seconds()
     product = timing.batch(torch.mm, [(x, x)], device, 0.01, graph=False).seconds()
-    return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / product}
+    card = torch.cuda.get_device_properties(device)
+    special = (
+        16 * card.multi_processor_count * card.clock_rate * 1e3
+    )  # exp and log: 16 a clock on each multiprocessor
+    return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / product, "special": special}
 
 
 def relative_error(actual, exact):
@@ -70,12 +77,25 @@ def race(benchmark, device):
     tensor-core operations that the job needs, for its share of the device's limit.
     """
 
-    def run(group, case, ours, peers, args=(), *, exact=None, within=None, work=None, replay=True, rounds=9, **info):
+    def run(
+        group,
+        case,
+        ours,
+        peers,
+        args=(),
+        *,
+        exact=None,
+        within=None,
+        work=None,
+        replay=True,
+        rounds=9,
+        **info,
+    ):
         contenders = {"hwsel": ours, **peers}
         start = time.perf_counter()
         first = ours(*args)
         timing.synchronize(device)
-        info["first_call"] = time.perf_counter() - start
+        first_call = time.perf_counter() - start
         if exact is not None:
             info["errors"] = {name: relative_error(f(*args), exact) for name, f in contenders.items()}
             assert relative_error(first, exact) <= within
@@ -85,7 +105,9 @@ def race(benchmark, device):
         modes = ["eager", "replayed"] if replay and device.type == "cuda" else ["eager"]
         seconds = 0.05 if device.type == "cpu" else 0.008
         for mode in modes:
-            batches = {n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()}
+            batches = {
+                n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()
+            }
             samples = {name: [] for name in contenders}
 
             def turn(names, batches=batches, samples=samples):
@@ -106,6 +128,9 @@ def race(benchmark, device):
             info["share"] = max(amount / best / limits[unit] for unit, amount in work.items())
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else hw.device_info(device).name
         benchmark.group = f"{group} on {device}"
-        benchmark.extra_info.update(info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__)
+        info.setdefault("first_call", first_call)
+        benchmark.extra_info.update(
+            info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__
+        )
 
     return run

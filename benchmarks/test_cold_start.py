@@ -1,5 +1,6 @@
 """What importing and selecting cost. Each cold figure comes from new processes."""
 
+import compileall
 import statistics
 import timeit
 
@@ -22,17 +23,22 @@ print(imported - start, time.perf_counter() - imported, int(answer))
 def test_import_and_selection(benchmark):
     if torch.cuda.is_initialized():
         pytest.skip("an open context keeps the driver warm: run this file first, or alone")
+    compileall.compile_dir(hw.__path__[0], quiet=1)  # as pip does when it installs
     samples = {"hwsel": [], "torch": []}
 
     def cold(who):
         samples[who].append([float(word) for word in python("-c", COLD, who).stdout.split()])
 
     benchmark.pedantic(lambda: cold("hwsel"), setup=lambda: cold("torch"), rounds=3)
-    (imported, first, gpu), (_, peer, torchs) = (map(statistics.median, zip(*s, strict=True)) for s in samples.values())
+    (imported, first, gpu), (_, peer, torchs) = (
+        map(statistics.median, zip(*s, strict=True)) for s in samples.values()
+    )
     assert gpu >= torchs
     info = hw.device_info(hw.best_device())
     repeat = timeit.timeit(hw.best_device, number=100_000) / 100_000
-    beside = f", {first / peer:.2f}x a cold `torch.cuda.is_available()` ({peer * 1e3:.0f} ms)" if torchs else ""
+    beside = (
+        f", {first / peer:.2f}x a cold `torch.cuda.is_available()` ({peer * 1e3:.0f} ms)" if torchs else ""
+    )
     benchmark.extra_info.update(
         device=f"{info.name} ({info.backend})",
         note=f"`import torch_hwsel` adds {imported * 1e3:.0f} ms to `import torch`. The first `best_device()` takes "

@@ -22,7 +22,9 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 
 
 def label(*parts):
-    return " ".join("x".join(map(str, p)) if isinstance(p, tuple) else str(p).removeprefix("torch.") for p in parts)
+    return " ".join(
+        "x".join(map(str, p)) if isinstance(p, tuple) else str(p).removeprefix("torch.") for p in parts
+    )
 
 
 def flag_gems(name, device):
@@ -66,14 +68,29 @@ def test_pointwise(name, dtype, device, race_op):
 def test_strided_add(form, dtype, cuda, race_op):
     a, b = randn(cuda, dtype, (8192, 8192), (8192, 8192))
     peers = {"ATen": torch.add, **flag_gems("add", cuda)}
-    race_op("add", "strided add", label(form, dtype, (8192, 8192)), peers, [a, b.T if form == "transposed" else b[0]])
+    race_op(
+        "add",
+        "strided add",
+        label(form, dtype, (8192, 8192)),
+        peers,
+        [a, b.T if form == "transposed" else b[0]],
+    )
 
 
 def test_host_time(device, race, kernel):
     a, b = randn(device, torch.float32, (64,), (64,))
     assert hw.kernel_for("add", a, b) == kernel
     exact = torch.add(*doubles([a, b]))
-    race("host time", "add of 64 elements", hwsel.add, {"ATen": torch.add}, [a, b], exact=exact, within=1e-7, replay=False)
+    race(
+        "host time",
+        "add of 64 elements",
+        hwsel.add,
+        {"ATen": torch.add},
+        [a, b],
+        exact=exact,
+        within=1e-7,
+        replay=False,
+    )
 
 
 @pytest.mark.parametrize("shape", FIVE, ids=label)
@@ -120,7 +137,14 @@ def test_float32_matmul_on_hard_data(data, cuda, race_op):
         reach = int(data.partition("^")[2])
         scale = 2.0 ** torch.randint(-reach, reach + 1, (4096,), device=cuda)
         a, b = a * scale, b / scale[:, None]
-    race_op("matmul", "float32 matmul on hard data, 4096x4096x4096", data, {"cuBLAS": torch.matmul}, [a, b], rounds=3)
+    race_op(
+        "matmul",
+        "float32 matmul on hard data, 4096x4096x4096",
+        data,
+        {"cuBLAS": torch.matmul},
+        [a, b],
+        rounds=3,
+    )
 
 
 def linear_gelu(x, weight, bias):
@@ -139,7 +163,9 @@ def test_linear_gelu(shape, cuda, race_op):
 @pytest.mark.parametrize("layer", LAYERS, ids=label)
 def test_conv_relu(layer, cuda, race_op):
     inputs, outputs, side, taps = layer
-    *images, bias = randn(cuda, torch.float16, (128, inputs, side, side), (outputs, inputs, taps, taps), (outputs,))
+    *images, bias = randn(
+        cuda, torch.float16, (128, inputs, side, side), (outputs, inputs, taps, taps), (outputs,)
+    )
     pad = taps // 2
     peers = {
         "eager": lambda x, w, b: F.relu(F.conv2d(x, w, b, padding=pad)),
@@ -158,7 +184,11 @@ def test_float32_layers(case, device, race_op):
     name, shapes, kwargs = {
         "linear": ("linear", [(1024, 1024), (1024, 1024), (1024,)], {}),
         "conv2d NCHW": ("conv2d", [(32, 128, 28, 28), (128, 128, 3, 3), (128,)], {"padding": 1}),
-        "conv2d depthwise": ("conv2d", [(32, 128, 28, 28), (128, 1, 3, 3), (128,)], {"padding": 1, "groups": 128}),
+        "conv2d depthwise": (
+            "conv2d",
+            [(32, 128, 28, 28), (128, 1, 3, 3), (128,)],
+            {"padding": 1, "groups": 128},
+        ),
     }[case]
     peers = {"eager": lambda *args: F.relu(getattr(F, name)(*args, **kwargs))}
     args = randn(device, torch.float32, *shapes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 
 import pytest
 import torch
@@ -70,6 +71,9 @@ def race_steps(race, case, model, loss, batch, compile=False):
     loss = torch.compile(loss) if compile else loss
     # Switching TF32 on would compile the model a second time.
     modes = [mode for mode in MODES if not (compile and mode == "TF32")]
+    start = time.perf_counter()
+    under("hwsel", gradients, model, loss)[0].cpu()
+    first_call = time.perf_counter() - start
     errors = {mode: relative_error(under(mode, gradients, model, loss), exact) for mode in modes}
     assert errors["hwsel"] <= 2 * errors["float32"]
     del exact
@@ -86,13 +90,26 @@ def race_steps(race, case, model, loss, batch, compile=False):
         assert "hwsel_split_matmul" in profile
     longest = dict(sorted(profile.items(), key=lambda item: -item[1])[:12])
     ours = contenders.pop("hwsel")
-    race("training step", case, ours, contenders, replay=False, rounds=5, errors=errors, peaks=peaks, profile=longest)
+    race(
+        "training step",
+        case,
+        ours,
+        contenders,
+        replay=False,
+        rounds=5,
+        errors=errors,
+        peaks=peaks,
+        profile=longest,
+        first_call=first_call,
+    )
 
 
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_gpt2_step(compile, cuda, race):
     tokens = torch.randint(50257, (8, 1025), device=cuda)
-    race_steps(race, "GPT-2 small, 8x1024" + ", compiled" * compile, gpt2(cuda), language_loss, [tokens], compile)
+    race_steps(
+        race, "GPT-2 small, 8x1024" + ", compiled" * compile, gpt2(cuda), language_loss, [tokens], compile
+    )
 
 
 def test_vit_step(cuda, race):

@@ -35,7 +35,11 @@ def rotation(args: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 def batch(
-    function: Callable[..., Any], sets: Sequence[Sequence[Any]], device: torch.device, seconds: float, graph: bool
+    function: Callable[..., Any],
+    sets: Sequence[Sequence[Any]],
+    device: torch.device,
+    seconds: float,
+    graph: bool,
 ) -> Batch:
     """About `seconds` of calls. With `graph` they replay from a CUDA graph, which leaves out host time."""
 
@@ -58,7 +62,9 @@ def batch(
         recorded.capture_end()
 
     def replay(times: int) -> Batch:
-        return Batch(lambda: ([recorded.replay() for _ in range(times)], synchronize(device))[1], times * captured)
+        return Batch(
+            lambda: ([recorded.replay() for _ in range(times)], synchronize(device))[1], times * captured
+        )
 
     synchronize(device)
     replay(1).run()

@@ -1,8 +1,8 @@
 """Data-parallel training on whatever devices the ranks find.
 
-    torchrun --nproc-per-node 2 examples/ddp.py
-    srun python examples/ddp.py
-    mpirun -n 2 python examples/ddp.py
+torchrun --nproc-per-node 2 examples/ddp.py
+srun python examples/ddp.py
+mpirun -n 2 python examples/ddp.py
 """
 
 import torch

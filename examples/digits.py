@@ -1,6 +1,6 @@
 """Train a small conv net on scikit-learn's bundled digits, on the best device.
 
-    python examples/digits.py [--epochs N] [--profile]
+python examples/digits.py [--epochs N] [--profile]
 """
 
 import argparse
@@ -55,17 +55,24 @@ def main() -> int:
     print(f"kernels: {hw.kernel_for('conv2d', train_x, model[0].weight, padding=1)}")
     batch_size = 64
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, options.epochs * -(-len(train_x) // batch_size))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 1e-2, options.epochs * -(-len(train_x) // batch_size)
+    )
     for epoch in range(1, options.epochs + 1):
         for batch in torch.randperm(len(train_x)).to(device).split(batch_size):
             optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(train_x[batch]), train_y[batch], label_smoothing=0.1)
+            loss = torch.nn.functional.cross_entropy(
+                model(train_x[batch]), train_y[batch], label_smoothing=0.1
+            )
             loss.backward()
             optimizer.step()
             schedule.step()
         with torch.no_grad():
             accuracy = (model(test_x).argmax(1) == test_y).float().mean().item()
-        print(f"epoch {epoch:2}/{options.epochs}  loss {loss.item():.4f}  held-out accuracy {accuracy:.1%}", flush=True)
+        print(
+            f"epoch {epoch:2}/{options.epochs}  loss {loss.item():.4f}  held-out accuracy {accuracy:.1%}",
+            flush=True,
+        )
     if options.profile:
         show_kernels(model, train_x[:batch_size])
     return 0 if accuracy >= TARGET else 1

@@ -1,6 +1,6 @@
 """Fine-tune a pretrained GPT-2 on a text file, first without hw.fast_fp32() and then with it.
 
-    python examples/finetune_gpt2.py book.txt [--steps N] [--batch-size N] [--length N]
+python examples/finetune_gpt2.py book.txt [--steps N] [--batch-size N] [--length N]
 """
 
 import argparse

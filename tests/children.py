@@ -11,7 +11,12 @@ ROOT = Path(__file__).parent.parent
 def environment(**changes):
     """This process's variables, able to import the checkout. A value of None removes one."""
     paths = [str(ROOT), str(ROOT / "triton_kernels"), os.environ.get("PYTHONPATH")]
-    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), "TRITON_INTERPRET": None, **changes}
+    merged = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "TRITON_INTERPRET": None,
+        **changes,
+    }
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

@@ -38,7 +38,9 @@ assert [w.category for w in caught] == [hw.HwselWarning], caught
     python("-c", script, CC="/no/such/compiler", TRITON_CACHE_DIR=tmp_path)
 
 
-@pytest.mark.parametrize("module", ["backend", "eml.forest", "wgpu", "fp32", "inventory", "machine", "nn", "ops", "router"])
+@pytest.mark.parametrize(
+    "module", ["backend", "eml.forest", "wgpu", "fp32", "inventory", "machine", "nn", "ops", "router"]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"torch_hwsel.{module}"))
     assert results.attempted and not results.failed

@@ -67,7 +67,12 @@ def _lock(path: Path) -> "filelock.BaseFileLock":
             raise PermissionError(f"{path} is not one of ours")  # locking it could empty someone's file
     # Anyone may open the file, so that users can count each other. The directory decides who gets to it.
     return filelock.FileLock(
-        path, mode=0o666, thread_local=False, poll_interval=0.005, fallback_to_soft=False, preserve_lock_file=True
+        path,
+        mode=0o666,
+        thread_local=False,
+        poll_interval=0.005,
+        fallback_to_soft=False,
+        preserve_lock_file=True,
     )
 
 

@@ -46,7 +46,9 @@ def init_distributed(
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **options)
     else:
         rank = ranks.number(os.environ, place.launcher.rank)
-        dist.init_process_group(backend, _rendezvous(os.environ, place), rank=rank, world_size=place.world_size, **options)
+        dist.init_process_group(
+            backend, _rendezvous(os.environ, place), rank=rank, world_size=place.world_size, **options
+        )
     return device
 
 

@@ -35,7 +35,9 @@ class fast_fp32(ContextDecorator):
 
     def __init__(self, enabled: bool = True) -> None:
         if not isinstance(enabled, bool):
-            raise TypeError(f"fast_fp32 takes True or False, not {enabled!r}. As a decorator, write @fast_fp32()")
+            raise TypeError(
+                f"fast_fp32 takes True or False, not {enabled!r}. As a decorator, write @fast_fp32()"
+            )
         self._enabled = enabled
         self._before = _switch(enabled)
 
@@ -126,7 +128,9 @@ def _plan(
     if out is not None and (out.shape != shape or not out.is_contiguous()):
         return None
     if bias is not None and not (
-        bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
+        bias.dim() <= rank
+        and broadcastable(bias.shape, shape)
+        and torch.broadcast_shapes(bias.shape, shape) == shape
     ):
         return None
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):

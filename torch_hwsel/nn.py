@@ -55,7 +55,14 @@ class Conv2d(torch.nn.Conv2d):
             input = F.pad(input, margins, "constant" if self.padding_mode == "zeros" else self.padding_mode)
             top = left = 0
         return torch.ops.hwsel.conv2d(
-            input, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups, self.activation
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            (top, left),
+            self.dilation,
+            self.groups,
+            self.activation,
         )
 
     def extra_repr(self) -> str:

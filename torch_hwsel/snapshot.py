@@ -51,7 +51,9 @@ _TOP: dict[str, _Check] = {
 }
 
 
-def _fields(source: Any, where: str, checks: dict[str, _Check], required: tuple[str, ...] = ()) -> dict[str, Any]:
+def _fields(
+    source: Any, where: str, checks: dict[str, _Check], required: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """The known keys of the object `source` that have a value."""
     if not isinstance(source, dict):
         raise ValueError(f"{where} must be an object, not {source!r:.40}")
@@ -98,7 +100,9 @@ def read(text: str | bytes) -> Machine:
             next_index[device.backend] += 1
     env = top.get("env", {})
     build = TorchBuild(**_fields(top["torch"], "torch", _BUILD))
-    return Machine(build, tuple(devices), _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ()))
+    return Machine(
+        build, tuple(devices), _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ())
+    )
 
 
 def device_fields(device: DeviceInfo) -> dict[str, Any]:

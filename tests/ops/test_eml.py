@@ -32,7 +32,9 @@ def by_mpmath(expression, row, wobble=0):
 
     def eml(x, y):  # `wobble` moves each operand as rounding might, to find how much that can matter
         x, y = (v * (1 + wobble * math.sin(next(steps) ** 2 + wobble * 1e20)) for v in (x, y))
-        return in_mpmath(mpmath.mpf(x), mpmath.mpf(y)) + wobble * math.cos(next(steps)) * (1 + mpmath.exp(min(x, 50)))
+        return in_mpmath(mpmath.mpf(x), mpmath.mpf(y)) + wobble * math.cos(next(steps)) * (
+            1 + mpmath.exp(min(x, 50))
+        )
 
     with mpmath.workdps(40):
         return float(eval(expression, {"eml": eml, **{f"x{j}": value for j, value in enumerate(row)}}))
@@ -61,7 +63,10 @@ def test_pointwise_values_and_gradients_at_the_guards(dtype, place):
     ours = [t.to(place.device, copy=True).requires_grad_() for t in pairs]
     exact = [t.double().requires_grad_() for t in pairs]
     assert hw.kernel_for("eml", *ours) == place.kernel
-    results = [(out, *torch.autograd.grad(out.sum(), args)) for out, args in ((hwsel.eml(*ours), ours), (in_torch(*exact), exact))]
+    results = [
+        (out, *torch.autograd.grad(out.sum(), args))
+        for out, args in ((hwsel.eml(*ours), ours), (in_torch(*exact), exact))
+    ]
     for actual, expected in zip(*results, strict=True):
         rtol = 5e-6 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
         torch.testing.assert_close(actual.cpu(), expected.to(dtype), rtol=rtol, atol=1e-7, equal_nan=True)
@@ -71,7 +76,9 @@ def test_identities(place):
     x = torch.linspace(0.1, 5, 300)[:, None]
     forest = Forest.parse(["eml(x0, 1)", "eml(1, 1)", LN, "x0", "2.5"]).to(place.device)
     args = (forest.program, forest.offsets, forest.constants, x.to(place.device))
-    assert hw.kernel_for("eml_forest", *args) == hw.kernel_for("eml_forest_mse", *args, args[3]) == place.kernel
+    assert (
+        hw.kernel_for("eml_forest", *args) == hw.kernel_for("eml_forest_mse", *args, args[3]) == place.kernel
+    )
     expected = torch.cat([x.exp(), torch.full_like(x, math.e), x.log(), x, torch.full_like(x, 2.5)], 1).T
     torch.testing.assert_close(forest(args[3]).cpu(), expected, rtol=2e-6, atol=2e-6)
 
@@ -94,17 +101,30 @@ def test_random_forests_match_mpmath(seed, depth, place):
 
 def tame(depth):
     """A full tree whose values stay moderate, so that float32 gradients can be compared."""
-    return "x1" if depth == 0 else f"eml(eml(-0.5, eml({tame(depth - 1)}, 0.5)), eml(0.75, {tame(depth - 1)}))"
+    return (
+        "x1" if depth == 0 else f"eml(eml(-0.5, eml({tame(depth - 1)}, 0.5)), eml(0.75, {tame(depth - 1)}))"
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 300])
 def test_gradients_match_autograd(rows, place):
-    trees = [tame(4), LN, "eml(x0, x1)", "0.5", "x1", "eml(60, -1)", "eml(eml(5, 1), eml(-3, 9))", "eml(0.5, 2)"]
+    trees = [
+        tame(4),
+        LN,
+        "eml(x0, x1)",
+        "0.5",
+        "x1",
+        "eml(60, -1)",
+        "eml(eml(5, 1), eml(-3, 9))",
+        "eml(0.5, 2)",
+    ]
     for dtype in floats(place):
         forest = Forest.parse(trees, dtype=dtype).to(place.device)
         x, y = (torch.rand(2, rows).T + 0.5).to(dtype), torch.randn(rows).to(dtype)
         values, constants = by_autograd(forest, x)
-        keep = torch.tensor([1, 1, 1, 1, 1, 0, 0, 1.0], dtype=torch.float64)  # the guarded trees' values dwarf the rest
+        keep = torch.tensor(
+            [1, 1, 1, 1, 1, 0, 0, 1.0], dtype=torch.float64
+        )  # the guarded trees' values dwarf the rest
         for ours, exact in (
             (forest(x.to(place.device)), values),
             (forest.mse(x.to(place.device), y.to(place.device)), (values - y).square().mean(1)),
@@ -112,7 +132,9 @@ def test_gradients_match_autograd(rows, place):
             assert_near(ours.cpu()[keep > 0], exact[keep > 0], slack=4)
             grad = torch.rand(ours.shape).to(dtype)
             (actual,) = torch.autograd.grad(ours, forest.constants, grad.to(place.device))
-            assert_near(actual, torch.autograd.grad(exact, constants, grad.double(), retain_graph=True)[0], slack=10)
+            assert_near(
+                actual, torch.autograd.grad(exact, constants, grad.double(), retain_graph=True)[0], slack=10
+            )
 
 
 def test_a_full_tree_of_depth_ten(place):
@@ -127,9 +149,13 @@ def test_gradcheck(place):
         pytest.skip("needs float64")
     forest = Forest.parse([tame(1), LN], dtype=torch.float64).to(place.device)
     x, y = (torch.rand(shape, dtype=torch.float64, device=place.device) + 0.5 for shape in ((3, 2), (3,)))
-    assert torch.autograd.gradcheck(hwsel.eml, (x.clone().requires_grad_(), y[:, None].clone().requires_grad_()))
+    assert torch.autograd.gradcheck(
+        hwsel.eml, (x.clone().requires_grad_(), y[:, None].clone().requires_grad_())
+    )
     for op, data in ((hwsel.eml_forest, [x]), (hwsel.eml_forest_mse, [x, y])):
-        assert torch.autograd.gradcheck(op, (forest.program, forest.offsets, forest.constants, *data), fast_mode=True)
+        assert torch.autograd.gradcheck(
+            op, (forest.program, forest.offsets, forest.constants, *data), fast_mode=True
+        )
 
 
 @pytest.mark.slow
@@ -235,5 +261,7 @@ def test_a_new_generation_compiles_nothing(monkeypatch):
     x, compiled = torch.rand(1000, 3, device="cuda"), []
     for trees, depth in ((64, 3), (1, 1), (1001, 9), (16, 0)):
         Forest.random(trees, 3, depth).cuda().mse(x, x[:, 0]).sum().backward()
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
+        )
     assert not compiled

@@ -55,7 +55,9 @@ def test_mixed_dtypes_in_a_product(place):
 
 def test_an_activation_as_typed(place):
     x = torch.randn(2, 2).to(place.device)
-    assert torch.equal(torch.ops.hwsel.linear(x, x, None, " GELU-tanh "), torch.ops.hwsel.linear(x, x, None, "gelu_tanh"))
+    assert torch.equal(
+        torch.ops.hwsel.linear(x, x, None, " GELU-tanh "), torch.ops.hwsel.linear(x, x, None, "gelu_tanh")
+    )
 
 
 def test_unknown_op():

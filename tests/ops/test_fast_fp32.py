@@ -63,7 +63,11 @@ HARD = {
 
 
 def sizes(device):
-    return [(70, 140, 300)] if device.type == "cpu" else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
+    return (
+        [(70, 140, 300)]
+        if device.type == "cpu"
+        else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
+    )
 
 
 @pytest.mark.parametrize("case", HARD)
@@ -125,7 +129,10 @@ def test_torchs_products_are_taken_over_and_given_back(case, with_out, hopper, t
 
 
 def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
-    layer, x = torch.nn.Linear(96, 80, device=hopper), torch.randn(2, 40, 96, device=hopper, requires_grad=True)
+    layer, x = (
+        torch.nn.Linear(96, 80, device=hopper),
+        torch.randn(2, 40, 96, device=hopper, requires_grad=True),
+    )
     hw.fast_fp32()
     layer(x).square().sum().backward()
     assert len(taken) == 3
@@ -138,7 +145,9 @@ def test_linear_fuses_into_the_split(hopper, taken):
     x, weight, bias = (torch.randn(s, device=hopper, requires_grad=True) for s in ((70, 90), (40, 90), (40,)))
     exact = torch.nn.functional.gelu(x.double() @ weight.double().T + bias.double())
     ours = torch.ops.hwsel.linear(x, weight, bias, "gelu")
-    for actual, expected in zip(*((y, *torch.autograd.grad(y.sum(), (x, weight, bias))) for y in (ours, exact)), strict=True):
+    for actual, expected in zip(
+        *((y, *torch.autograd.grad(y.sum(), (x, weight, bias))) for y in (ours, exact)), strict=True
+    ):
         assert (actual - expected).norm() / expected.norm() < 2e-6
     assert len(taken) == 3
 

@@ -95,7 +95,9 @@ def test_one_dynamic_graph_serves_every_size(place):
             actual = compiled(*args)
         expected = model(TWINS.get, *(doubles := exact(args)))
         assert_near(actual, expected, slack=4)
-        for a, b in zip(torch.autograd.grad(actual.sum(), args), torch.autograd.grad(expected.sum(), doubles), strict=True):
+        for a, b in zip(
+            torch.autograd.grad(actual.sum(), args), torch.autograd.grad(expected.sum(), doubles), strict=True
+        ):
             assert_near(a, b, slack=10)
 
 
@@ -111,8 +113,12 @@ def test_vmap_over_each_argument(name, place):
 @pytest.mark.parametrize("shapes", [((5,), (5,)), ((5,), (2, 5, 4)), ((2, 4, 5), (5,))])
 @pytest.mark.parametrize("dims", [(0, None), (None, 0), (0, 0)])
 def test_vmap_of_matmul_with_vectors(shapes, dims, place):
-    args = [torch.randn(s if d is None else (3, *s)).to(place.device) for s, d in zip(shapes, dims, strict=True)]
-    assert_near(torch.vmap(torch.ops.hwsel.matmul, dims)(*args), torch.vmap(torch.matmul, dims)(*exact(args)), floor=1)
+    args = [
+        torch.randn(s if d is None else (3, *s)).to(place.device) for s, d in zip(shapes, dims, strict=True)
+    ]
+    assert_near(
+        torch.vmap(torch.ops.hwsel.matmul, dims)(*args), torch.vmap(torch.matmul, dims)(*exact(args)), floor=1
+    )
 
 
 @every_op
@@ -194,7 +200,9 @@ def test_side_streams_and_graph_capture(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "shapes"), [("matmul", [(64, 256), (256, 64)]), ("conv2d", [(2, 32, 8, 8), (32, 32, 3, 3)])])
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("matmul", [(64, 256), (256, 64)]), ("conv2d", [(2, 32, 8, 8), (32, 32, 3, 3)])]
+)
 def test_tf32_only_when_torch_allows_it(name, shapes):
     args = [torch.randn(shape, device="cuda") for shape in shapes]
     expected = TWINS[name](*(a.double() for a in args))

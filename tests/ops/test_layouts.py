@@ -74,11 +74,23 @@ def test_conv2d(activation, place, data):
     taps, stride, padding, dilation, extra = pair(1, 3), pair(1, 2), pair(0, 2), pair(1, 2), pair(0, 6)
     groups, inputs, outputs = draw(st.integers(1, 3)), *(draw(st.sampled_from([1, 3, 16, 20])) for _ in "io")
     image = [gap * (size - 1) + 1 + more for size, gap, more in zip(taps, dilation, extra, strict=True)]
-    shapes = [[*draw(st.lists(SMALL, max_size=1)), groups * inputs, *image], [groups * outputs, inputs, *taps]]
+    shapes = [
+        [*draw(st.lists(SMALL, max_size=1)), groups * inputs, *image],
+        [groups * outputs, inputs, *taps],
+    ]
     shapes += [[groups * outputs]] * draw(st.booleans())
     dtype = draw(DTYPE)
     args = [laid_out(draw, shape, dtype, place.device) for shape in shapes]
-    check("conv2d", place, *args, stride=stride, padding=padding, dilation=dilation, groups=groups, activation=activation)
+    check(
+        "conv2d",
+        place,
+        *args,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        activation=activation,
+    )
 
 
 @pytest.mark.parametrize("x_format", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -115,14 +127,19 @@ def test_pointwise_at_the_edges(name, dtype, place):
 def test_products_put_nan_and_infinity_where_torch_does(activation, dtype, place):
     x, weight = torch.randn(20, 20).to(dtype), torch.randn(20, 20).to(dtype)
     x[1, 2], x[3, 4], x[5, 6], weight[7, 4] = math.nan, math.inf, -math.inf, 0
-    for name, args in (("linear", (x, weight)), ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1)))):
+    for name, args in (
+        ("linear", (x, weight)),
+        ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1))),
+    ):
         actual = getattr(torch.ops.hwsel, name)(*(a.to(place.device) for a in args), activation=activation)
         assert_near(actual, TWINS[name](*(a.double() for a in args), activation=activation), slack=4)
 
 
 def test_gelu_for_half_types_is_within_a_rounding_step(triton_device):
     x = torch.linspace(-8, 8, 2001).half()[:, None]
-    actual = torch.ops.hwsel.linear(x.to(triton_device), torch.ones(1, 1).to(triton_device, x.dtype), None, "gelu")
+    actual = torch.ops.hwsel.linear(
+        x.to(triton_device), torch.ones(1, 1).to(triton_device, x.dtype), None, "gelu"
+    )
     torch.testing.assert_close(actual.cpu().double(), ACTIVATIONS["gelu"](x.double()), rtol=2**-10, atol=5e-7)
 
 

@@ -9,7 +9,9 @@ import torch_hwsel as hw
 
 from .twins import DTYPES, TOLERANCE, TWINS, check, move
 
-OPINFO_NAMES = {name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS}
+OPINFO_NAMES = {
+    name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS
+}
 
 
 @functools.cache
@@ -24,7 +26,10 @@ def samples(name, dtype, device):
         args = [sample.input, *sample.args]
         if isinstance(sample.kwargs.get("padding"), str):
             continue  # the schema takes integers; test_nn.py covers "same" and "valid"
-        yield [move(torch.tensor(a) if isinstance(a, int | float | complex) else a, device) for a in args], sample.kwargs
+        yield (
+            [move(torch.tensor(a) if isinstance(a, int | float | complex) else a, device) for a in args],
+            sample.kwargs,
+        )
 
 
 def with_gradients(name, args, kwargs):
@@ -63,6 +68,12 @@ def test_products(name, dtype, place):
     count = 0
     for args, kwargs in samples(name, dtype, place.device):
         vector_weight = name == "linear" and args[1].dim() == 1
-        check(name, place, *args, kernel="aten" if vector_weight and place.kernel == "triton" else None, **kwargs)
+        check(
+            name,
+            place,
+            *args,
+            kernel="aten" if vector_weight and place.kernel == "triton" else None,
+            **kwargs,
+        )
         count += 1
     assert count >= 10

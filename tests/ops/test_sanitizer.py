@@ -42,6 +42,16 @@ torch.cuda.synchronize()
 def test_no_access_is_out_of_bounds():
     # torch's allocator would hide an overrun inside its own blocks.
     env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
-    command = ["compute-sanitizer", "--kernel-name", "kns=hwsel", "--error-exitcode=9", sys.executable, "-c", RAGGED]
+    command = [
+        "compute-sanitizer",
+        "--kernel-name",
+        "kns=hwsel",
+        "--error-exitcode=9",
+        sys.executable,
+        "-c",
+        RAGGED,
+    ]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (
+        done.stdout[-3000:] + done.stderr[-3000:]
+    )

@@ -47,7 +47,10 @@ def claims():
 
 def test_a_killed_holder_frees_its_card_though_its_fork_lives_on(nvidia):
     nvidia(card(), card())
-    script = CUDA_BUILD + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"
+    script = (
+        CUDA_BUILD
+        + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as holder:
         assert holder.stdout.readline() == b"cuda:0\n"
@@ -71,7 +74,9 @@ def test_the_choice_is_sticky_until_released(nvidia):
 def test_a_dataloader_worker_gets_its_parents_device(nvidia):
     nvidia(card(), card())
     device = hw.best_device()
-    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: hw.best_device(dtype="half"), multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        [0], num_workers=1, collate_fn=lambda _: hw.best_device(dtype="half"), multiprocessing_context="fork"
+    )
     assert list(loader) == [device]
 
 
@@ -110,7 +115,9 @@ def test_an_unusable_directory_means_a_warning_and_no_claims(nvidia, tmp_path, m
         assert hw.best_device().type == "cuda"
 
 
-@pytest.mark.parametrize("plant", [os.symlink, os.link, lambda _, at: os.mkfifo(at), lambda _, at: os.mkdir(at)])
+@pytest.mark.parametrize(
+    "plant", [os.symlink, os.link, lambda _, at: os.mkfifo(at), lambda _, at: os.mkdir(at)]
+)
 def test_what_others_leave_in_a_shared_directory_harms_nothing(plant, nvidia, tmp_path):
     nvidia(card())
     hw.best_device()
@@ -133,10 +140,18 @@ def test_resolve(nvidia, monkeypatch, capsys):
         "cuda:1", "cuda:1", "cuda:0", "cuda:1", "cpu",
     ]  # fmt: skip
     monkeypatch.setenv("HWSEL_DEVICE", "cuda:0")
-    assert [str(hw.resolve(name)) for name in ("auto", "gpu", "cuda:1", "cpu")] == ["cuda:0", "cuda:0", "cuda:1", "cpu"]
+    assert [str(hw.resolve(name)) for name in ("auto", "gpu", "cuda:1", "cpu")] == [
+        "cuda:0",
+        "cuda:0",
+        "cuda:1",
+        "cpu",
+    ]
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", type=hw.resolve)
-    for name, words in (("cuda:7", "No device meets the request for cuda:7"), ("cdua", "unknown backend 'cdua'")):
+    for name, words in (
+        ("cuda:7", "No device meets the request for cuda:7"),
+        ("cdua", "unknown backend 'cdua'"),
+    ):
         with pytest.raises(SystemExit):
             parser.parse_args(["--device", name])
         assert words in capsys.readouterr().err

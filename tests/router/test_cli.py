@@ -21,7 +21,9 @@ HWSEL = ["-c", CUDA_BUILD + "import sys, torch_hwsel.cli; sys.exit(hw.cli.main()
 def hwsel(capsys, tmp_path):
     def run(*args, machine=None):
         if machine is not None:
-            (tmp_path / "m.json").write_bytes(machine if isinstance(machine, bytes) else json.dumps(machine).encode())
+            (tmp_path / "m.json").write_bytes(
+                machine if isinstance(machine, bytes) else json.dumps(machine).encode()
+            )
             args += ("--machine", str(tmp_path / "m.json"))
         return cli.main(args), *capsys.readouterr()
 
@@ -50,7 +52,11 @@ def test_a_snapshot_as_any_shell_saves_it(encoding, hwsel):
 
 
 def with_device(**facts):
-    return {"format": 1, "torch": {"backends": ["cuda"]}, "devices": [{"backend": "cuda", "name": "x"} | facts]}
+    return {
+        "format": 1,
+        "torch": {"backends": ["cuda"]},
+        "devices": [{"backend": "cuda", "name": "x"} | facts],
+    }
 
 
 @pytest.mark.parametrize(
@@ -137,4 +143,7 @@ def test_run_failures(bare, hwsel):
 
 def test_an_index_counts_through_the_mask_in_force():
     env = jobs.confined({"CUDA_VISIBLE_DEVICES": "4, 6"}, [DeviceInfo(Backend.ROCM, "MI300", 1)])
-    assert (env["HIP_VISIBLE_DEVICES"], env["HWSEL_DEVICE"]) == ("6", "rocm") and "CUDA_VISIBLE_DEVICES" not in env
+    assert (env["HIP_VISIBLE_DEVICES"], env["HWSEL_DEVICE"]) == (
+        "6",
+        "rocm",
+    ) and "CUDA_VISIBLE_DEVICES" not in env

@@ -22,7 +22,13 @@ def listed():
 def test_the_driver_numbers_cards_and_load_follows_the_uuid(nvidia):
     nvidia(card("T4", 75, 40, 16), card("H100", 90, 132, 80, free=2, busy=98, processes=2))
     fast, slow = listed().values()
-    assert (fast.name, fast.index, fast.free_memory, fast.utilization, fast.processes) == ("H100", 0, 2 << 30, 98, 2)
+    assert (fast.name, fast.index, fast.free_memory, fast.utilization, fast.processes) == (
+        "H100",
+        0,
+        2 << 30,
+        98,
+        2,
+    )
     assert (slow.name, slow.arch, slow.driver, slow.threads_per_block) == ("T4", "sm_75", "13.0", 1024)
     assert "bfloat16" in fast.dtypes and "bfloat16" not in slow.dtypes
     assert fast.peak_flops == 2 * 128 * 132 * 1.5e9
@@ -31,7 +37,9 @@ def test_the_driver_numbers_cards_and_load_follows_the_uuid(nvidia):
     assert hw.device_info(torch.device("cuda:1")).uuid == slow.uuid
 
 
-@pytest.mark.parametrize(("mask", "shown"), [("1", "B"), ("1,0", "BA"), ("GPU-a1", "B"), ("0,-1,1", "A"), ("", "")])
+@pytest.mark.parametrize(
+    ("mask", "shown"), [("1", "B"), ("1,0", "BA"), ("GPU-a1", "B"), ("0,-1,1", "A"), ("", "")]
+)
 def test_masks(mask, shown, nvidia, monkeypatch):
     nvidia(card("A"), card("B"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
@@ -118,7 +126,13 @@ def test_selection_leaves_no_trace_in_a_script_without_a_main_guard(nvidia, tmp_
 
 
 def pci(write, address, vendor, product, kind=0x030000, **more):
-    write(f"sys/bus/pci/devices/{address}", vendor=hex(vendor), device=hex(product), **{"class": hex(kind)}, **more)
+    write(
+        f"sys/bus/pci/devices/{address}",
+        vendor=hex(vendor),
+        device=hex(product),
+        **{"class": hex(kind)},
+        **more,
+    )
 
 
 @pytest.fixture
@@ -135,7 +149,15 @@ def fake_torch(bare, tmp_path, monkeypatch):
 def test_rocm_joins_torchs_order_with_sysfs(bare, fake_torch, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(child, "compiled_architectures", lambda: ("gfx1100",))
-    pci(bare, "0000:03:00.0", 0x1002, 0x744C, mem_info_vram_total=24 << 30, mem_info_vram_used=4 << 30, gpu_busy_percent=7)
+    pci(
+        bare,
+        "0000:03:00.0",
+        0x1002,
+        0x744C,
+        mem_info_vram_total=24 << 30,
+        mem_info_vram_used=4 << 30,
+        gpu_busy_percent=7,
+    )
     pci(bare, "0000:03:00.1", 0x1002, 0xAB30, kind=0x040300)
     pci(bare, "0000:0e:00.0", 0x1002, 0x164E, mem_info_vram_total=1 << 29, mem_info_vram_used=0)
     fake_torch("""
@@ -210,7 +232,9 @@ def test_tpus_are_found_without_torch_xla(bare, tmp_path, monkeypatch):
     del sys.modules["torch_xla"]
 
 
-@pytest.mark.parametrize(("vendor", "product", "words"), [(0x1002, 0x744C, "ROCm build"), (0x8086, 0xE20B, "XPU build")])
+@pytest.mark.parametrize(
+    ("vendor", "product", "words"), [(0x1002, 0x744C, "ROCm build"), (0x8086, 0xE20B, "XPU build")]
+)
 def test_a_card_that_this_torch_cannot_drive(vendor, product, words, bare):
     pci(bare, "0000:03:00.0", vendor, product)
     assert words in hw.explain().warnings[0]
@@ -222,11 +246,20 @@ def test_the_cpu_within_a_containers_limits(version, bare):
     if version == 2:
         bare("proc/self", cgroup="0::/pod/box")
         bare("sys/fs/cgroup/pod/box", **{"memory.max": "max", "cpu.max": "max 100000"})
-        files = {"memory.max": 1000, "memory.current": 700, "memory.stat": "inactive_file 200", "cpu.max": "50000 100000"}
+        files = {
+            "memory.max": 1000,
+            "memory.current": 700,
+            "memory.stat": "inactive_file 200",
+            "cpu.max": "50000 100000",
+        }
         bare("sys/fs/cgroup/pod", **files)
     else:
         bare("proc/self", cgroup="4:memory:/docker/x\n3:cpu,cpuacct:/docker/x")
-        files = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 200"}
+        files = {
+            "memory.limit_in_bytes": 1000,
+            "memory.usage_in_bytes": 700,
+            "memory.stat": "total_inactive_file 200",
+        }
         bare("sys/fs/cgroup/memory", **files)
         bare("sys/fs/cgroup/cpu", **{"cpu.cfs_quota_us": 50000, "cpu.cfs_period_us": 100000})
     cpu = hw.device_info("cpu")
@@ -237,4 +270,6 @@ def test_the_cpu_within_a_containers_limits(version, bare):
 def test_verify_runs_a_real_kernel():
     cpu = hw.device_info("cpu")
     assert discovery.verify(cpu) is None
-    assert "a trial kernel failed" in discovery.verify(dataclasses.replace(cpu, backend=hw.Backend.XPU, index=99))
+    assert "a trial kernel failed" in discovery.verify(
+        dataclasses.replace(cpu, backend=hw.Backend.XPU, index=99)
+    )

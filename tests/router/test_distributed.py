@@ -28,7 +28,9 @@ def torchrun(processes, **variables):
 
 @pytest.mark.slow
 def test_the_ddp_example_on_two_gloo_ranks():
-    assert "2 ranks over gloo; their weights are identical" in torchrun(2, HWSEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo")
+    assert "2 ranks over gloo; their weights are identical" in torchrun(
+        2, HWSEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo"
+    )
 
 
 @pytest.mark.gpu
@@ -42,7 +44,9 @@ def test_two_ranks_meet_from_a_launchers_variables(launcher):
     shared = {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
 
     def rank(number):
-        return python("-c", SUM, timeout=120, **shared, **dict(zip(launcher, (number, 2, number, 2), strict=True))).stdout
+        return python(
+            "-c", SUM, timeout=120, **shared, **dict(zip(launcher, (number, 2, number, 2), strict=True))
+        ).stdout
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert list(pool.map(rank, (0, 1))) == ["3.0\n", "3.0\n"]
@@ -55,6 +59,9 @@ def test_without_a_launcher_the_group_has_one_rank():
 def test_where_rank_zero_listens():
     place = ranks.Place(0, 16, ranks.LAUNCHERS[3])
     for nodes, host in (("gpu[03-06,09],x1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1-2]n[7,9]", "r1n7")):
-        assert distributed._rendezvous({"SLURM_STEP_NODELIST": nodes, "MASTER_PORT": "5"}, place) == f"tcp://{host}:5"
+        assert (
+            distributed._rendezvous({"SLURM_STEP_NODELIST": nodes, "MASTER_PORT": "5"}, place)
+            == f"tcp://{host}:5"
+        )
     with pytest.raises(ValueError, match="MASTER_ADDR"):
         distributed._rendezvous({}, place)

@@ -31,7 +31,9 @@ def test_factories_and_reading_back(device):
     assert x.to("cpu", non_blocking=True).tolist() == x.tolist()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8]
+)
 def test_in_place_ops_on_views(dtype, device):
     def scribble(x):
         x[1::2, 1:].mul_(3)
@@ -54,18 +56,28 @@ def test_int64_is_exact(device):
     assert a.to(device).sum().item() == a.sum().item()
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]
+)
 def test_functions_across_their_whole_range(name, device):
-    x = torch.cat([torch.logspace(-30, 30, 601), torch.linspace(0, 80, 801), torch.tensor([torch.inf, torch.nan])])
+    x = torch.cat(
+        [torch.logspace(-30, 30, 601), torch.linspace(0, 80, 801), torch.tensor([torch.inf, torch.nan])]
+    )
     x = torch.cat([x, -x])
     actual, expected = getattr(torch, name)(x.to(device)).cpu(), getattr(torch, name)(x.double()).float()
-    torch.testing.assert_close(actual, expected, rtol=5e-6, atol=1e-9 if name in ("sin", "cos") else 1e-37, equal_nan=True)
+    torch.testing.assert_close(
+        actual, expected, rtol=5e-6, atol=1e-9 if name in ("sin", "cos") else 1e-37, equal_nan=True
+    )
 
 
 def test_long_sums_and_products(device):
     x = torch.rand(3_000_000)
     assert_near(x.to(device).sum(), x.double().sum())
-    assert_near(x.to(device)[None, :300_000] @ x.to(device)[:300_000, None], x[None, :300_000].double() @ x[:300_000, None].double(), slack=5)
+    assert_near(
+        x.to(device)[None, :300_000] @ x.to(device)[:300_000, None],
+        x[None, :300_000].double() @ x[:300_000, None].double(),
+        slack=5,
+    )
     ones = torch.ones(200_000, device=device)
     assert ones.new_zeros(2).index_put_([ones.long()], ones, accumulate=True).tolist() == [0, 200_000]
     assert torch.ones(65536 * 256 + 3, dtype=torch.bool, device=device).sum().item() == 65536 * 256 + 3
@@ -75,12 +87,19 @@ def test_random_numbers_follow_the_seed(device):
     def draw():
         torch.manual_seed(5)
         ones = torch.ones(100_000, device=device)
-        return [torch.rand_like(ones), torch.randn_like(ones), torch.dropout(ones, 0.25, True), torch.randint_like(ones, 2, 6)]
+        return [
+            torch.rand_like(ones),
+            torch.randn_like(ones),
+            torch.dropout(ones, 0.25, True),
+            torch.randint_like(ones, 2, 6),
+        ]
 
     first = draw()
     assert all(map(torch.equal, first, draw())) and not torch.equal(first[0], torch.rand_like(first[0]))
     moments = [(t.mean().item(), t.var().item()) for t in first]
-    assert moments == [pytest.approx(pair, abs=0.02) for pair in ((0.5, 1 / 12), (0, 1), (1, 1 / 3), (3.5, 1.25))]
+    assert moments == [
+        pytest.approx(pair, abs=0.02) for pair in ((0.5, 1 / 12), (0, 1), (1, 1 / 3), (3.5, 1.25))
+    ]
 
 
 def tied():
@@ -125,12 +144,20 @@ print(state["2.weight"].tolist(), state["mask"].tolist(), state["2.weight"].is_s
 
 
 def resnet18():
-    config = transformers.ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10)
-    return transformers.ResNetForImageClassification(config), torch.randn(4, 3, 64, 64), torch.tensor([1, 7, 3, 0])
+    config = transformers.ResNetConfig(
+        depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10
+    )
+    return (
+        transformers.ResNetForImageClassification(config),
+        torch.randn(4, 3, 64, 64),
+        torch.tensor([1, 7, 3, 0]),
+    )
 
 
 def gpt2():
-    config = transformers.GPT2Config(vocab_size=211, n_embd=64, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    config = transformers.GPT2Config(
+        vocab_size=211, n_embd=64, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+    )
     tokens = torch.randint(211, (2, 24))
     return transformers.GPT2LMHeadModel(config), tokens, tokens
 

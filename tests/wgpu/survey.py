@@ -39,16 +39,22 @@ def on(device, sample):
 
 def compare(info, sample, actual, expected):
     random = info.name.startswith(UNPREDICTABLE) or sample.kwargs.get("dropout_p")
+    random = random or (
+        info.name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
+    )  # dropout
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"{ours} is not {theirs}"
         elif random:
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         else:
-            ours, inexact = ours.cpu(), theirs.is_floating_point() or theirs.is_complex()
+            ours, theirs = (
+                t.cpu().to(torch.complex64) if t.dtype == torch.complex32 else t.cpu() for t in (ours, theirs)
+            )
+            inexact = theirs.is_floating_point() or theirs.is_complex()
             tolerance = 1e-2 if theirs.itemsize == 2 else 1e-4
             # A sum's error follows its terms, so the largest finite result sets the absolute part.
-            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if inexact and theirs.numel() else 0
+            scale = theirs.abs().nan_to_num(0, 0, 0).max().item() if inexact and theirs.numel() else 0
             bounds = {"rtol": tolerance, "atol": tolerance * max(1, min(scale, 1e3) / 10)} if inexact else {}
             torch.testing.assert_close(ours, theirs, equal_nan=True, **bounds)
 
@@ -58,7 +64,11 @@ def survey(info, device):
     before, ran, refusal = hw.wgpu.fallback_counts(), 0, None
     torch.manual_seed(0)
     try:
-        samples = list(info.sample_inputs("cpu", torch.float32)) if torch.float32 in info.supported_dtypes("cpu") else []
+        samples = (
+            list(info.sample_inputs("cpu", torch.float32))
+            if torch.float32 in info.supported_dtypes("cpu")
+            else []
+        )
     except Exception as error:
         return "untested", str(error)
     for sample in samples:
@@ -85,7 +95,11 @@ def survey(info, device):
     fallen = [name for name, count in hw.wgpu.fallback_counts().items() if count != before.get(name)]
     if refusal:
         return "refused", repr(refusal)
-    return ("untested", "no float32 samples on the CPU") if not ran else ("fallback" if fallen else "native", " ".join(fallen))
+    return (
+        ("untested", "no float32 samples on the CPU")
+        if not ran
+        else ("fallback" if fallen else "native", " ".join(fallen))
+    )
 
 
 def main():

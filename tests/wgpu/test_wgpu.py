@@ -30,8 +30,13 @@ def test_ordinary_code():
 
 
 def test_the_op_suite():
-    files = [f"tests/ops/test_{name}.py" for name in ("opinfo", "layouts", "integration", "errors", "nn", "eml")]
-    assert " passed" in python("-m", "pytest", "-q", *files, "-k", "wgpu", HWSEL_TEST_WGPU=1, timeout=1800).stdout
+    files = [
+        f"tests/ops/test_{name}.py" for name in ("opinfo", "layouts", "integration", "errors", "nn", "eml")
+    ]
+    assert (
+        " passed"
+        in python("-m", "pytest", "-q", *files, "-k", "wgpu", HWSEL_TEST_WGPU=1, timeout=1800).stdout
+    )
 
 
 def test_digits_in_strict_mode():
@@ -58,8 +63,16 @@ print(x.grad)
 
 @pytest.mark.parametrize(
     ("setup", "words"),
-    [("torch.utils.rename_privateuse1_backend('npu')", "'npu' has taken it"), ("torch.xpu.is_initialized = lambda: True", "already uses")],
+    [
+        ("torch.utils.rename_privateuse1_backend('npu')", "'npu' has taken it"),
+        ("torch.xpu.is_initialized = lambda: True", "already uses"),
+    ],
 )
 def test_where_it_cannot_work_it_says_so(setup, words):
-    done = python("-c", f"import torch, torch_hwsel as hw; {setup}; hw.best_device()", HWSEL_DEVICE="wgpu:0", check=False)
+    done = python(
+        "-c",
+        f"import torch, torch_hwsel as hw; {setup}; hw.best_device()",
+        HWSEL_DEVICE="wgpu:0",
+        check=False,
+    )
     assert "NoDeviceError" in done.stderr and words in done.stderr

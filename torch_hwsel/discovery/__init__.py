@@ -55,7 +55,9 @@ def with_bridge(machine: Machine) -> Machine:
 
 def may_have_graphics() -> bool:
     """False only where it is certain, and cheap to learn, that no adapter is real hardware."""
-    return sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/nvidia*", "dev/dxg", "dev/mali*")
+    return sys.platform != "linux" or sysfs.any_exists(
+        "dev/dri/renderD*", "dev/nvidia*", "dev/dxg", "dev/mali*"
+    )
 
 
 def verify(device: DeviceInfo) -> str | None:

@@ -52,7 +52,10 @@ class Probe:
         self._process: subprocess.Popen[bytes] | None = None
         # Without `site`, Python starts in a few milliseconds. torch may need its .pth files.
         flags = ["-I"] if imports_torch else ["-I", "-S"]
-        runner, paths = Path(__file__).with_name("probes") / "__main__.py", os.pathsep.join(map(str, sys.path))
+        runner, paths = (
+            Path(__file__).with_name("probes") / "__main__.py",
+            os.pathsep.join(map(str, sys.path)),
+        )
         try:
             self._chatter = tempfile.TemporaryFile()
             self._process = subprocess.Popen(

@@ -32,7 +32,13 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         watched = {"devices": []}
         notes.append(f"the load on NVIDIA GPUs is unknown: {error}")
     try:
-        driver = numbering.answer() if numbering else _numbered_by_torch() if _torch_has_numbered() else _numberings[settings]
+        driver = (
+            numbering.answer()
+            if numbering
+            else _numbered_by_torch()
+            if _torch_has_numbered()
+            else _numberings[settings]
+        )
     except child.ProbeError as error:
         driver = {"devices": [], "fault": str(error)}
     if numbering and driver["devices"]:
@@ -50,7 +56,10 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         if not others and fault and not driver.get("absent") and "fault" in driver:
             others = [{"name": "NVIDIA driver"}]
     hidden = not fault or (masked is not None and masked.strip() in ("", "-1"))
-    joined += [facts | ({"index": None} if hidden else {"index": i, "fault": fault}) for i, facts in enumerate(others)]
+    joined += [
+        facts | ({"index": None} if hidden else {"index": i, "fault": fault})
+        for i, facts in enumerate(others)
+    ]
     version = driver.get("version") or watched.get("version")
     return [child.device(Backend.CUDA, _finished(facts, version)) for facts in joined]
 

@@ -18,7 +18,11 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     listed: list[dict[str, Any]] = []
     if torch.version.hip and (cards or sysfs.any_exists("dev/kfd", "dev/dxg") or os.name == "nt"):
         in_process = torch.cuda.is_initialized()
-        listed = torch_devices.probe("rocm") if in_process else child.Probe("torch_devices", "rocm", imports_torch=True).answer()
+        listed = (
+            torch_devices.probe("rocm")
+            if in_process
+            else child.Probe("torch_devices", "rocm", imports_torch=True).answer()
+        )
     addresses = [facts["address"] for facts in listed]
     # The partitions of one card share its address, so its totals say nothing about any one of them.
     devices = [
@@ -31,7 +35,9 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
             facts = {"name": card.text("product_name") or f"AMD GPU {card.product:04x}", **_load(card)}
             facts["index"] = None if masked else len(devices)
             if torch.version.hip:
-                facts["fault"] = "ROCm does not list it: check access to /dev/kfd, and ROCm's support for this card"
+                facts["fault"] = (
+                    "ROCm does not list it: check access to /dev/kfd, and ROCm's support for this card"
+                )
             devices.append(facts)
     return [child.device(Backend.ROCM, facts | {"vendor": "amd"}) for facts in devices]
 

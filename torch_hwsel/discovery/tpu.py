@@ -7,7 +7,16 @@ from ..machine import DeviceInfo
 from . import sysfs
 
 _VENDOR = 0x1AE0  # its network cards and disks have other product ids
-_CHIPS = {0x27: "v2/v3", 0x5E: "v4", 0x62: "v5p", 0x63: "v5e", 0x6F: "v6e", 0x76: "7x", 0x7C: "8t", 0x83: "8i"}
+_CHIPS = {
+    0x27: "v2/v3",
+    0x5E: "v4",
+    0x62: "v5p",
+    0x63: "v5e",
+    0x6F: "v6e",
+    0x76: "7x",
+    0x7C: "8t",
+    0x83: "8i",
+}
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:

@@ -21,14 +21,25 @@ _FAMILIES = (0x0B, 0x56, 0x64, 0x7D, 0xB0, 0xE2)
 def discover(notes: list[str]) -> list[DeviceInfo]:
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu and card.product >> 8 in _FAMILIES]
     devices: list[dict[str, Any]] = []
-    if torch.version.xpu and (cards or sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/dxg")):
+    if torch.version.xpu and (
+        cards or sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/dxg")
+    ):
         in_process = torch.xpu.is_initialized()
-        devices = torch_devices.probe("xpu") if in_process else child.Probe("torch_devices", "xpu", imports_torch=True).answer()
+        devices = (
+            torch_devices.probe("xpu")
+            if in_process
+            else child.Probe("torch_devices", "xpu", imports_torch=True).answer()
+        )
     if not devices:
         masked = any(name in os.environ for name in MASKS[Backend.XPU])
         fault = "Level Zero does not list it: install Intel's compute runtime" if torch.version.xpu else None
         devices = [
-            {"name": f"Intel GPU {c.product:04x}", "index": None if masked else i, "product": c.product, "fault": fault}
+            {
+                "name": f"Intel GPU {c.product:04x}",
+                "index": None if masked else i,
+                "product": c.product,
+                "fault": fault,
+            }
             for i, c in enumerate(cards)
         ]
     integrated = {card.product for card in cards if card.address == _INTEGRATED_ADDRESS}

@@ -53,7 +53,11 @@ class Forest(torch.nn.Module):
         lines = [line for line in trees.splitlines() if line.strip()] if isinstance(trees, str) else trees
         parsed = [text.parse(line, number) for number, line in enumerate(lines)]
         constants = torch.tensor([value for _, values in parsed for value in values], dtype=dtype)
-        return cls._of([token for tokens, _ in parsed for token in tokens], [len(tokens) for tokens, _ in parsed], constants)
+        return cls._of(
+            [token for tokens, _ in parsed for token in tokens],
+            [len(tokens) for tokens, _ in parsed],
+            constants,
+        )
 
     @classmethod
     def random(
@@ -74,12 +78,16 @@ class Forest(torch.nn.Module):
                 f"trees and features must be 0 or more, and depth from 0 to {deepest}, not {trees}, {features} and {depth}"
             )
         if trees * (2 ** (depth + 1) if full else 2 * depth + 1) > _MOST_RANDOM_NODES:
-            raise ValueError(f"{trees} trees of depth {depth} are past the limit of {_MOST_RANDOM_NODES} nodes")
+            raise ValueError(
+                f"{trees} trees of depth {depth} are past the limit of {_MOST_RANDOM_NODES} nodes"
+            )
 
         def chances(count: int) -> np.ndarray:
             return torch.rand(count, generator=generator, device="cpu").numpy()
 
-        levels: list[np.ndarray] = []  # which nodes are operators; each one's two children are on the next level
+        levels: list[
+            np.ndarray
+        ] = []  # which nodes are operators; each one's two children are on the next level
         for level in range(depth + 1):
             count = 2 * int(levels[-1].sum()) if levels else trees
             levels.append((chances(count) < (1 if full or not level else 0.5)) & (level < depth))
@@ -88,7 +96,9 @@ class Forest(torch.nn.Module):
             sizes[level][levels[level]] += sizes[level + 1].reshape(-1, 2).sum(1)
 
         total, ends = int(sizes[0].sum()), np.cumsum(sizes[0]) - 1
-        tokens = np.where(chances(total) < 0.5 * bool(features), (chances(total) * features).astype(np.int64), CONSTANT)
+        tokens = np.where(
+            chances(total) < 0.5 * bool(features), (chances(total) * features).astype(np.int64), CONSTANT
+        )
         for level in range(depth):
             ends = ends[levels[level]]
             tokens[ends] = OPERATOR
@@ -115,7 +125,10 @@ class Forest(torch.nn.Module):
         """Each tree as text, with enough digits to parse back to the same constants."""
         programs.compiled(self.program, self.offsets)
         constants = self.constants.detach().cpu()
-        numbers = (str(value).removesuffix(".0") for value in constants.to(torch.promote_types(constants.dtype, torch.float32)).numpy())
+        numbers = (
+            str(value).removesuffix(".0")
+            for value in constants.to(torch.promote_types(constants.dtype, torch.float32)).numpy()
+        )
         return text.fold(self.program.tolist(), numbers, "x{}".format, "eml({}, {})".format)
 
     def __str__(self) -> str:
@@ -133,15 +146,24 @@ class Forest(torch.nn.Module):
         import sympy
 
         programs.compiled(self.program, self.offsets)
-        numbers = (sympy.Integer(int(v)) if v.is_integer() else sympy.Float(v) for v in self.constants.tolist())
-        return text.fold(self.program.tolist(), numbers, lambda j: sympy.Symbol(f"x{j}"), lambda a, b: sympy.exp(a) - sympy.log(b))
+        numbers = (
+            sympy.Integer(int(v)) if v.is_integer() else sympy.Float(v) for v in self.constants.tolist()
+        )
+        return text.fold(
+            self.program.tolist(),
+            numbers,
+            lambda j: sympy.Symbol(f"x{j}"),
+            lambda a, b: sympy.exp(a) - sympy.log(b),
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take the saved forest's sizes, once it has proved sound."""
         names = ("format", "program", "offsets", "constants")
         version, tokens, offsets, constants = saved = [state_dict.get(prefix + name) for name in names]
         if version is not None and int(version) != FORMAT:
-            raise ValueError(f"this forest has format {int(version)}, and this torch-hwsel reads {FORMAT}: upgrade it")
+            raise ValueError(
+                f"this forest has format {int(version)}, and this torch-hwsel reads {FORMAT}: upgrade it"
+            )
         if tokens is not None and offsets is not None and constants is not None:
             programs.check_tensors(tokens, offsets, constants)
             programs.compiled(tokens, offsets).check_constants(len(constants))

@@ -41,7 +41,11 @@ def _group(forest: Compiled, first_tree: int, end_tree: int, device: torch.devic
     keys = forest.heights[first:end] * 3 + (forest.instructions[first:end, 2] >> 4)
     order = np.argsort(keys, kind="stable")
     place = np.argsort(order)
-    code, children, count = forest.instructions[first:end][order], forest.children[first:end][order], len(order)
+    code, children, count = (
+        forest.instructions[first:end][order],
+        forest.children[first:end][order],
+        len(order),
+    )
 
     inner = children >= 0
     constant = (np.stack([code[:, 2], code[:, 2] >> 2], 1) & 3) == FROM_CONSTANT
@@ -87,7 +91,9 @@ def _chunks(
             yield group, rows, table[group.roots], slopes
 
 
-def evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
+def evaluate(
+    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None
+) -> torch.Tensor:
     """Each tree's values or, given `y`, its mean squared error."""
     trees = len(forest.starts) - 1
     out = x.new_empty(trees, len(x)) if y is None else x.new_zeros(trees)
@@ -108,7 +114,11 @@ def gradient(
     sums = torch.zeros_like(constant_terms)
     for group, rows, values, slopes in _chunks(forest, constant_terms, x, with_slopes=True):
         flows = x.new_empty(group.steps[-1].nodes.stop, values.shape[1])
-        flows[group.roots] = grad[group.trees, rows] if y is None else (values - y[rows]) * (grad[group.trees, None] * 2 / len(x))
+        flows[group.roots] = (
+            grad[group.trees, rows]
+            if y is None
+            else (values - y[rows]) * (grad[group.trees, None] * 2 / len(x))
+        )
         for step, step_slopes in zip(reversed(group.steps), reversed(slopes), strict=True):
             if step.role != ROOT:
                 flows[step.nodes] = terms.chain(flows.index_select(0, step.parents), step_slopes)

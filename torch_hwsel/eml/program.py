@@ -63,9 +63,13 @@ def _malformed(problem: str) -> ValueError:
 def check_tensors(program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor) -> None:
     for name, tensor in (("program", program), ("offsets", offsets)):
         if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
-            raise _malformed(f"{name} must be a vector of int32 or int64, not {tensor.dtype} of {tuple(tensor.shape)}")
+            raise _malformed(
+                f"{name} must be a vector of int32 or int64, not {tensor.dtype} of {tuple(tensor.shape)}"
+            )
     if constants.dim() != 1 or not constants.is_floating_point():
-        raise _malformed(f"constants must be a vector of floats, not {constants.dtype} of {tuple(constants.shape)}")
+        raise _malformed(
+            f"constants must be a vector of floats, not {constants.dtype} of {tuple(constants.shape)}"
+        )
 
 
 def _children(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -112,7 +116,9 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
         heights[nodes] = 1 + np.maximum(heights[first], heights[second])
 
     is_constant, emits = tokens == CONSTANT, is_operator | (roles == ROOT)
-    sources = np.select([is_constant, ~is_operator, saves < 0], [FROM_CONSTANT, FROM_VARIABLE, FROM_PREVIOUS], FROM_SLOT)
+    sources = np.select(
+        [is_constant, ~is_operator, saves < 0], [FROM_CONSTANT, FROM_VARIABLE, FROM_PREVIOUS], FROM_SLOT
+    )
     operands = np.select([is_constant, ~is_operator], [np.cumsum(is_constant) - 1, 3 * tokens + roles], saves)
     numbers = np.cumsum(emits) - 1
     nodes = np.flatnonzero(emits)
@@ -121,7 +127,9 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
     flags = sources[first] | np.where(real, sources[second], FROM_CONSTANT) << 2 | roles[nodes] << 4
     starts = np.concatenate([[0], numbers[roots] + 1])
     return Compiled(
-        np.stack([operands[first], np.where(real, operands[second], is_constant.sum()), flags, saves[nodes]], 1),
+        np.stack(
+            [operands[first], np.where(real, operands[second], is_constant.sum()), flags, saves[nodes]], 1
+        ),
         starts,
         roles[is_constant],
         np.stack([np.where(is_operator[child], numbers[child], -1) for child in (first, second)], 1),
@@ -137,9 +145,17 @@ _cache = WeakIdKeyDictionary()
 
 def compiled(program: torch.Tensor, offsets: torch.Tensor) -> Compiled:
     """Checked and built once for each state of the two tensors. Kernels never read them directly."""
-    stamp = None if program.is_inference() or offsets.is_inference() else (private.version(program), private.version(offsets))
+    stamp = (
+        None
+        if program.is_inference() or offsets.is_inference()
+        else (private.version(program), private.version(offsets))
+    )
     known = _cache.get(program)
     if known is None or stamp is None or known[0] is not offsets or known[1] != stamp:
-        known = _cache[program] = offsets, stamp, build(*(t.cpu().numpy().astype(np.int64) for t in (program, offsets)))
+        known = _cache[program] = (
+            offsets,
+            stamp,
+            build(*(t.cpu().numpy().astype(np.int64) for t in (program, offsets))),
+        )
     result: Compiled = known[2]
     return result

@@ -39,19 +39,25 @@ def parse(text: str, tree: int) -> tuple[list[int], list[float]]:
             tokens.append(OPERATOR)
         elif kind == "variable":
             tokens.append(int(found[kind]))
-            problem = f"past the limit of {MOST_VARIABLES} variables" if tokens[-1] >= MOST_VARIABLES else None
+            problem = (
+                f"past the limit of {MOST_VARIABLES} variables" if tokens[-1] >= MOST_VARIABLES else None
+            )
         elif kind == "number":
             tokens.append(CONSTANT)
             constants.append(float(found[kind].replace("\N{MINUS SIGN}", "-")))
         if problem:
             at = found.end() - len(found[0].lstrip())
-            raise ValueError(f"tree {tree}, column {at + 1}: {problem}, at {repr(text[at : at + 20]) if text[at:] else 'the end'}")
+            raise ValueError(
+                f"tree {tree}, column {at + 1}: {problem}, at {repr(text[at : at + 20]) if text[at:] else 'the end'}"
+            )
         if not expected:
             break
     return tokens, constants
 
 
-def fold(tokens: Iterable[int], constants: Iterator[T], variable: Callable[[int], T], join: Callable[[T, T], T]) -> list[T]:
+def fold(
+    tokens: Iterable[int], constants: Iterator[T], variable: Callable[[int], T], join: Callable[[T, T], T]
+) -> list[T]:
     """Rebuild each tree from the bottom up."""
     stack: list[T] = []
     for token in tokens:

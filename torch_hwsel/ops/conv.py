@@ -78,7 +78,15 @@ class Conv2d(Layer):
         grad_x = grad_weight = None
         if needed[0] or needed[1]:
             grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-                grad, x, weight, None, *_pairs(stride, padding, dilation), False, [0, 0], groups, [*needed[:2], False]
+                grad,
+                x,
+                weight,
+                None,
+                *_pairs(stride, padding, dilation),
+                False,
+                [0, 0],
+                groups,
+                [*needed[:2], False],
             )
         return (
             (grad_x if batched else grad_x.squeeze(0)) if needed[0] and grad_x is not None else None,

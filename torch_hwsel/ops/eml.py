@@ -50,7 +50,9 @@ class EmlBackward(Pointwise):
         return lambda grad, value, role: run(grad, value)
 
 
-def _in_triton(forest: program.Compiled, constants: torch.Tensor, x: torch.Tensor, y: Any, grad: Any = None) -> Any:
+def _in_triton(
+    forest: program.Compiled, constants: torch.Tensor, x: torch.Tensor, y: Any, grad: Any = None
+) -> Any:
     key = ("triton", x.shape, x.stride(), x.dtype, x.device, constants.stride(), y is None, grad is None)
     if key not in forest.derived:
         sizes = (forest.variables, forest.slots, forest.longest)
@@ -63,7 +65,14 @@ class ForestOp(Op):
 
     always_own_backward = True
 
-    def check(self, tokens: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor, *rest: Any) -> None:
+    def check(
+        self,
+        tokens: torch.Tensor,
+        offsets: torch.Tensor,
+        constants: torch.Tensor,
+        x: torch.Tensor,
+        *rest: Any,
+    ) -> None:
         program.check_tensors(tokens, offsets, constants)
         y = rest[0] if rest else None
         if x.dim() != 2 or (y is not None and y.shape not in (x.shape[:1], (x.shape[0], 1))):
@@ -80,12 +89,16 @@ class ForestOp(Op):
     def dtype(self, *args: Any) -> torch.dtype:
         return torch.promote_types(args[2].dtype, args[3].dtype)
 
-    def run(self, triton: bool, tokens: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, *data: Any) -> Any:
+    def run(
+        self, triton: bool, tokens: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, *data: Any
+    ) -> Any:
         """`data` is x, y or None, and for a gradient the result's."""
         forest, x = program.compiled(tokens, offsets), data[0]
         forest.check_constants(len(constants))
         if forest.variables > x.shape[1]:
-            raise self.error(f"a tree reads x{forest.variables - 1}, but the data has only {x.shape[1]} features")
+            raise self.error(
+                f"a tree reads x{forest.variables - 1}, but the data has only {x.shape[1]} features"
+            )
         dtype = self.dtype(tokens, offsets, constants, x)
         wide = _widened(dtype)
         rest = [None if t is None else t.to(wide).contiguous() for t in data[1:]]
@@ -104,7 +117,9 @@ class ForestOp(Op):
 
     def forward(self, ctx: Any, *args: Any) -> torch.Tensor:
         if any(ctx.needs_input_grad[3:]):
-            raise self.error("only the constants have gradients, but the data requires one. Call .detach() on it")
+            raise self.error(
+                "only the constants have gradients, but the data requires one. Call .detach() on it"
+            )
         ctx.save_for_backward(*args, *[None] * (len(args) == 4))
         return self.call(*args)
 
@@ -113,7 +128,9 @@ class ForestOp(Op):
 
 
 class Values(ForestOp):
-    def twin(self, program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor) -> Any:
+    def twin(
+        self, program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor
+    ) -> Any:
         return self.run(False, program, offsets, constants, x, None)
 
     def allocate(self, *args: Any) -> torch.Tensor:
@@ -122,7 +139,12 @@ class Values(ForestOp):
 
 class Losses(ForestOp):
     def twin(
-        self, program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor
+        self,
+        program: torch.Tensor,
+        offsets: torch.Tensor,
+        constants: torch.Tensor,
+        x: torch.Tensor,
+        y: torch.Tensor,
     ) -> Any:
         return self.run(False, program, offsets, constants, x, y)
 

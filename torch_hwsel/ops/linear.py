@@ -19,11 +19,17 @@ class Linear(Layer):
     allows_tf32 = staticmethod(private.matmul_allows_tf32)
 
     def twin(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, activation: str = "none"
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        activation: str = "none",
     ) -> torch.Tensor:
         return activations.FORWARD[self.activation(activation)](F.linear(x, weight, bias))
 
-    def check(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str) -> None:
+    def check(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str
+    ) -> None:
         self.activation(activation)
         if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
             raise self.error(
@@ -47,7 +53,12 @@ class Linear(Layer):
         return kernels("matmul").plan(x, weight.T, finish, self.allows_tf32())
 
     def gradients(
-        self, needed: Sequence[bool], grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
+        self,
+        needed: Sequence[bool],
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
     ) -> tuple[torch.Tensor | None, ...]:
         return (
             MATMUL.call(grad, weight) if needed[0] else None,

@@ -28,7 +28,9 @@ class _Managed(ctypes.Structure):
 # One record serves every tensor, and lasts for good: torch looks for its deleter as each one dies.
 _lock = threading.RLock()
 _shape, _strides = (ctypes.c_int64 * 64)(), (ctypes.c_int64 * 64)()
-_record = _Managed(device_type=_EXTERNAL_DEVICE, lanes=1, shape=ctypes.addressof(_shape), strides=ctypes.addressof(_strides))
+_record = _Managed(
+    device_type=_EXTERNAL_DEVICE, lanes=1, shape=ctypes.addressof(_shape), strides=ctypes.addressof(_strides)
+)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_record))
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -43,7 +45,11 @@ def tensor_at(
     # On the calling thread it needs neither. The switch is per thread, so each one sets it here.
     _c._set_multithreading_enabled(False)
     plain = dtype in _DLPACK_CODES or (dtype.is_signed and (dtype.itemsize > 1 or dtype == torch.int8))
-    code = _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0) if plain else 0
+    code = (
+        _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0)
+        if plain
+        else 0
+    )
     with _lock:
         rank = len(shape)
         _shape[:rank], _strides[:rank] = shape, strides

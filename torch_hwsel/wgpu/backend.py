@@ -71,12 +71,22 @@ def register() -> None:
     for op in dispatch.KERNELS:
         library.impl(op, dispatch.entry(op), _KEY)
     for name in _VIEWS:
-        library.impl(name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True)
+        library.impl(
+            name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True
+        )
+    for key in ("Conjugate", "Negative"):  # resolving such a view is a copy, so the copy must see it as it is
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
     for key in (_KEY, f"Autograd{_KEY}"):
-        library.impl("_has_compatible_shallow_copy_type", lambda a, b: {a.device.type, b.device.type} <= {"cpu", "wgpu"}, key)
+        library.impl(
+            "_has_compatible_shallow_copy_type",
+            lambda a, b: {a.device.type, b.device.type} <= {"cpu", "wgpu"},
+            key,
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
+        library.impl(
+            "_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU"
+        )  # uploads need no pinning
     _route_storage_allocation()
     _private.print_from_the_cpu()

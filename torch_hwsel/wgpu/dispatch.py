@@ -18,9 +18,6 @@ Kernel = Callable[..., Any]
 KERNELS: dict[OpOverload, Kernel] = {}
 aten: Any = torch.ops.aten
 
-# These decompositions differ from the CPU's kernels on torch's own test inputs, or only lead back to the op.
-_NOT_DECOMPOSED = frozenset("".split())
-
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -70,15 +67,19 @@ def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     try:
         results = function(*args, **{name: value for name, value in kwargs.items() if name not in outs})
     except Unsupported:
-        return on_cpu(op, args, kwargs)
+        results = NotImplemented
     finally:
         _thread.decomposing.pop()
+    if results is NotImplemented:
+        return on_cpu(op, args, kwargs)
     if functional is op:
         return results
     targets = [kwargs[name] for name in outs] or [args[0]]
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         if not torch.can_cast(result.dtype, target.dtype) or not (outs or target.shape == result.shape):
-            raise RuntimeError(f"{op}: a {result.dtype} result of {result.shape} does not fit {target.dtype}, {target.shape}")
+            raise RuntimeError(
+                f"{op}: a {result.dtype} result of {result.shape} does not fit {target.dtype}, {target.shape}"
+            )
         _write(target, result)
     return tuple(targets) if len(targets) > 1 else targets[0]
 
@@ -93,8 +94,7 @@ def _write(target: torch.Tensor, result: torch.Tensor) -> None:
 
 @functools.cache
 def _decompositions() -> dict[OpOverload, Kernel]:
-    table = _private.decompositions()
-    return {op: f for op, f in table.items() if op.namespace == "aten" and _name(op) not in _NOT_DECOMPOSED}
+    return {op: function for op, function in _private.decompositions().items() if op.namespace == "aten"}
 
 
 def _name(op: OpOverload) -> str:
@@ -148,18 +148,29 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return originals[id(value)][1] if id(value) in written else value.to(devices[0])
 
     cpu_args, cpu_kwargs = _private.map_leaves(to_cpu, (args, kwargs))
+    declared = _private.schema(op).arguments
+    # torch hands Python the tensors that it made from numbers as numbers again.
+    model = next((a for a in cpu_args if isinstance(a, torch.Tensor)), None)
+    cpu_args = [
+        torch.tensor(value, dtype=torch.result_type(model, value), device="cpu")
+        if model is not None and isinstance(value, int | float | complex) and str(argument.type) == "Tensor" else value
+        for argument, value in zip(declared, cpu_args, strict=False)
+    ]  # fmt: skip
     results = op(*cpu_args, **cpu_kwargs)  # first, so that bad arguments get torch's own error
 
     name = f"{op.namespace}::{_name(op)}"
     dtypes = ", ".join(sorted({str(tensor.dtype) for tensor, _ in originals.values()})) or "these arguments"
     if _is_strict():
-        raise NoKernelError(f"{name} has no wgpu kernel for {dtypes}, and HWSEL_WGPU_STRICT forbids running it on the CPU")
+        raise NoKernelError(
+            f"{name} has no wgpu kernel for {dtypes}, and HWSEL_WGPU_STRICT forbids running it on the CPU"
+        )
     _fallbacks[name] += 1
     if _fallbacks[name] == 1:
-        warnings.warn(f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2)
+        warnings.warn(
+            f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2
+        )
 
     written: set[int] = set()
-    declared = _private.schema(op).arguments
     given = dict(zip((a.name for a in declared), cpu_args, strict=False)) | cpu_kwargs
     for argument in declared:
         # Batch norm updates its running statistics without saying so in its schema.

@@ -42,7 +42,10 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     settings = "".join(f"let {name} = i32({word(i)});" for i, name in enumerate(form.names))
     text = shader.sink(0, "out", form.dtypes[0], "f")
     fetch = stage = declare = ""
-    sides = (("a", access.a, access.a_along_k, tile_m, "top", "M"), ("b", access.b, access.b_along_k, tile_n, "left", "N"))
+    sides = (
+        ("a", access.a, access.a_along_k, tile_m, "top", "M"),
+        ("b", access.b, access.b_along_k, tile_n, "left", "N"),
+    )
     for slot, (name, code, along_k, rows, first, limit) in enumerate(sides, 1):
         fours = rows // 4
         text += shader.source(slot, name, form.dtypes[slot], "f", writable[slot])
@@ -54,7 +57,11 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
           }}\n"""
         for turn in range(rows // 64):
             number = f"(t + {turn * THREADS})"
-            four, k = (f"{number} / {_DEPTH}", f"t % {_DEPTH}") if along_k else (f"t % {fours}", f"{number} / {fours}")
+            four, k = (
+                (f"{number} / {_DEPTH}", f"t % {_DEPTH}")
+                if along_k
+                else (f"t % {fours}", f"{number} / {fours}")
+            )
             values = ", ".join(f"get_{name}(z, {first} + {four} * 4 + {i}, depth + {k})" for i in range(4))
             declare += f"var {name}_next{turn}: vec4<f32>;"
             fetch += f"{name}_next{turn} = vec4({values});\n"
@@ -64,15 +71,22 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     declare += "".join(f"var sum{p}{i}{q} = vec4(0.0);" for p, i, q in cells)
     multiply = ""
     for k in range(_DEPTH):
-        multiply += "{" + "".join(f"let a{p} = a_tile[{k * (tile_m // 4 + 1) + 16 * p}u + y];" for p in range(tile_m // 64))
-        multiply += "".join(f"let b{q} = b_tile[{k * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64))
-        multiply += "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
+        multiply += "{" + "".join(
+            f"let a{p} = a_tile[{k * (tile_m // 4 + 1) + 16 * p}u + y];" for p in range(tile_m // 64)
+        )
+        multiply += "".join(
+            f"let b{q} = b_tile[{k * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64)
+        )
+        multiply += (
+            "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
+        )
     text += f"""fn put(part: i32, z: i32, m: i32, first: i32, values: vec4<f32>) {{
         {settings}
         {"".join(f"{{ let n = first + {j}; if m < M && n < N {{ store_out(u32(part * count + {access.out}), values[{j}]); }} }}" for j in range(4))}
       }}"""
     store = "".join(
-        f"put(part, z, top + {64 * p + i} + i32(y) * 4, left + {64 * q} + i32(x) * 4, sum{p}{i}{q});" for p, i, q in cells
+        f"put(part, z, top + {64 * p + i} + i32(y) * 4, left + {64 * q} + i32(x) * 4, sum{p}{i}{q});"
+        for p, i, q in cells
     )
     return shader.program(
         text,
@@ -95,7 +109,12 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
 
 
 def product(
-    access: Access, a: torch.Tensor, b: torch.Tensor, shape: Sequence[int], sizes: Sequence[int], **settings: int
+    access: Access,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    shape: Sequence[int],
+    sizes: Sequence[int],
+    **settings: int,
 ) -> torch.Tensor:
     """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K)."""
     if a.dtype != b.dtype or shader.letter(a.dtype) != "f" or a.is_cpu or b.is_cpu:
@@ -115,4 +134,8 @@ def product(
     }  # fmt: skip
     form = _Form(access, tuple(settings), (out.dtype, a.dtype, b.dtype), (tile_m, tile_n))
     shader.run(_generate, form, [out], [a, b], list(settings.values()), tiles * parts)
-    return out if parts == 1 else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)
+    return (
+        out
+        if parts == 1
+        else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)
+    )

@@ -81,7 +81,9 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     formula, (result, *inputs) = form.formula, form.dtypes
     assert result is not None
     strided = [("out", result, formula.gives)]
-    strided += [(name, dtype, kind) for name, dtype, kind in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
+    strided += [
+        (name, dtype, kind) for name, dtype, kind in zip(NAMES, inputs, formula.takes, strict=False) if dtype
+    ]
     vectors = dict(zip((name for name, _, _ in strided), form.vectors or [False] * len(strided), strict=True))
     # The words: the count, each tensor's offset, the axes, the settings, the numbers.
     axes = 1 + len(strided) + len(form.whole)
@@ -101,7 +103,9 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     for i, (dtype, kind) in enumerate(zip(form.whole, formula.reads, strict=True)):
         slot = len(strided) + i
         text += shader.source(slot, f"whole{i}", dtype, kind, writable[slot])
-        text += f"fn read{i}(at: i32) -> {TYPES[kind]} {{ return load_whole{i}({word(1 + slot)} + u32(at)); }}\n"
+        text += (
+            f"fn read{i}(at: i32) -> {TYPES[kind]} {{ return load_whole{i}({word(1 + slot)} + u32(at)); }}\n"
+        )
     if "fault()" in formula.code:
         text += shader.binding(len(writable) - 1, "fault", True) + "fn fault() { fault_words[0] = 1u; }\n"
 
@@ -119,7 +123,11 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     body += "".join(f"var {name}_at = {word(1 + slot)};" for slot, name in enumerate(vectors))
     body += shader.walk("i", axes, form.rank, [f"{name}_at" for name in vectors])
     if form.vectors:
-        body += "".join(f"let {name}_four = {name}_words[{name}_at / 4u];" for name in vectors if vectors[name] and name != "out")
+        body += "".join(
+            f"let {name}_four = {name}_words[{name}_at / 4u];"
+            for name in vectors
+            if vectors[name] and name != "out"
+        )
         lanes = ", ".join(f"{shader.encode(call(lane), result, formula.gives)}.x" for lane in range(4))
         body += f"out_words[out_at / 4u] = vec4({lanes});"
     else:
@@ -148,7 +156,12 @@ def _plan(
     count = math.prod(shape)
     if count >= 2**31:
         raise Unsupported
-    return form, count, [n for column in columns for n in column], layout.cdiv(count, THREADS * (4 if form.vectors else 1))
+    return (
+        form,
+        count,
+        [n for column in columns for n in column],
+        layout.cdiv(count, THREADS * (4 if form.vectors else 1)),
+    )
 
 
 def into(
@@ -163,7 +176,11 @@ def into(
     strided, shape = [out, *found], out.shape if over is None else tuple(over)
     offsets = [t.storage_offset() for t in (*strided, *whole)]
     form = _Form(formula, (out.dtype, *dtypes), tuple([t.dtype for t in whole]), len(settings), 0, None)
-    key = (form, shape, *[(t.shape, t.stride(), offset % 4) for t, offset in zip(strided, offsets, strict=False)])
+    key = (
+        form,
+        shape,
+        *[(t.shape, t.stride(), offset % 4) for t, offset in zip(strided, offsets, strict=False)],
+    )
     if key not in _plans:
         if len(_plans) > 8192:
             _plans.clear()
@@ -176,7 +193,9 @@ def into(
 
 def broadcast_shape(found: Sequence[torch.Tensor]) -> Sequence[int]:
     shape = found[0].shape
-    return shape if all(t.shape == shape for t in found) else torch.broadcast_shapes(*(t.shape for t in found))
+    return (
+        shape if all(t.shape == shape for t in found) else torch.broadcast_shapes(*(t.shape for t in found))
+    )
 
 
 def new(dtype: torch.dtype, formula: Formula, *inputs: Any) -> torch.Tensor:

@@ -41,7 +41,9 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     assert result is not None
     start, join = _FOLDS[form.fold, formula.gives]
     kind, results = TYPES[formula.gives], THREADS // lanes
-    strided = [(name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
+    strided = [
+        (name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype
+    ]
     names = [name for name, _, _ in strided]
     # The words: four counts, each input's offset, the kept axes, the folded axes, the numbers.
     outputs, terms, steps, parts = map(word, range(4))
@@ -51,7 +53,11 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     text = shader.sink(0, "out", result, formula.gives) + formula.function()
     text += "".join(shader.source(slot, *entry, writable[slot]) for slot, entry in enumerate(strided, 1))
     text += f"var<workgroup> totals: array<{kind}, {THREADS}>; fn fold(x: {kind}, y: {kind}) -> {kind} {{ return {join}; }}"
-    lane, seat = (f"thread / {results}u", f"thread % {results}u") if form.along_kept else (f"thread % {lanes}u", f"thread / {lanes}u")
+    lane, seat = (
+        (f"thread / {results}u", f"thread % {results}u")
+        if form.along_kept
+        else (f"thread % {lanes}u", f"thread / {lanes}u")
+    )
     values = pointwise.arguments(inputs, formula.takes, numbers, lambda name: f"load_{name}({name}_at)")
     return shader.program(
         text,
@@ -88,7 +94,9 @@ def reduce(
     strides = [layout.broadcast_strides(t.shape, t.stride(), shape) for t in found]
     kept, folded = (
         layout.merge(
-            layout.Axis(shape[d], tuple(s[d] for s in strides)) for d in reversed(range(len(shape))) if (d in dims) == side
+            layout.Axis(shape[d], tuple(s[d] for s in strides))
+            for d in reversed(range(len(shape)))
+            if (d in dims) == side
         )
         for side in (False, True)
     )
@@ -96,15 +104,23 @@ def reduce(
     if terms >= 2**31:
         raise shader.Unsupported
     along_kept = bool(kept) and (not folded or kept[0].strides < folded[0].strides)
-    lanes = layout.power_of_two(terms // 8, 1, THREADS // layout.power_of_two(outputs, 1, 64) if along_kept else THREADS)
+    lanes = layout.power_of_two(
+        terms // 8, 1, THREADS // layout.power_of_two(outputs, 1, 64) if along_kept else THREADS
+    )
     parts = max(1, layout.cdiv(terms, lanes * _MOST_STEPS))
     final = [1 if d in dims else n for d, n in enumerate(shape) if keepdim or d not in dims]
     carried = torch.float32 if formula.gives == "f" else torch.int64
     out = tensors.empty(found[0].device, *((final, dtype) if parts == 1 else ((parts, *final), carried)))
 
     kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
-    form = _Form(fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept)
+    form = _Form(
+        fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept
+    )
     words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(t.storage_offset() for t in found)]
     words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
     shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, THREADS // lanes))
-    return out if parts == 1 else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
+    return (
+        out
+        if parts == 1
+        else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
+    )

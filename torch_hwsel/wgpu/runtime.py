@@ -39,11 +39,17 @@ class Runtime:
         adapter = found[index]
         self.index, self.name = index, adapter.info["device"]
         self.is_software = adapter.info["adapter_type"] == "CPU"
-        limits = {name: value for name, value in adapter.limits.items() if "compute" in name or "storage-buffer" in name}
+        limits = {
+            name: value
+            for name, value in adapter.limits.items()
+            if "compute" in name or "storage-buffer" in name
+        }
         limits["max-buffer-size"] = adapter.limits["max-buffer-size"]
         self._device = adapter.request_device_sync(required_limits=limits)
         # Kernels index with 32-bit signed integers.
-        self._largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
+        self._largest = (
+            min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
+        )
         self._lock = threading.RLock()
         self._pools: dict[int, list[Any]] = {}
         self.reserved = self._peak_in_use = 0
@@ -125,7 +131,10 @@ class Runtime:
     def _layouts(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
         kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
         kinds += [{"type": "storage" if flag else "read-only-storage"} for flag in writable]
-        entries = [{"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind} for i, kind in enumerate(kinds)]
+        entries = [
+            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
+            for i, kind in enumerate(kinds)
+        ]
         layout = self._device.create_bind_group_layout(entries=entries)
         return layout, self._device.create_pipeline_layout(bind_group_layouts=[layout])
 
@@ -138,8 +147,13 @@ class Runtime:
         if len(self._bind_groups) >= _MOST_BIND_GROUPS:
             self._bind_groups.clear()
         parts = [(self._parameters, _SLOT_BYTES), *((buffer, buffer.size) for buffer in buffers)]
-        entries = [{"binding": i, "resource": {"buffer": b, "offset": 0, "size": n}} for i, (b, n) in enumerate(parts)]
-        group = self._bind_groups[(layout, *buffers)] = self._device.create_bind_group(layout=layout, entries=entries)
+        entries = [
+            {"binding": i, "resource": {"buffer": b, "offset": 0, "size": n}}
+            for i, (b, n) in enumerate(parts)
+        ]
+        group = self._bind_groups[(layout, *buffers)] = self._device.create_bind_group(
+            layout=layout, entries=entries
+        )
         return group
 
     def _submit(self) -> None:
@@ -173,7 +187,9 @@ class Runtime:
             self._may_have_fault = False
             if self._wait():
                 self.write(self.fault, 0, bytes(4))
-                raise IndexError(f"an index was out of range, in an op on wgpu:{self.index} since the last read from it")
+                raise IndexError(
+                    f"an index was out of range, in an op on wgpu:{self.index} since the last read from it"
+                )
 
     def write(self, block: Block, offset: int, data: Any) -> None:
         """`offset` and the size of `data` are multiples of 4."""

@@ -46,7 +46,10 @@ def block_of(tensor: torch.Tensor) -> Block:
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor with the same strides and the same stored values."""
-    first, size = tensor.storage_offset() * tensor.itemsize, span(tensor.shape, tensor.stride()) * tensor.itemsize
+    first, size = (
+        tensor.storage_offset() * tensor.itemsize,
+        span(tensor.shape, tensor.stride()) * tensor.itemsize,
+    )
     if size == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     block, lead = block_of(tensor), first % 4

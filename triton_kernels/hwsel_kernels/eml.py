@@ -29,7 +29,9 @@ def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl
         floor = tl.full((), 1e-12, value.dtype)
         guarded = tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
         if FAST:  # the hardware's log is good to 2^-22, and a tenth of the library's instructions
-            term = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [guarded], tl.float32, True, 1)
+            term = tl.inline_asm_elementwise(
+                "lg2.approx.ftz.f32 $0, $1;", "=f,f", [guarded], tl.float32, True, 1
+            )
             term *= 0.6931471805599453
         else:
             term = tl.log(guarded)
@@ -49,10 +51,15 @@ def hwsel_eml_leaves(
         variable, row = number // blocks, number % blocks * BLOCK + lane
         value = tl.load(x + row * row_stride + variable * column_stride, row < rows, 1.0)
         for role in tl.static_range(3):
-            tl.store(table + (3 * variable + role) * blocks * BLOCK + row, _term_and_slope(value, role, False)[0])
+            tl.store(
+                table + (3 * variable + role) * blocks * BLOCK + row, _term_and_slope(value, role, False)[0]
+            )
     else:
         i = (number - variables * blocks) * BLOCK + lane
-        constant, its_role = tl.load(constants + i * constant_stride, i < count, 0.0), tl.load(roles + i, i < count, _ROOT)
+        constant, its_role = (
+            tl.load(constants + i * constant_stride, i < count, 0.0),
+            tl.load(roles + i, i < count, _ROOT),
+        )
         for role in tl.static_range(3):
             term, slope = _term_and_slope(constant, role, False)
             tl.store(leaves + i, term, (its_role == role) & (i <= count))
@@ -89,7 +96,12 @@ def _kept(slot: tl.tensor, slots: tl.tuple, spill: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _operand(
-    source: tl.tensor, index: tl.tensor, previous: tl.tensor, leaves: tl.tensor, terms: tl.tensor, pitch: tl.tensor
+    source: tl.tensor,
+    index: tl.tensor,
+    previous: tl.tensor,
+    leaves: tl.tensor,
+    terms: tl.tensor,
+    pitch: tl.tensor,
 ) -> tl.tensor:
     value = previous
     if source == _CONSTANT:
@@ -101,7 +113,12 @@ def _operand(
 
 @triton.jit
 def _instruction(code: tl.tensor, at: tl.tensor) -> tl.tuple:
-    return tl.load(code + 4 * at), tl.load(code + 4 * at + 1), tl.load(code + 4 * at + 2), tl.load(code + 4 * at + 3)
+    return (
+        tl.load(code + 4 * at),
+        tl.load(code + 4 * at + 1),
+        tl.load(code + 4 * at + 2),
+        tl.load(code + 4 * at + 3),
+    )
 
 
 @triton.jit(do_not_specialize=["trees", "count", "blocks", "chunks", "slot_count", "scratch_blocks"])
@@ -167,7 +184,12 @@ def hwsel_eml_forest(
                         # This warp alone adds to these sums, in order, so results repeat bit for bit.
                         total = tl.sum(flow)
                         tl.atomic_add(sums + left, total, flags & 3 == _CONSTANT, sem="relaxed")
-                        tl.atomic_add(sums + right, total, (flags >> 2 & 3 == _CONSTANT) & (right < count), sem="relaxed")
+                        tl.atomic_add(
+                            sums + right,
+                            total,
+                            (flags >> 2 & 3 == _CONSTANT) & (right < count),
+                            sem="relaxed",
+                        )
         if y is not None and grad is None:
             tl.store(out + chunk.to(tl.int64) * trees + tree, tl.sum(errors) / rows)
 
@@ -181,20 +203,39 @@ def plan(
     trees, count, rows, device, dtype = len(starts) - 1, len(constants), len(x), x.device, x.dtype
     chip, blocks = target.of(device), layout.cdiv(rows, BLOCK.value)
     scratch_blocks = slots + longest * differentiates
-    programs = max(1, min(32 * chip.multiprocessors, _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * x.itemsize, 1)))
-    chunks = max(1, min(blocks, layout.cdiv(8 * programs, trees)))  # enough pieces of work to even out ragged trees
+    programs = max(
+        1, min(32 * chip.multiprocessors, _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * x.itemsize, 1))
+    )
+    chunks = max(
+        1, min(blocks, layout.cdiv(8 * programs, trees))
+    )  # enough pieces of work to even out ragged trees
     programs = min(programs, trees * chunks)
     prepare = Launch(
         hwsel_eml_leaves, device, variables * blocks + layout.cdiv(count + 1, BLOCK.value),
         rows, *x.stride(), constants.stride(0), count, variables, blocks,
     )  # fmt: skip
     fast = dtype == torch.float32 and chip.arch.startswith("sm_")
-    walk = Launch(hwsel_eml_forest, device, programs, rows, trees, count, blocks, chunks, slots, scratch_blocks, fast, warps=1)
+    walk = Launch(
+        hwsel_eml_forest,
+        device,
+        programs,
+        rows,
+        trees,
+        count,
+        blocks,
+        chunks,
+        slots,
+        scratch_blocks,
+        fast,
+        warps=1,
+    )
     new_table = allocator(device, (3 * variables, blocks * BLOCK.value), dtype)
     new_leaves = allocator(device, (2 * count + 1,), dtype)
     new_scratch = allocator(device, (programs, scratch_blocks, BLOCK.value), dtype)
 
-    def run(constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None) -> torch.Tensor:
+    def run(
+        constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
+    ) -> torch.Tensor:
         table, leaves = new_table(), new_leaves()
         prepare(table, leaves, x, constants, roles)
         if grad is not None:

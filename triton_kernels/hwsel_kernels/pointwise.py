@@ -55,7 +55,9 @@ def plan(
     device = inputs[0].device
     new = allocator(device, shape, dtype, strides)
 
-    steps = [strides] + [layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])]
+    steps = [strides] + [
+        layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])
+    ]
     order = sorted(range(len(shape)), key=strides.__getitem__)
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
     flat = len(axes) <= 1
@@ -74,7 +76,9 @@ def plan(
         width, elements = width * 8, elements * 64  # the interpreter's time goes by programs, not elements
     x = elements if flat else layout.power_of_two(axes[0].size, 4, width)
     y = elements // x
-    programs = layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
+    programs = (
+        layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
+    )
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
     launch = Launch(
         hwsel_pointwise, device, programs, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps

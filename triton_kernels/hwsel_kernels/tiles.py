@@ -36,7 +36,8 @@ def table(arch: str) -> dict[str, list[tuple[list[int], list[Tile]]]]:
     file = resources.files(__package__) / "tables" / f"{arch}.json"
     kinds = json.loads(file.read_text()) if file.is_file() else {}
     return {
-        kind: [(shape, [Tile(*tile) for tile in best]) for shape, *best in rows] for kind, rows in kinds.items()
+        kind: [(shape, [Tile(*tile) for tile in best]) for shape, *best in rows]
+        for kind, rows in kinds.items()
     }
 
 

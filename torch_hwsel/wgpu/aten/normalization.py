@@ -50,24 +50,40 @@ def _by_channel(x: torch.Tensor, values: Optional, default: float = 0.0) -> torc
     return default if values is None else values.view(x.shape[1], *[1] * (x.dim() - 2))
 
 
-@kernel(aten.native_batch_norm.default)
+@kernel(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def batch_norm(
     x: torch.Tensor, weight: Optional, bias: Optional, running_mean: Optional, running_var: Optional,
     training: bool, momentum: float, eps: float,
 ) -> tuple[torch.Tensor, ...]:  # fmt: skip
-    if not x.numel() or not x.is_floating_point() or not (training or (running_mean is not None and running_var is not None)):
+    if (
+        not x.numel()
+        or not x.is_floating_point()
+        or not (training or (running_mean is not None and running_var is not None))
+    ):
         raise Unsupported
     dims = [0, *range(2, x.dim())]
     variance, centre = (t.flatten() for t in moments(x, dims)) if training else (running_var, running_mean)
     scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), variance, eps)
-    inputs = (_by_channel(x, centre), _by_channel(x, scale), _by_channel(x, weight, 1.0), _by_channel(x, bias))
+    inputs = (
+        _by_channel(x, centre),
+        _by_channel(x, scale),
+        _by_channel(x, weight, 1.0),
+        _by_channel(x, bias),
+    )
     out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), x, *inputs)
     if not training:
         return out, x.new_empty(0), x.new_empty(0)
     unbiased = terms(x, dims) / (terms(x, dims) - 1) if terms(x, dims) > 1 else float("nan")
     for running, value, factor in ((running_mean, centre, 1.0), (running_var, variance, unbiased)):
         if running is not None:
-            pointwise.into(running, Formula("a * c + b * d", "ffff", "f"), running, value, 1 - momentum, momentum * factor)
+            pointwise.into(
+                running,
+                Formula("a * c + b * d", "ffff", "f"),
+                running,
+                value,
+                1 - momentum,
+                momentum * factor,
+            )
     assert centre is not None
     return out, centre, scale
 
@@ -82,11 +98,23 @@ def batch_norm_backward(
         saved_scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), running_var, eps)
     dims, centre, scale = [0, *range(2, x.dim())], _by_channel(x, saved_mean), _by_channel(x, saved_scale)
     grad_bias = reduce("sum", dims, torch.float32, Formula("a", "f", "f"), grad)
-    grad_weight = reduce("sum", dims, torch.float32, Formula("a * (b - c) * d", "ffff", "f"), grad, x, centre, scale)
+    grad_weight = reduce(
+        "sum", dims, torch.float32, Formula("a * (b - c) * d", "ffff", "f"), grad, x, centre, scale
+    )
     grad_x = None
     if needed[0]:
         code = "(a - (f + (b - c) * d * g) * h) * d * e" if training else "a * d * e"
-        inputs = (centre, scale, _by_channel(x, weight, 1.0), grad_bias, grad_weight, 1 / max(terms(x, dims), 1))
+        inputs = (
+            centre,
+            scale,
+            _by_channel(x, weight, 1.0),
+            grad_bias,
+            grad_weight,
+            1 / max(terms(x, dims), 1),
+        )
         grad_x = pointwise.new(x.dtype, Formula(code, "f" * 8, "f"), grad, x, *inputs)
     dtype = x.dtype if weight is None else weight.dtype
-    return grad_x, *(g.flatten().to(dtype) if flag else None for g, flag in zip((grad_weight, grad_bias), needed[1:], strict=True))
+    return grad_x, *(
+        g.flatten().to(dtype) if flag else None
+        for g, flag in zip((grad_weight, grad_bias), needed[1:], strict=True)
+    )

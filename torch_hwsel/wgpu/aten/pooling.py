@@ -39,18 +39,32 @@ def _each_window(step: str) -> str:
       }} }} return total;"""
 
 
-_BEST = ("var best = -inf(); var place = -1;", "if place < 0 || less(best, value) || is_nan(value) { best = value; place = at; }")
+_BEST = (
+    "var best = -inf(); var place = -1;",
+    "if place < 0 || less(best, value) || is_nan(value) { best = value; place = at; }",
+)
 _MAX = Formula(_each_tap(*_BEST, "return best;"), "", "f", "f")
 _ARGMAX = Formula(_each_tap(*_BEST, "return long(place);"), "", "i", "f")
-_MAX_BACKWARD = Formula(_each_window("if i32(read1(window).x) == at { total += read0(window); }"), "", "f", "fi")
-_MEAN = Formula(_each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return total / divisor;"), "", "f", "f")
+_MAX_BACKWARD = Formula(
+    _each_window("if i32(read1(window).x) == at { total += read0(window); }"), "", "f", "fi"
+)
+_MEAN = Formula(
+    _each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return total / divisor;"), "", "f", "f"
+)
 _MEAN_BACKWARD = Formula(_each_window(f"{_DIVISOR} total += read0(window) / divisor;"), "", "f", "f")
 
 
-def _geometry(x: torch.Tensor, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) -> list[int]:
+def _geometry(
+    x: torch.Tensor, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool
+) -> list[int]:
     """The settings n0 to n11."""
     pairs = [[*pair] * 2 if len(pair) == 1 else [*pair] for pair in (taps, stride or taps, padding, dilation)]
-    if x.dim() not in (3, 4) or not x.is_floating_point() or 0 in x.shape[-3:] or any(len(p) != 2 for p in pairs):
+    if (
+        x.dim() not in (3, 4)
+        or not x.is_floating_point()
+        or 0 in x.shape[-3:]
+        or any(len(p) != 2 for p in pairs)
+    ):
         raise Unsupported
     pooled = []
     for size, width, step, pad, gap in zip(x.shape[-2:], *pairs, strict=True):
@@ -70,7 +84,12 @@ def _pool(formula: Formula, x: torch.Tensor, dtype: torch.dtype, settings: list[
 
 @kernel(aten.max_pool2d_with_indices.default)
 def max_pool(
-    x: torch.Tensor, taps: Pair, stride: Pair = (), padding: Pair = (0,), dilation: Pair = (1,), ceil: bool = False
+    x: torch.Tensor,
+    taps: Pair,
+    stride: Pair = (),
+    padding: Pair = (0,),
+    dilation: Pair = (1,),
+    ceil: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     settings = _geometry(x, taps, stride, padding, dilation, ceil)
     return _pool(_MAX, x, x.dtype, settings), _pool(_ARGMAX, x, torch.int64, settings)
@@ -98,7 +117,9 @@ def average_pool(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 @kernel(aten.avg_pool2d_backward.default)
 def average_pool_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.Tensor:
-    return pointwise.into(torch.empty_like(x), _MEAN_BACKWARD, whole=[grad.contiguous()], settings=_mean_settings(x, *rest))
+    return pointwise.into(
+        torch.empty_like(x), _MEAN_BACKWARD, whole=[grad.contiguous()], settings=_mean_settings(x, *rest)
+    )
 
 
 @kernel(aten._adaptive_avg_pool2d_backward.default)

@@ -24,14 +24,18 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, rank: int) -> torch.Tensor:
     (a_z, a_row, a_k), (b_z, b_k, b_row) = ((0, *t.stride())[-3:] for t in (a, b))
     sizes = (math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
     shape = (*a.shape[:-1], b.shape[-1])
-    return gemm.product(access, a, b, shape, sizes, a_z=a_z, a_row=a_row, a_k=a_k, b_z=b_z, b_row=b_row, b_k=b_k)
+    return gemm.product(
+        access, a, b, shape, sizes, a_z=a_z, a_row=a_row, a_k=a_k, b_z=b_z, b_row=b_row, b_k=b_k
+    )
 
 
 def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> torch.Tensor:
     if bias.dtype != product.dtype:
         raise Unsupported
     code = "c * a" if beta == 0 else "c * a + d * b"  # a zero beta ignores NaN in the bias
-    return pointwise.into(product, Formula(code, "ffff", "f"), product, bias.expand(product.shape), alpha, beta)
+    return pointwise.into(
+        product, Formula(code, "ffff", "f"), product, bias.expand(product.shape), alpha, beta
+    )
 
 
 @kernel(aten.mm.default)
@@ -45,12 +49,23 @@ def bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 @kernel(aten.addmm.default)
-def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+def addmm(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
     return _blend(bias, mm(a, b), beta, alpha)
 
 
+@kernel(aten.addmv.default)
+def addmv(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    return _blend(bias, mm(a, b.unsqueeze(-1)).squeeze(1), beta, alpha)
+
+
 @kernel(aten.baddbmm.default)
-def baddbmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+def baddbmm(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
     return _blend(bias, bmm(a, b), beta, alpha)
 
 
@@ -97,7 +112,9 @@ class _Window(NamedTuple):
         )  # fmt: skip
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, y: Sequence[int]) -> torch.Tensor:
-        access = gemm.Access("at = (z * M + row) * K + k;", self.x_under("row", "k"), _image("y"), True, False)
+        access = gemm.Access(
+            "at = (z * M + row) * K + k;", self.x_under("row", "k"), _image("y"), True, False
+        )
         sizes = (y[1] // self.groups, y[0] * y[2] * y[3], math.prod(weight.shape[1:]))
         return self.run(access, weight, x, x.shape, y, y, sizes)
 
@@ -125,7 +142,9 @@ def _window(weight: torch.Tensor, settings: Sequence[Sequence[int]], groups: int
     if weight.dim() not in (3, 4) or not weight.numel():
         raise Unsupported
     rank = weight.dim() - 2
-    stride, padding, dilation = ([unit] * (2 - rank) + [*s] * (rank // len(s)) for s, unit in zip(settings, (1, 0, 1), strict=True))
+    stride, padding, dilation = (
+        [unit] * (2 - rank) + [*s] * (rank // len(s)) for s, unit in zip(settings, (1, 0, 1), strict=True)
+    )
     return _Window(_planar(weight).shape[2:], stride, padding, dilation, groups)
 
 
@@ -151,7 +170,9 @@ def convolution(
     ]  # fmt: skip
     if min(image) < 1 or (bias is not None and (bias.shape, bias.dtype) != ((outputs,), x.dtype)):
         raise Unsupported
-    out = (window.backward if transposed else window.forward)(_planar(x), _planar(weight), (len(x), outputs, *image))
+    out = (window.backward if transposed else window.forward)(
+        _planar(x), _planar(weight), (len(x), outputs, *image)
+    )
     out = out if bias is None else out.add_(bias.view(-1, 1, 1))
     if x.dim() == 3:
         return out.squeeze(2)
@@ -169,7 +190,9 @@ def convolution_backward(
     g, image, taps = _planar(grad).contiguous(), _planar(x), _planar(weight)
     pair = (g, image) if transposed else (image, g)
     return (
-        (window.forward if transposed else window.backward)(g, taps, image.shape).view(x.shape) if needed[0] else None,
+        (window.forward if transposed else window.backward)(g, taps, image.shape).view(x.shape)
+        if needed[0]
+        else None,
         window.weight_gradient(*pair, taps.shape).view(weight.shape) if needed[1] else None,
         g.sum((0, 2, 3)) if needed[2] else None,
     )

@@ -38,7 +38,9 @@ def _floating(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor
     return x
 
 
-def _accumulate(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:
+def _accumulate(
+    fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> torch.Tensor:
     x = x.to(dtype or x.dtype)
     kind = _kind(x.dtype)
     result = dtype or (x.dtype if kind == "f" else torch.int64)
@@ -52,7 +54,9 @@ def extreme(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False)
     return reduce(fold, dims, x.dtype, Formula("a", kind, kind), x, keepdim=keepdim)
 
 
-def _located(fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
+def _located(
+    fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False
+) -> tuple[torch.Tensor, ...]:
     """The extreme, and where it first stands."""
     best, kind = extreme(fold, x, dim, True), _kind(x.dtype)
     found = "is_nan(a) || equal(a, b)" if kind == "f" else "long_equal(a, b)"
@@ -83,7 +87,9 @@ for _fold, _test in (("max", aten.any), ("min", aten.all)):
     KERNELS[getattr(aten, f"arg{_fold}").default] = _with(lambda *args: _located(*args)[1], _fold)
 
 
-def mean_of(formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0) -> torch.Tensor:
+def mean_of(
+    formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0
+) -> torch.Tensor:
     """In float32, with `dims` kept, over the number of terms less `lost`."""
     return reduce("sum", dims, torch.float32, formula, x, *inputs).div_(max(terms(x, dims) - lost, 0))
 
@@ -105,9 +111,14 @@ def moments(x: torch.Tensor, dims: Sequence[int], lost: float = 0) -> tuple[torc
 
 
 @kernel(aten.var_mean.correction)
-def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+def var_mean(
+    x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Any, ...]:
     dims = wrapped(x, dim)
-    return tuple(_shaped(t, x, dims, keepdim) for t in moments(_floating(x), dims, 1 if correction is None else correction))
+    return tuple(
+        _shaped(t, x, dims, keepdim)
+        for t in moments(_floating(x), dims, 1 if correction is None else correction)
+    )
 
 
 KERNELS[aten.var.correction] = lambda *args, **kwargs: var_mean(*args, **kwargs)[0]

@@ -21,7 +21,12 @@ def kind_of(p: Problem, precision: str) -> str:
 
 
 def plan(
-    p: Problem, x: torch.Tensor, weight: torch.Tensor, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None
+    p: Problem,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    finish: Epilogue,
+    allow_tf32: bool,
+    tile: Tile | None = None,
 ) -> Plan:
     """Returns `run(x, weight, bias)`, which gives the result and, if kept, the activation's input."""
     chip = target.of(p.device)

@@ -27,7 +27,11 @@ def hwsel_conv2d(
     """
     group, row, column = indexing.tile_position(indexing.program(WIDE), tl.cdiv(M, BM), tl.cdiv(N, BN))
     m, n = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
-    picture, out_y, out_x = m // out_image[1] // out_image[0], m // out_image[1] % out_image[0], m % out_image[1]
+    picture, out_y, out_x = (
+        m // out_image[1] // out_image[0],
+        m // out_image[1] % out_image[0],
+        m % out_image[1],
+    )
     top, left = (out_y * stride[0] - padding[0])[:, None], (out_x * stride[1] - padding[1])[:, None]
     channel = group * N + n
     x += group * C * x_strides[1] + picture[:, None] * x_strides[0] + top * x_strides[2] + left * x_strides[3]

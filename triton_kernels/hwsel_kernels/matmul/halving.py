@@ -67,7 +67,10 @@ def hwsel_halve(
     else:
         each = indexing.lanes(_MOST_CHUNKS, WIDE)[:, None]
         ranges, known = notes + (1 + 2 * each) * all_rows + place[None, :], (each < chunks) & live[None, :]
-        top, bottom = tl.max(tl.load(ranges, known, 0), 0), tl.min(tl.load(ranges + all_rows, known, _NONE), 0)
+        top, bottom = (
+            tl.max(tl.load(ranges, known, 0), 0),
+            tl.min(tl.load(ranges + all_rows, known, _NONE), 0),
+        )
 
     if WRITE:
         exponent = tl.maximum((top >> 23) - 14, 1)

@@ -66,7 +66,15 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     join = Launch(
-        hwsel_matmul_join, p.device, layout.cdiv(count, 512), count, n, splits, finish.bias_stride, activation, 512
+        hwsel_matmul_join,
+        p.device,
+        layout.cdiv(count, 512),
+        count,
+        n,
+        splits,
+        finish.bias_stride,
+        activation,
+        512,
     )
     new = allocator(p.device, p.shape, p.dtype)
     new_parts = allocator(p.device, (splits, count), torch.float32)

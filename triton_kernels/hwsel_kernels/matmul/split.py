@@ -111,10 +111,23 @@ def hwsel_split_matmul(
     else:
         pieces = epilogue.slices(total, PIECES)
         for piece in tl.static_range(PIECES):
-            m, n = row * BM + tl.arange(0, BM), column * BN + piece * (BN // PIECES) + tl.arange(0, BN // PIECES)
+            m, n = (
+                row * BM + tl.arange(0, BM),
+                column * BN + piece * (BN // PIECES) + tl.arange(0, BN // PIECES),
+            )
             result = (out, pre, bias, alpha, beta)
             flag = _finish(
-                pieces[piece], matrix, m, n, result, a_notes, b_notes, sizes, bias_strides, ACTIVATION, ROW_BIAS
+                pieces[piece],
+                matrix,
+                m,
+                n,
+                result,
+                a_notes,
+                b_notes,
+                sizes,
+                bias_strides,
+                ACTIVATION,
+                ROW_BIAS,
             )
             tl.store(flags + tile * PIECES + piece, flag)
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A version of torch and the Triton and NumPy that the tests run with. Triton 3.6's interpreter needs
+# NumPy below 2.4. A torch that brings its own Triton, as GPU builds do, keeps it.
+TORCH ?= torch==2.13.0
+TRITON ?= triton==3.6.0; sys_platform == "linux"
+NUMPY ?= numpy<2.4
+
+.PHONY: demo test quick lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+quick: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	mkdir -p results
+	$(BIN)/python -m pytest benchmarks --benchmark-json results/benchmarks.json
+	$(BIN)/python -m benchmarks.report results/benchmarks.json
+
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' '$(NUMPY)' --editable '.[$*]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet '$(TRITON)'
+	touch $@

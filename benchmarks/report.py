@@ -1,0 +1,128 @@
+"""Turn pytest-benchmark's JSON into the tables and the chart of docs/performance.md.
+
+    python -m benchmarks.report results/*.json
+
+A later file's result for a device and case replaces an earlier one's.
+"""
+
+import argparse
+import collections
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+MARKER = "<!-- benchmarks/report.py writes everything below. -->"
+Result = dict[str, Any]
+
+
+def ratios(result: Result, mode: str | None = None) -> dict[str, float]:
+    """Each peer's time over ours."""
+    times = result[mode or ("replayed" if "replayed" in result else "eager")]
+    return {peer: seconds / times["hwsel"] for peer, seconds in times.items() if peer != "hwsel"}
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds * 1e6:.1f} µs"
+        if seconds < 1e-3
+        else f"{seconds * 1e3:.1f} ms"
+        if seconds < 1
+        else f"{seconds:.1f} s"
+    )
+
+
+def mean_ratios(results: list[Result]) -> dict[str, float]:
+    shared = [peer for peer in ratios(results[0]) if all(peer in ratios(result) for result in results)]
+    return {peer: statistics.geometric_mean(ratios(result)[peer] for result in results) for peer in shared}
+
+
+def row(result: Result) -> dict[str, str]:
+    times, eager = result.get("replayed", result["eager"]), ratios(result, "eager")
+    cells = {"case": result["case"], "time": duration(times["hwsel"])}
+    for peer, ratio in ratios(result).items():
+        cells[f"vs {peer}"] = f"{ratio:.2f}x" + (f" ({eager[peer]:.2f}x)" if "replayed" in result else "")
+    if "share" in result:
+        cells["of limit"] = f"{result['share']:.0%}"
+    if errors := result.get("errors"):
+        cells["error"] = " / ".join(f"{error:.1e}" for error in errors.values())
+    if peaks := result.get("peaks"):
+        cells["peak memory"] = f"{peaks['hwsel'] / peaks['float32']:.2f}x"
+    return cells | {"first call": duration(result["first_call"])}
+
+
+def table(results: list[Result]) -> list[str]:
+    rows = [row(result) for result in results]
+    if len(rows) > 4:
+        rows.append(
+            {"case": "geometric mean"}
+            | {f"vs {peer}": f"**{r:.2f}x**" for peer, r in mean_ratios(results).items()}
+        )
+    columns = sorted(
+        {name: None for cells in rows for name in cells},
+        key=lambda n: (n not in ("case", "time"), n[:3] != "vs "),
+    )
+    lines = [columns, ["---"] * len(columns), *([cells.get(name, "") for name in columns] for cells in rows)]
+    return ["| " + " | ".join(line) + " |" for line in lines]
+
+
+def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
+    """Each case as a dot: its ratio to the group's first peer."""
+    figure = Figure(figsize=(9, 0.36 * len(groups) + 1.2), layout="constrained")
+    axes, labels = figure.subplots(), []
+    for height, (group, results) in enumerate(reversed(groups.items())):
+        peer, values = (
+            next(iter(ratios(results[0]))),
+            [next(iter(ratios(result).values())) for result in results],
+        )
+        axes.scatter(
+            values, [height] * len(values), c=["#1b6ca8" if v >= 1 else "#c8553d" for v in values], zorder=2
+        )
+        labels.append(f"{group} (vs {peer})")
+    axes.axvline(1, color="0.3", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(title=title, xlabel="speed relative to the peer; one dot a case")
+    axes.grid(color="0.9")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
+    options = parser.parse_args()
+    latest = {
+        (run["extra_info"]["device"], run["fullname"]): run["extra_info"]
+        for file in options.files
+        for run in json.loads(file.read_bytes())["benchmarks"]
+        if "device" in run["extra_info"]
+    }
+    devices: dict[str, dict[str, list[Result]]] = collections.defaultdict(
+        lambda: collections.defaultdict(list)
+    )
+    for (device, _), result in latest.items():
+        devices[device][result.get("group", "notes")].append(result)
+
+    lines: list[str] = []
+    for device, groups in sorted(devices.items(), key=lambda item: -len(item[1])):
+        notes = groups.pop("notes", [])
+        versions = {result["torch"] for results in groups.values() for result in results if "torch" in result}
+        heading = ", torch ".join([device, *sorted(versions)])
+        if not lines and groups:
+            chart(groups, heading, options.docs / "performance.png")
+            lines += ["", "![Each case's speed relative to its peer](performance.png)"]
+        lines += ["", f"## {heading}"]
+        for group, results in groups.items():
+            lines += ["", f"### {group}", "", *table(results)]
+        lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in notes)] * bool(notes)
+    page = options.docs / "performance.md"
+    page.write_text(page.read_text("utf-8").partition(MARKER)[0] + "\n".join([MARKER, *lines, ""]), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The wgpu bridge, in strict mode and in a process of its own, beside CUDA and the CPU in this one."""
+
+import json
+
+import pytest
+import torch
+
+import torch_hwsel as hw
+from tests.children import python
+
+from . import bridge
+
+
+@pytest.fixture(scope="module")
+def measured():
+    adapters = [d for d in hw.list_devices() if str(d) == "wgpu:0" and d.uuid and d.kind != "software"]
+    if not adapters:
+        pytest.skip("no hardware wgpu adapter")
+    results = json.loads(python("-m", "benchmarks.bridge", HWSEL_WGPU_STRICT=1).stdout)
+    return results | {"device": f"{adapters[0].name} (wgpu)"}
+
+
+@pytest.mark.parametrize("case", [bridge.MATMUL, *bridge.POINTWISE, bridge.RESNET])
+def test_wgpu(case, measured, benchmark):
+    """pytest-benchmark's own time here is the peer's whole measurement: the figures are in `extra_info`."""
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    device = torch.device("cuda" if torch.cuda.device_count() and case != bridge.RESNET else "cpu")
+    ours, peer = measured[case], benchmark.pedantic(bridge.measure, (case, device), rounds=1)
+    sample, expected = (torch.tensor(side["sample"]) for side in (ours, peer))
+    assert (sample - expected).norm() <= 1e-5 * expected.norm()
+    name = "CPU" if device.type == "cpu" else "cuBLAS" if case == bridge.MATMUL else "ATen on CUDA"
+    benchmark.extra_info.update(
+        device=measured["device"], group="wgpu, float32", case=case, first_call=ours["first_call"],
+        eager={"hwsel": ours["seconds"], name: peer["seconds"]},
+    )  # fmt: skip
+
+
+def test_wgpu_memory(measured, benchmark):
+    (device_before, host_before), (device_after, host_after) = benchmark.pedantic(
+        measured.get, ("memory",), rounds=1
+    )
+    assert device_after <= 1.1 * device_before
+    benchmark.extra_info.update(
+        device=measured["device"],
+        note=f"Between steps 100 and 1,000 of training a small conv net, GPU memory goes from {device_before / 2**20:.1f} to "
+        f"{device_after / 2**20:.1f} MiB, and the process's from {host_before / 2**20:.0f} to {host_after / 2**20:.0f} MiB.",
+    )

@@ -1,0 +1,70 @@
+"""Fails when torch or Triton moves something private that the `_private` modules use."""
+
+import inspect
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from torch_hwsel import _torch_private as private
+from torch_hwsel.wgpu import _private as bridge
+
+
+def test_switches_are_seen():
+    assert (
+        not private.forward_ad_active()
+        and not private.functorch_active()
+        and not private.matmul_allows_tf32()
+    )
+    with forward_ad.dual_level():
+        assert private.forward_ad_active()
+    assert torch.vmap(lambda x: x + private.functorch_active())(torch.zeros(1)).item() == 1
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert private.matmul_allows_tf32()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert not private.matmul_allows_tf32() and not private.conv_allows_tf32()
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    assert private.conv_allows_tf32()
+
+
+def test_key_sets_and_versions():
+    keys = torch._C._dispatch_keys(torch.ones(1)).remove(torch._C.DispatchKey.ADInplaceOrView)
+    assert private.goes_straight_to_backend(keys)
+    assert not private.goes_straight_to_backend(keys.add(torch._C.DispatchKey.Python))
+    assert private.version(torch.ones(1).add_(1)) == 1
+
+
+def test_what_the_bridge_needs():
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as setup
+
+    assert list(inspect.signature(setup).parameters)[:2] == ["rename", "backend_module"]
+    assert list(inspect.signature(torch._tensor_str._tensor_str).parameters)[1] == "indent"
+    assert bridge.slot_owner() is None
+    assert torch.ops.aten.native_layer_norm_backward.default in bridge.decompositions()
+    assert bridge.schema(torch.ops.aten.add.out).arguments[-1].is_out
+
+
+def test_what_a_cached_launch_needs():
+    triton = pytest.importorskip("triton")
+    from hwsel_kernels import launch
+
+    source = " ".join(inspect.getsource(triton.compiler.CompiledKernel.__getitem__).split())
+    assert (
+        "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata,"
+        in source
+    )
+    base = torch.empty(64, 64)
+    descriptor = launch.describer((64, 64), (64, 1), (16, 16), base.dtype)(base)
+    assert vars(descriptor) == vars(type(descriptor).from_tensor(base, [16, 16])) | {
+        "shape": [64, 64],
+        "strides": [64, 1],
+    }
+
+
+@pytest.mark.gpu
+def test_cuda_queries():
+    x = torch.ones(1, device="cuda:0")
+    assert private.cuda_arch_flags() == torch.cuda.get_arch_list() and private.cuda_has_context(0)
+    assert private.initialised_cuda_devices()[0].name == torch.cuda.get_device_name(x.device)
