@@ -18,9 +18,7 @@ MATMUL, RESNET = "matmul 4096x4096x4096", "ResNet-18 step, batch 64"
 POINTWISE = {"add 8192x8192": 2, "mul 8192x8192": 2, "relu 8192x8192": 1, "sigmoid 8192x8192": 1}
 
 
-def stepper(
-    model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer: Any
-) -> Callable[[], torch.Tensor]:
+def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[[], torch.Tensor]:
     def step() -> torch.Tensor:
         model.zero_grad()
         value = loss()
@@ -43,9 +41,7 @@ def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
         }
         model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).to(device)
         images, labels = torch.randn(64, 3, 224, 224).to(device), torch.randint(1000, (64,)).to(device)
-        return stepper(
-            model, lambda: model(images, labels=labels).loss, torch.optim.SGD(model.parameters(), 0.01, 0.9)
-        )
+        return stepper(model, lambda: model(images, labels=labels).loss, torch.optim.SGD(model.parameters(), 0.01, 0.9))
     name, side = case.split()[0], 4096 if case == MATMUL else 8192
     args = [torch.randn(side, side).to(device) for _ in range(POINTWISE.get(case, 2))]
     assert device.type != "wgpu" or hw.kernel_for(name, *args) == "wgsl"
@@ -80,17 +76,11 @@ def memory_over_steps(device: torch.device) -> list[list[int]]:
         for _ in range(count):
             step()
         timing.synchronize(device)
-        readings.append(
-            [torch.get_device_module(device).memory_reserved(), psutil.Process().memory_info().rss]
-        )
+        readings.append([torch.get_device_module(device).memory_reserved(), psutil.Process().memory_info().rss])
     return readings
 
 
 if __name__ == "__main__":
     adapter = hw.resolve("wgpu:0")
     memory = memory_over_steps(adapter)
-    print(
-        json.dumps(
-            {"memory": memory} | {case: measure(case, adapter) for case in (MATMUL, *POINTWISE, RESNET)}
-        )
-    )
+    print(json.dumps({"memory": memory} | {case: measure(case, adapter) for case in (MATMUL, *POINTWISE, RESNET)}))

@@ -1,6 +1,7 @@
 """Every benchmark runs on each device present, and times its peers in turns with it."""
 
 import functools
+import os
 import statistics
 import time
 
@@ -18,9 +19,13 @@ def _devices():
         "xpu",
         "mps",
     )  # counting, unlike is_available(), leaves the driver cold for test_cold_start
-    return [torch.device("cpu")] + [
-        torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())
-    ]
+    return [torch.device("cpu")] + [torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _empty_kernel_cache(tmp_path_factory):
+    """So that a first call includes compiling."""
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
 
 
 @pytest.fixture(params=_devices(), ids=str)
@@ -57,9 +62,7 @@ def _limits(device):
     copy = timing.batch(big[0].copy_, [(big[1],)], device, 0.01, graph=False).seconds()
     product = timing.batch(torch.mm, [(x, x)], device, 0.01, graph=False).seconds()
     card = torch.cuda.get_device_properties(device)
-    special = (
-        16 * card.multi_processor_count * card.clock_rate * 1e3
-    )  # exp and log: 16 a clock on each multiprocessor
+    special = 16 * card.multi_processor_count * card.clock_rate * 1e3  # exp and log: 16 a clock on each multiprocessor
     return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / product, "special": special}
 
 
@@ -105,9 +108,7 @@ def race(benchmark, device):
         modes = ["eager", "replayed"] if replay and device.type == "cuda" else ["eager"]
         seconds = 0.05 if device.type == "cpu" else 0.008
         for mode in modes:
-            batches = {
-                n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()
-            }
+            batches = {n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()}
             samples = {name: [] for name in contenders}
 
             def turn(names, batches=batches, samples=samples):

@@ -58,8 +58,7 @@ def table(results: list[Result]) -> list[str]:
     rows = [row(result) for result in results]
     if len(rows) > 4:
         rows.append(
-            {"case": "geometric mean"}
-            | {f"vs {peer}": f"**{r:.2f}x**" for peer, r in mean_ratios(results).items()}
+            {"case": "geometric mean"} | {f"vs {peer}": f"**{r:.2f}x**" for peer, r in mean_ratios(results).items()}
         )
     columns = sorted(
         {name: None for cells in rows for name in cells},
@@ -78,9 +77,7 @@ def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
             next(iter(ratios(results[0]))),
             [next(iter(ratios(result).values())) for result in results],
         )
-        axes.scatter(
-            values, [height] * len(values), c=["#1b6ca8" if v >= 1 else "#c8553d" for v in values], zorder=2
-        )
+        axes.scatter(values, [height] * len(values), c=["#1b6ca8" if v >= 1 else "#c8553d" for v in values], zorder=2)
         labels.append(f"{group} (vs {peer})")
     axes.axvline(1, color="0.3", linewidth=1)
     axes.set_xscale("log", base=2)
@@ -102,9 +99,7 @@ def main() -> None:
         for run in json.loads(file.read_bytes())["benchmarks"]
         if "device" in run["extra_info"]
     }
-    devices: dict[str, dict[str, list[Result]]] = collections.defaultdict(
-        lambda: collections.defaultdict(list)
-    )
+    devices: dict[str, dict[str, list[Result]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for (device, _), result in latest.items():
         devices[device][result.get("group", "notes")].append(result)
 

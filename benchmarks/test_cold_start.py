@@ -30,15 +30,11 @@ def test_import_and_selection(benchmark):
         samples[who].append([float(word) for word in python("-c", COLD, who).stdout.split()])
 
     benchmark.pedantic(lambda: cold("hwsel"), setup=lambda: cold("torch"), rounds=3)
-    (imported, first, gpu), (_, peer, torchs) = (
-        map(statistics.median, zip(*s, strict=True)) for s in samples.values()
-    )
+    (imported, first, gpu), (_, peer, torchs) = (map(statistics.median, zip(*s, strict=True)) for s in samples.values())
     assert gpu >= torchs
     info = hw.device_info(hw.best_device())
     repeat = timeit.timeit(hw.best_device, number=100_000) / 100_000
-    beside = (
-        f", {first / peer:.2f}x a cold `torch.cuda.is_available()` ({peer * 1e3:.0f} ms)" if torchs else ""
-    )
+    beside = f", {first / peer:.2f}x a cold `torch.cuda.is_available()` ({peer * 1e3:.0f} ms)" if torchs else ""
     benchmark.extra_info.update(
         device=f"{info.name} ({info.backend})",
         note=f"`import torch_hwsel` adds {imported * 1e3:.0f} ms to `import torch`. The first `best_device()` takes "

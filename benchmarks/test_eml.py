@@ -13,9 +13,7 @@ FEATURES = 4
 
 def level_by_level(constants, is_constant, index, x):
     """Full trees only. `index` gives each leaf's constant or variable."""
-    values = torch.where(
-        is_constant[..., None], constants[index * is_constant][..., None], x.T[index * ~is_constant]
-    )
+    values = torch.where(is_constant[..., None], constants[index * is_constant][..., None], x.T[index * ~is_constant])
     while values.shape[1] > 1:
         values = values[:, 0::2].clamp(-50, 50).exp() - values[:, 1::2].clamp(min=1e-12).log()
     return values[:, 0]
@@ -62,8 +60,7 @@ def test_full_trees(job, device, race, kernel):
     # is value by value: ours must be close to float64 about as often as eager float32 is.
     exact = finished(theirs, constants.detach().double().requires_grad_())
     close = [
-        torch.isclose(r.double(), exact, 1e-3, 1e-4).double().mean()
-        for r in (ours(), finished(theirs, constants))
+        torch.isclose(r.double(), exact, 1e-3, 1e-4).double().mean() for r in (ours(), finished(theirs, constants))
     ]
     assert close[0] >= close[1] - 0.005 and close[0] > 0.7
     del exact
@@ -107,13 +104,15 @@ def test_ragged_trees_and_scale(cuda, benchmark):
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             run()
+            torch.cuda.synchronize()
             extra = torch.cuda.max_memory_allocated() - before
         times.append(timing.Batch(lambda run=run: (run(), torch.cuda.synchronize()), 1).seconds())
     benchmark.pedantic(step(forest, x, y), rounds=1)
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
         note=f"Full EML trees run at {forward / 1e9:.0f} G operators/s forward. Ragged ones (4096, to depth 8) keep "
-        f"{ragged[0] / forward:.2f} of that rate, and {ragged[1] / backward:.2f} for loss and gradient. Loss and gradient "
-        f"for 100,000 full trees of depth 4 over 100,000 rows take {times[0]:.2f} s and {extra / 2**20:.0f} MiB beyond "
+        f"{ragged[0] / forward:.2f} of that rate, and {ragged[1] / backward:.2f} for loss and gradient. "
+        f"Loss and gradient for 100,000 full trees of depth 4 over 100,000 rows take {times[0]:.2f} s and "
+        f"{extra / 2**20:.0f} MiB beyond "
         f"their inputs. Ten times the rows takes {times[1] / times[0]:.1f} times as long.",
     )

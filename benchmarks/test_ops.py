@@ -22,9 +22,7 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 
 
 def label(*parts):
-    return " ".join(
-        "x".join(map(str, p)) if isinstance(p, tuple) else str(p).removeprefix("torch.") for p in parts
-    )
+    return " ".join("x".join(map(str, p)) if isinstance(p, tuple) else str(p).removeprefix("torch.") for p in parts)
 
 
 def flag_gems(name, device):
@@ -163,9 +161,7 @@ def test_linear_gelu(shape, cuda, race_op):
 @pytest.mark.parametrize("layer", LAYERS, ids=label)
 def test_conv_relu(layer, cuda, race_op):
     inputs, outputs, side, taps = layer
-    *images, bias = randn(
-        cuda, torch.float16, (128, inputs, side, side), (outputs, inputs, taps, taps), (outputs,)
-    )
+    *images, bias = randn(cuda, torch.float16, (128, inputs, side, side), (outputs, inputs, taps, taps), (outputs,))
     pad = taps // 2
     peers = {
         "eager": lambda x, w, b: F.relu(F.conv2d(x, w, b, padding=pad)),

@@ -71,6 +71,7 @@ def race_steps(race, case, model, loss, batch, compile=False):
     loss = torch.compile(loss) if compile else loss
     # Switching TF32 on would compile the model a second time.
     modes = [mode for mode in MODES if not (compile and mode == "TF32")]
+    under("float32", gradients, model, loss)[0].cpu()  # so that the compiler tunes for the peer, not for us
     start = time.perf_counter()
     under("hwsel", gradients, model, loss)[0].cpu()
     first_call = time.perf_counter() - start
@@ -107,9 +108,7 @@ def race_steps(race, case, model, loss, batch, compile=False):
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_gpt2_step(compile, cuda, race):
     tokens = torch.randint(50257, (8, 1025), device=cuda)
-    race_steps(
-        race, "GPT-2 small, 8x1024" + ", compiled" * compile, gpt2(cuda), language_loss, [tokens], compile
-    )
+    race_steps(race, "GPT-2 small, 8x1024" + ", compiled" * compile, gpt2(cuda), language_loss, [tokens], compile)
 
 
 def test_vit_step(cuda, race):

@@ -36,12 +36,11 @@ def test_wgpu(case, measured, benchmark):
 
 
 def test_wgpu_memory(measured, benchmark):
-    (device_before, host_before), (device_after, host_after) = benchmark.pedantic(
-        measured.get, ("memory",), rounds=1
-    )
+    (device_before, host_before), (device_after, host_after) = benchmark.pedantic(measured.get, ("memory",), rounds=1)
     assert device_after <= 1.1 * device_before
     benchmark.extra_info.update(
         device=measured["device"],
-        note=f"Between steps 100 and 1,000 of training a small conv net, GPU memory goes from {device_before / 2**20:.1f} to "
-        f"{device_after / 2**20:.1f} MiB, and the process's from {host_before / 2**20:.0f} to {host_after / 2**20:.0f} MiB.",
+        note=f"Between steps 100 and 1,000 of training a small conv net, GPU memory goes from "
+        f"{device_before / 2**20:.1f} to {device_after / 2**20:.1f} MiB, "
+        f"and the process's from {host_before / 2**20:.0f} to {host_after / 2**20:.0f} MiB.",
     )

@@ -62,9 +62,7 @@ def batch(
         recorded.capture_end()
 
     def replay(times: int) -> Batch:
-        return Batch(
-            lambda: ([recorded.replay() for _ in range(times)], synchronize(device))[1], times * captured
-        )
+        return Batch(lambda: ([recorded.replay() for _ in range(times)], synchronize(device))[1], times * captured)
 
     synchronize(device)
     replay(1).run()

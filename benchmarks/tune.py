@@ -72,21 +72,11 @@ SINGLE = [
 SINGLE_SKINNY = [Tile(16, 32, 64, 2, 4), Tile(16, 32, 64, 2, 4, splits=8), Tile(64, 64, 32, 4, 3, splits=8)]
 
 KINDS: dict[str, tuple[list[Any], list[Tile]]] = {
-    **{
-        f"matmul half {k}": (HALF_SHAPES, TMA + DEEP_TMA + HALF + HALF_SKINNY)
-        for k in ("nn", "nt", "activated")
-    },
-    **{
-        f"matmul {k}": (SQUARE[:4] + LAYERS[2:] + SKINNY[1:3], SINGLE + SINGLE_SKINNY)
-        for k in ("ieee", "tf32")
-    },
+    **{f"matmul half {k}": (HALF_SHAPES, TMA + DEEP_TMA + HALF + HALF_SKINNY) for k in ("nn", "nt", "activated")},
+    **{f"matmul {k}": (SQUARE[:4] + LAYERS[2:] + SKINNY[1:3], SINGLE + SINGLE_SKINNY) for k in ("ieee", "tf32")},
     "conv half nhwc": (CONV_SHAPES, CONV_TMA + HALF),
     "conv half nchw": (CONV_SHAPES[1::2], HALF[1:]),
-    **{
-        f"conv {k} {order}": (CONV_SHAPES[1::2], SINGLE)
-        for k in ("ieee", "tf32")
-        for order in ("nhwc", "nchw")
-    },
+    **{f"conv {k} {order}": (CONV_SHAPES[1::2], SINGLE) for k in ("ieee", "tf32") for order in ("nhwc", "nchw")},
 }
 
 
@@ -105,13 +95,10 @@ def work(kind: str, shape: tuple[int, ...]) -> Work:
         pictures, inputs, outputs, side, taps = shape
         order = torch.channels_last if "nhwc" in kind else torch.contiguous_format
         x, w = (
-            t.to(memory_format=order)
-            for t in (new(pictures, inputs, side, side), new(outputs, inputs, taps, taps))
+            t.to(memory_format=order) for t in (new(pictures, inputs, side, side), new(outputs, inputs, taps, taps))
         )
         p = conv.describe(x, w, (1, 1), (taps // 2,) * 2, (1, 1), 1)
-        return Work(
-            p.sizes, [x, w, new(outputs)], lambda tile: conv.plan(p, x, w, Epilogue(1, "relu"), tf32, tile)
-        )
+        return Work(p.sizes, [x, w, new(outputs)], lambda tile: conv.plan(p, x, w, Epilogue(1, "relu"), tf32, tile))
     matrices, m, n, k = shape
     a, b = new(matrices, m, k), new(matrices, k, n) if kind.endswith("nn") else new(matrices, n, k).mT
     finish, bias = (Epilogue(1, "gelu"), new(n)) if "activated" in kind else (Epilogue(), None)
@@ -122,16 +109,10 @@ def sensible(sizes: tuple[int, ...], tile: Tile) -> bool:
     matrices, m, n, k = sizes
     count = matrices * -(-m // tile.m) * -(-n // tile.n)
     fits = tile.m <= max(2 * m, 64) and tile.n <= max(n, 64)
-    return (
-        fits
-        and (tile.splits == 1 or (count < 132 and k >= 1024))
-        and (count < 4096 or tile.m * tile.n >= 4096)
-    )
+    return fits and (tile.splits == 1 or (count < 132 and k >= 1024)) and (count < 4096 or tile.m * tile.n >= 4096)
 
 
-def runs(
-    kind: str, shape: tuple[int, ...], candidates: list[Tile]
-) -> Iterator[tuple[Work, Tile, Callable[..., Any]]]:
+def runs(kind: str, shape: tuple[int, ...], candidates: list[Tile]) -> Iterator[tuple[Work, Tile, Callable[..., Any]]]:
     """Each candidate that compiles and fits this chip."""
     job = work(kind, shape)
     for tile in candidates:
@@ -186,19 +167,13 @@ def main() -> None:
         for kind in kinds:
             KINDS[kind][1][:] = [tile for tile in KINDS[kind][1] if not tile.tma]
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn")) as pool:
-        list(
-            pool.map(
-                compile_ahead, *zip(*[(kind, tile) for kind in kinds for tile in KINDS[kind][1]], strict=True)
-            )
-        )
+        list(pool.map(compile_ahead, *zip(*[(kind, tile) for kind in kinds for tile in KINDS[kind][1]], strict=True)))
 
     table = {kind: [[shape, *best] for shape, best in rows] for kind, rows in tiles.table(arch).items()}
     for kind in kinds:
         table[kind] = [tune(kind, shape) for shape in KINDS[kind][0]]
         torch.cuda.empty_cache()
-    sections = (
-        f'"{kind}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]" for kind, rows in table.items()
-    )
+    sections = (f'"{kind}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]" for kind, rows in table.items())
     output = options.output or Path(tiles.__file__).with_name("tables") / f"{arch}.json"
     output.write_text("{\n" + ",\n".join(sections) + "\n}\n")
 

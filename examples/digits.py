@@ -55,15 +55,11 @@ def main() -> int:
     print(f"kernels: {hw.kernel_for('conv2d', train_x, model[0].weight, padding=1)}")
     batch_size = 64
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 1e-2, options.epochs * -(-len(train_x) // batch_size)
-    )
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, options.epochs * -(-len(train_x) // batch_size))
     for epoch in range(1, options.epochs + 1):
         for batch in torch.randperm(len(train_x)).to(device).split(batch_size):
             optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(
-                model(train_x[batch]), train_y[batch], label_smoothing=0.1
-            )
+            loss = torch.nn.functional.cross_entropy(model(train_x[batch]), train_y[batch], label_smoothing=0.1)
             loss.backward()
             optimizer.step()
             schedule.step()

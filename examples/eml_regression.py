@@ -84,12 +84,7 @@ def read_csv(path: Path, target: str | None) -> tuple[list[str], torch.Tensor, t
         skip_blank_lines=False,
         header=None,
     )
-    table = (
-        table.apply(lambda column: column.str.strip())
-        .replace("", None)
-        .dropna(how="all")
-        .dropna(how="all", axis=1)
-    )
+    table = table.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all").dropna(how="all", axis=1)
     names, table = [str(name) for name in table.iloc[0]], table.iloc[1:]
     if len(names) < 2 or table.empty or all(LEAF.fullmatch(name) and name[0] != "x" for name in names):
         raise ValueError("it needs a first line of column names, at least two columns, and a row of data")
@@ -141,9 +136,8 @@ def main() -> None:
             for j, n in enumerate(names)
         }
         formula = sympy.expand_log(forest.to_sympy()[0].subs(symbols, simultaneous=True))
-        print(
-            f"{label}: found {formula}\n  as {forest}, with a root mean squared error of {forest.mse(x, y).sqrt().item():.3g}"
-        )
+        print(f"{label}: found {formula}")
+        print(f"  as {forest}, with a root mean squared error of {forest.mse(x, y).sqrt().item():.3g}")
         axes.axline((0, 0), slope=1, color="0.7", linewidth=1)
         axes.scatter(y, forest(x)[0].detach(), s=8, zorder=2)
         axes.set(xlabel="observed", ylabel="predicted")

@@ -32,13 +32,11 @@ def swap_layers(model: torch.nn.Module) -> int:
 
 def photographs() -> torch.Tensor:
     """scikit-learn's two sample photographs, normalised as for ImageNet."""
-    images = (
-        torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(0, 3, 1, 2) / 255
-    )
+    images = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(0, 3, 1, 2) / 255
     images = torch.nn.functional.interpolate(images, (224, 224), mode="bilinear", antialias=True)
-    return (images - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor(
-        [0.229, 0.224, 0.225]
-    )[:, None, None]
+    return (images - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
 
 
 def main() -> None:

@@ -7,9 +7,7 @@ import pytest
 from .children import ROOT, python
 
 RECIPES = dict(
-    re.findall(
-        r"(?s)\n## ([^\n]+)\n[^#]*?```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8")
-    )
+    re.findall(r"(?s)\n## ([^\n]+)\n[^#]*?```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8"))
 )
 
 

@@ -40,9 +40,7 @@ def test_device(hwsel_device):
 
 
 def run(*command, cwd, **variables):
-    done = subprocess.run(
-        [*map(str, command)], cwd=cwd, env=environment(**variables), capture_output=True, text=True
-    )
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment(**variables), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
@@ -76,12 +74,7 @@ def test_an_install_runs_the_main_job_with_or_without_triton(source, repository,
             "hwsel_kernels",
             "hwsel_pytest",
         }
-        sources = [
-            p
-            for top in ("torch_hwsel", "triton_kernels")
-            for p in (repository / top).rglob("*")
-            if p.is_file()
-        ]
+        sources = [p for top in ("torch_hwsel", "triton_kernels") for p in (repository / top).rglob("*") if p.is_file()]
         assert sum(".dist-info" not in name for name in names) == len(sources)
     run(*pip, "install", "--no-deps", "--target", site, requirement, cwd=tmp_path, PYTHONPATH=None)
     outside = {"cwd": tmp_path, "PYTHONPATH": site, "HWSEL_DEVICE": "cpu"}

@@ -11,11 +11,7 @@ from torch_hwsel.wgpu import _private as bridge
 
 
 def test_switches_are_seen():
-    assert (
-        not private.forward_ad_active()
-        and not private.functorch_active()
-        and not private.matmul_allows_tf32()
-    )
+    assert not private.forward_ad_active() and not private.functorch_active() and not private.matmul_allows_tf32()
     with forward_ad.dual_level():
         assert private.forward_ad_active()
     assert torch.vmap(lambda x: x + private.functorch_active())(torch.zeros(1)).item() == 1
@@ -51,10 +47,7 @@ def test_what_a_cached_launch_needs():
     from hwsel_kernels import launch
 
     source = " ".join(inspect.getsource(triton.compiler.CompiledKernel.__getitem__).split())
-    assert (
-        "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata,"
-        in source
-    )
+    assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in source
     base = torch.empty(64, 64)
     descriptor = launch.describer((64, 64), (64, 1), (16, 16), base.dtype)(base)
     assert vars(descriptor) == vars(type(descriptor).from_tensor(base, [16, 16])) | {

@@ -31,9 +31,7 @@ class Backend(enum.Enum):
         try:
             return cls(_ALIASES.get(spelt, spelt))
         except ValueError:
-            raise UnknownBackendError(
-                f"unknown backend {name!r:.80}. Use one of {', '.join(map(str, cls))}"
-            ) from None
+            raise UnknownBackendError(f"unknown backend {name!r:.80}. Use one of {', '.join(map(str, cls))}") from None
 
     @property
     def is_gpu(self) -> bool:

@@ -103,7 +103,7 @@ class Turn:
 
     def claim(self, device: DeviceInfo) -> None:
         if device.backend is not Backend.CPU and identity(device) not in _locks:
-            _locks[identity(device)] = self._directory and self._free_slot(self._directory, device)
+            _locks[identity(device)] = self._free_slot(self._directory, device) if self._directory else None
 
     def _is_taken(self, name: str) -> bool:
         assert self._directory is not None

@@ -14,22 +14,16 @@ from .machine import DeviceInfo, Machine, torch_name
 
 def _parser() -> argparse.ArgumentParser:
     replay = argparse.ArgumentParser(add_help=False)
-    replay.add_argument(
-        "--machine", metavar="FILE", help="use a snapshot (- for standard input), not this machine"
-    )
+    replay.add_argument("--machine", metavar="FILE", help="use a snapshot (- for standard input), not this machine")
     asking = argparse.ArgumentParser(add_help=False)
     asking.add_argument("--prefer", metavar="NAMES", help="backends or devices, best first: cuda:1,mps")
     asking.add_argument("--min-memory", metavar="SIZE", help="free memory needed: 20GB, 512MiB")
     asking.add_argument("--dtype", help="a dtype that the device must compute in: bfloat16")
-    asking.add_argument(
-        "--no-fallback", action="store_true", help="accept only --prefer, or without it no CPU"
-    )
+    asking.add_argument("--no-fallback", action="store_true", help="accept only --prefer, or without it no CPU")
     asking.add_argument("--verify", action="store_true", help="try a real kernel on the device first")
     asking.add_argument("--count", type=int, default=1, metavar="N", help="how many devices (default: 1)")
 
-    parser = argparse.ArgumentParser(
-        prog="hwsel", description="Find a PyTorch device that works, fits and is free."
-    )
+    parser = argparse.ArgumentParser(prog="hwsel", description="Find a PyTorch device that works, fits and is free.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, action, parents, purpose in (
         ("list", _list, [replay], "show every device"),
@@ -38,9 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         ("snapshot", _snapshot, [], "print this machine as JSON, for --machine or a bug report"),
         ("run", _run, [asking], "claim devices, and run a command that sees only those"),
     ):
-        commands.add_parser(name, parents=parents, help=purpose, description=purpose).set_defaults(
-            action=action
-        )
+        commands.add_parser(name, parents=parents, help=purpose, description=purpose).set_defaults(action=action)
     commands.choices["list"].add_argument("--json", action="store_true", help="print JSON, not a table")
     run = commands.choices["run"]
     run.add_argument("--wait", type=float, metavar="SECONDS", help="wait this long for devices with no load")
@@ -56,9 +48,7 @@ def _replayed(options: argparse.Namespace) -> Machine | None:
 
 
 def _request(options: argparse.Namespace) -> request.Request:
-    return request.parse(
-        options.prefer, options.min_memory, options.dtype, not options.no_fallback, options.count
-    )
+    return request.parse(options.prefer, options.min_memory, options.dtype, not options.no_fallback, options.count)
 
 
 def _bold(text: str) -> str:

@@ -33,9 +33,7 @@ def native(backend: Backend, arch: str | None) -> tuple[str, ...]:
         return ("float32", "float64", *(name for name, since in newer if number >= since))
     if backend is Backend.ROCM:
         bfloat16 = ("bfloat16",) if re.match(r"gfx(908|90a|9[45].|1[12]..)$", chip) else ()
-        float8 = (
-            FLOAT8[1::2] if re.match("gfx94", chip) else FLOAT8[::2] if re.match("gfx(95|12)", chip) else ()
-        )
+        float8 = FLOAT8[1::2] if re.match("gfx94", chip) else FLOAT8[::2] if re.match("gfx(95|12)", chip) else ()
         return ("float32", "float64", "float16", *bfloat16, *float8)
     return {
         Backend.CPU: ("float32", "float64"),

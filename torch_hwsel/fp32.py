@@ -1,5 +1,6 @@
 """`fast_fp32`: send torch's own float32 matrix products through the split kernel."""
 
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -35,9 +36,7 @@ class fast_fp32(ContextDecorator):
 
     def __init__(self, enabled: bool = True) -> None:
         if not isinstance(enabled, bool):
-            raise TypeError(
-                f"fast_fp32 takes True or False, not {enabled!r}. As a decorator, write @fast_fp32()"
-            )
+            raise TypeError(f"fast_fp32 takes True or False, not {enabled!r}. As a decorator, write @fast_fp32()")
         self._enabled = enabled
         self._before = _switch(enabled)
 
@@ -125,12 +124,10 @@ def _plan(
     if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
         return None
     shape = (*a.shape[:-1], b.shape[-1])
-    if out is not None and (out.shape != shape or not out.is_contiguous()):
+    if out is not None and (out.shape != shape or _overlaps_itself(out)):
         return None
     if bias is not None and not (
-        bias.dim() <= rank
-        and broadcastable(bias.shape, shape)
-        and torch.broadcast_shapes(bias.shape, shape) == shape
+        bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
     ):
         return None
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
@@ -140,4 +137,10 @@ def _plan(
     if not split.wins(toolchain.kernels("target").of(a.device), *problem.sizes):
         return None
     strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]
-    return split.plan(problem, toolchain.kernels("epilogue").Epilogue(), strides)
+    out_strides = None if out is None else (0, *out.stride())[-3:]  # compiled code pads its rows
+    return split.plan(problem, toolchain.kernels("epilogue").Epilogue(), strides, out_strides)
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return any(outer < inner * size for (inner, size), (outer, _) in itertools.pairwise([(1, 1), *axes]))

@@ -50,11 +50,7 @@ def device_info(device: "torch.device | str | int | DeviceInfo") -> DeviceInfo:
     if len(selectors) != 1:
         raise ValueError(f"device_info needs one device, such as 'cuda:0', not {device!r:.80}")
     selector = selectors[0]
-    if (
-        selector.index is None
-        and selector.backend in (Backend.CUDA, Backend.ROCM)
-        and torch.cuda.is_initialized()
-    ):
+    if selector.index is None and selector.backend in (Backend.CUDA, Backend.ROCM) and torch.cuda.is_initialized():
         selector = selector._replace(index=torch.cuda.current_device())
     machine = _machine_for(selector)
     found = [d for d in machine.devices if d.index is not None and selector.matches(d, machine.torch)]
@@ -81,8 +77,7 @@ def devices_named(names: str) -> list[DeviceInfo]:
     found = [
         device
         for device in usable(machine)
-        if not rules.occupied(device)
-        and (not selectors or any(s.matches(device, machine.torch) for s in selectors))
+        if not rules.occupied(device) and (not selectors or any(s.matches(device, machine.torch) for s in selectors))
     ]
     if not found:
         raise NoDeviceError(f"no usable device is {names}. `hwsel doctor` says why")

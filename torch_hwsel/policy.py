@@ -31,9 +31,7 @@ class Decision:
         return self._devices[0] if self._devices else None
 
     def __str__(self) -> str:
-        return "\n".join(
-            printable(line) for line in (*self._lines, *(f"Warning: {w}" for w in self.warnings))
-        )
+        return "\n".join(printable(line) for line in (*self._lines, *(f"Warning: {w}" for w in self.warnings)))
 
 
 def printable(text: str) -> str:
@@ -90,9 +88,7 @@ class _Judge:
         naming = [s for s in self.wanted if s.backend and s.matches(device, self.machine.torch)]
         rejection = (
             rules.unusable(device, self.machine)
-            or (
-                None if any(s.index is not None for s in naming) else rules.needs_naming(device, self.machine)
-            )
+            or (None if any(s.index is not None for s in naming) else rules.needs_naming(device, self.machine))
             or (None if naming else rules.reached_natively(device, self.machine))
             or rules.lacks_dtype(device, self.request)
         )
@@ -143,9 +139,7 @@ def _share_of_rank(judge: _Judge, local_rank: int) -> list[DeviceInfo]:
         return []
     best = min(usable, key=lambda d: (judge.position(d), judge.rank(d)[2:6]))
     pool = [
-        d
-        for d in usable
-        if (d.backend, d.kind, judge.is_wanted(d)) == (best.backend, best.kind, judge.is_wanted(best))
+        d for d in usable if (d.backend, d.kind, judge.is_wanted(d)) == (best.backend, best.kind, judge.is_wanted(best))
     ]
     pool.sort(key=lambda device: device.index or 0)
     count = judge.request.count
@@ -186,9 +180,7 @@ def _describe(
     if chosen:
         lines = ["Chose " + ", ".join(f"{device} ({device.name})" for device in chosen)]
     else:
-        needs = [judge.asked] * (not request.fallback) + [f"{request.count} of one backend"] * (
-            request.count > 1
-        )
+        needs = [judge.asked] * (not request.fallback) + [f"{request.count} of one backend"] * (request.count > 1)
         needs += [f"{rules.gibibytes(request.min_memory)} of free memory"] if request.min_memory else []
         needs += [request.dtype] if request.dtype else []
         lines = ["No device meets the request" + (f" for {', '.join(needs)}" if needs else "")]

@@ -19,7 +19,7 @@ class Selector(NamedTuple):
     """A set of devices: those of `backend` and `index`. Without a backend, any but the CPU."""
 
     backend: Backend | None = None
-    index: int | None = None
+    index: int | None = None  # type: ignore[assignment]
 
     def __str__(self) -> str:
         return f"{self.backend or 'gpu'}" + ("" if self.index is None else f":{self.index}")
@@ -88,28 +88,20 @@ def _parse_selector(name: str) -> Selector:
     if not colon and kind.lstrip("-").isdigit():
         kind, colon, index = "gpu", ":", kind
     if colon and not re.fullmatch("[0-9]{1,4}", index):
-        raise UnknownBackendError(
-            f"cannot read the device {name!r:.80}: its index must be 0 or more, as in 'cuda:0'"
-        )
+        raise UnknownBackendError(f"cannot read the device {name!r:.80}: its index must be 0 or more, as in 'cuda:0'")
     return Selector(None if kind.lower() == "gpu" else Backend.parse(kind), int(index) if colon else None)
 
 
 def parse_bytes(amount: Any) -> int:
     """Bytes, from a number or from text such as `8GB` (10^9), `8 GiB` (2^30) or `1.5g`."""
     if isinstance(amount, numbers.Real) and not isinstance(amount, bool) and 0 <= float(amount) < math.inf:
-        return math.ceil(amount)
+        return int(math.ceil(amount))  # noqa: RUF046
     text = str(amount).strip().lower().replace("_", "")
-    found = re.fullmatch(
-        r"(\d{1,20}(?:[.,]\d{0,20})?(?:e\d{1,2})?|\.\d{1,20})\s*(?:([kmgt])(i?))?(?:b|bytes)?", text
-    )
+    found = re.fullmatch(r"(\d{1,20}(?:[.,]\d{0,20})?(?:e\d{1,2})?|\.\d{1,20})\s*(?:([kmgt])(i?))?(?:b|bytes)?", text)
     if not found:
-        raise ValueError(
-            f"cannot read the memory size {amount!r:.80}. Give bytes, or text such as '8GB' or '512 MiB'"
-        )
+        raise ValueError(f"cannot read the memory size {amount!r:.80}. Give bytes, or text such as '8GB' or '512 MiB'")
     if re.fullmatch(r"\d+,\d{3}", found[1]):
-        raise ValueError(
-            f"the comma in {amount!r} could mark decimals or thousands. Use a point, or leave it out"
-        )
+        raise ValueError(f"the comma in {amount!r} could mark decimals or thousands. Use a point, or leave it out")
     power = " kmgt".index(found[2] or " ")
     return math.ceil(Decimal(found[1].replace(",", ".")) * (1024 if found[3] else 1000) ** power)
 

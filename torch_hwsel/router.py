@@ -73,9 +73,7 @@ def best_devices(
     >>> best_devices(1, prefer="cpu")
     [device(type='cpu')]
     """
-    asked = request.parse(prefer, min_memory, dtype, fallback, count).under_pin(
-        os.environ.get("HWSEL_DEVICE")
-    )
+    asked = request.parse(prefer, min_memory, dtype, fallback, count).under_pin(os.environ.get("HWSEL_DEVICE"))
     return [device.torch_device for device in acquire(asked, verify, request.parse_wait(wait))]
 
 

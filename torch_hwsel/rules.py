@@ -64,14 +64,10 @@ def hidden(device: DeviceInfo, machine: Machine) -> Rejection | None:
     if device.index is not None or device.backend is Backend.CPU:
         return None
     masks = {name: machine.env[name] for name in MASKS.get(device.backend, ()) if name in machine.env}
-    cause = "hidden by " + (
-        " and ".join(f"{name}={value!r}" for name, value in masks.items()) or "the driver"
-    )
+    cause = "hidden by " + (" and ".join(f"{name}={value!r}" for name, value in masks.items()) or "the driver")
     mask = masks.get("CUDA_VISIBLE_DEVICES", "").strip()
     # Brackets, quotes and `cuda:0` were meant to show a card, and the driver reads them as showing none.
-    if device.backend is Backend.CUDA and re.match(
-        r"(?i:all$|cuda|gpu:)|gpu-|mig-|[\[(,]|[\"']\w|[0-9a-f]{8}-", mask
-    ):
+    if device.backend is Backend.CUDA and re.match(r"(?i:all$|cuda|gpu:)|gpu-|mig-|[\[(,]|[\"']\w|[0-9a-f]{8}-", mask):
         return Rejection(f"{cause}, which the driver cannot read", "list indices, as in 0,1, or unset it")
     return Rejection(cause, deliberate=True)
 
@@ -84,9 +80,7 @@ def backend_missing(device: DeviceInfo, machine: Machine) -> Rejection | None:
     if device.backend is Backend.CPU or device.backend in machine.torch.backends:
         return None
     fix = _cuda_build_for(device) if device.backend is Backend.CUDA else _BUILDS[device.backend]
-    return Rejection(
-        f"this install of torch {machine.torch.version} cannot drive {device.backend} devices", fix
-    )
+    return Rejection(f"this install of torch {machine.torch.version} cannot drive {device.backend} devices", fix)
 
 
 def _runs_on(code: str, chip: int) -> bool:
@@ -158,14 +152,8 @@ def reached_natively(device: DeviceInfo, machine: Machine) -> Rejection | None:
     """Graphics APIs ignore masks and load. They are no way round a card that is hidden, full or taken."""
     if device.backend in BRIDGED:
         for other in sorted(machine.devices, key=str):
-            same_card = other.name == device.name or (
-                other.vendor is not None and other.vendor == device.vendor
-            )
-            if (
-                same_card
-                and other.backend not in BRIDGED
-                and (other.index is None or not unusable(other, machine))
-            ):
+            same_card = other.name == device.name or (other.vendor is not None and other.vendor == device.vendor)
+            if same_card and other.backend not in BRIDGED and (other.index is None or not unusable(other, machine)):
                 return Rejection(f"its card is left to {other.backend}", deliberate=True)
     return None
 

@@ -51,9 +51,7 @@ _TOP: dict[str, _Check] = {
 }
 
 
-def _fields(
-    source: Any, where: str, checks: dict[str, _Check], required: tuple[str, ...] = ()
-) -> dict[str, Any]:
+def _fields(source: Any, where: str, checks: dict[str, _Check], required: tuple[str, ...] = ()) -> dict[str, Any]:
     """The known keys of the object `source` that have a value."""
     if not isinstance(source, dict):
         raise ValueError(f"{where} must be an object, not {source!r:.40}")
@@ -70,7 +68,7 @@ def _fields(
 
 def read_device(source: Any, where: str) -> DeviceInfo:
     fields = _fields(source, where, _DEVICE, ("backend", "name"))
-    return DeviceInfo(**{"index": None} | fields)
+    return DeviceInfo(index=fields.pop("index", None), **fields)
 
 
 def read(text: str | bytes) -> Machine:
@@ -100,9 +98,7 @@ def read(text: str | bytes) -> Machine:
             next_index[device.backend] += 1
     env = top.get("env", {})
     build = TorchBuild(**_fields(top["torch"], "torch", _BUILD))
-    return Machine(
-        build, tuple(devices), _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ())
-    )
+    return Machine(build, tuple(devices), _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ()))
 
 
 def device_fields(device: DeviceInfo) -> dict[str, Any]:

@@ -18,9 +18,7 @@ class AbsentDriver:
     def __init__(self, arch):
         nvidia = arch.startswith("sm_")
         self.target = (
-            GPUTarget("cuda", int(arch[3:]), 32)
-            if nvidia
-            else GPUTarget("hip", arch, 64 if "gfx9" in arch else 32)
+            GPUTarget("cuda", int(arch[3:]), 32) if nvidia else GPUTarget("hip", arch, 64 if "gfx9" in arch else 32)
         )
 
     def get_current_target(self):
@@ -66,14 +64,10 @@ def run_product(kind, tile, dtype):
 
 def compile_everything(chip):
     halves = [torch.float16, torch.bfloat16][: 1 + chip.has_bfloat16]
-    shipped = {
-        (kind, tile) for kind, rows in tiles.table(chip.arch).items() for _, best in rows for tile in best
-    }
+    shipped = {(kind, tile) for kind, rows in tiles.table(chip.arch).items() for _, best in rows for tile in best}
     if not shipped:
         kinds = {2: ["matmul half nt", "conv half nhwc"], 4: ["matmul ieee", "conv tf32 nchw"]}
-        shipped = {
-            (kind, tile) for size, some in tiles.PORTABLE.items() for kind in kinds[size] for tile in some
-        }
+        shipped = {(kind, tile) for size, some in tiles.PORTABLE.items() for kind in kinds[size] for tile in some}
         shipped.add(("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4)))
     for turn, (kind, tile) in enumerate(sorted(shipped)):
         run_product(kind, tile, halves[turn % len(halves)] if "half" in kind else torch.float32)
@@ -84,9 +78,7 @@ def compile_everything(chip):
         reduce.plan(x, (1024,), dtype)(x)
     for dtype, differentiates in ((torch.float32, False), (torch.float32, True), (torch.float64, True)):
         x, row, words = new(dtype, 1024, 4), new(dtype, 1024), new(torch.int32, 1024)
-        eml.plan([words] * 3, 4, 5, 31, row, x, differentiates)(
-            row, x, *[row if differentiates else None] * 2
-        )
+        eml.plan([words] * 3, 4, 5, 31, row, x, differentiates)(row, x, *[row if differentiates else None] * 2)
     if chip.splits_float32:
         for m, k in ((4096, 4096), (512, 16384)):
             a, b = new(torch.float32, m, k), new(torch.float32, k, m)
@@ -94,6 +86,4 @@ def compile_everything(chip):
 
 
 if __name__ == "__main__":
-    compile_everything(
-        pretend(sys.argv[1], lambda kernel: print(kernel.name, kernel.metadata.shared, flush=True))
-    )
+    compile_everything(pretend(sys.argv[1], lambda kernel: print(kernel.name, kernel.metadata.shared, flush=True)))

@@ -13,9 +13,6 @@ SHARED_MEMORY = {
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_shipped_tile_compiles_within_shared_memory(arch):
-    kernels = [
-        line.split()
-        for line in python("-m", "tests.ops.compile_ahead", arch, timeout=1800).stdout.splitlines()
-    ]
+    kernels = [line.split() for line in python("-m", "tests.ops.compile_ahead", arch, timeout=1800).stdout.splitlines()]
     assert {"hwsel_matmul", "hwsel_conv2d", "hwsel_pointwise", "hwsel_sum"} <= {name for name, _ in kernels}
     assert not [kernel for kernel in kernels if int(kernel[1]) > SHARED_MEMORY[arch] * 1024]

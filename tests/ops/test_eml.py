@@ -32,9 +32,7 @@ def by_mpmath(expression, row, wobble=0):
 
     def eml(x, y):  # `wobble` moves each operand as rounding might, to find how much that can matter
         x, y = (v * (1 + wobble * math.sin(next(steps) ** 2 + wobble * 1e20)) for v in (x, y))
-        return in_mpmath(mpmath.mpf(x), mpmath.mpf(y)) + wobble * math.cos(next(steps)) * (
-            1 + mpmath.exp(min(x, 50))
-        )
+        return in_mpmath(mpmath.mpf(x), mpmath.mpf(y)) + wobble * math.cos(next(steps)) * (1 + mpmath.exp(min(x, 50)))
 
     with mpmath.workdps(40):
         return float(eval(expression, {"eml": eml, **{f"x{j}": value for j, value in enumerate(row)}}))
@@ -76,9 +74,7 @@ def test_identities(place):
     x = torch.linspace(0.1, 5, 300)[:, None]
     forest = Forest.parse(["eml(x0, 1)", "eml(1, 1)", LN, "x0", "2.5"]).to(place.device)
     args = (forest.program, forest.offsets, forest.constants, x.to(place.device))
-    assert (
-        hw.kernel_for("eml_forest", *args) == hw.kernel_for("eml_forest_mse", *args, args[3]) == place.kernel
-    )
+    assert hw.kernel_for("eml_forest", *args) == hw.kernel_for("eml_forest_mse", *args, args[3]) == place.kernel
     expected = torch.cat([x.exp(), torch.full_like(x, math.e), x.log(), x, torch.full_like(x, 2.5)], 1).T
     torch.testing.assert_close(forest(args[3]).cpu(), expected, rtol=2e-6, atol=2e-6)
 
@@ -101,9 +97,7 @@ def test_random_forests_match_mpmath(seed, depth, place):
 
 def tame(depth):
     """A full tree whose values stay moderate, so that float32 gradients can be compared."""
-    return (
-        "x1" if depth == 0 else f"eml(eml(-0.5, eml({tame(depth - 1)}, 0.5)), eml(0.75, {tame(depth - 1)}))"
-    )
+    return "x1" if depth == 0 else f"eml(eml(-0.5, eml({tame(depth - 1)}, 0.5)), eml(0.75, {tame(depth - 1)}))"
 
 
 @pytest.mark.parametrize("rows", [1, 300])
@@ -122,9 +116,7 @@ def test_gradients_match_autograd(rows, place):
         forest = Forest.parse(trees, dtype=dtype).to(place.device)
         x, y = (torch.rand(2, rows).T + 0.5).to(dtype), torch.randn(rows).to(dtype)
         values, constants = by_autograd(forest, x)
-        keep = torch.tensor(
-            [1, 1, 1, 1, 1, 0, 0, 1.0], dtype=torch.float64
-        )  # the guarded trees' values dwarf the rest
+        keep = torch.tensor([1, 1, 1, 1, 1, 0, 0, 1.0], dtype=torch.float64)  # the guarded trees' values dwarf the rest
         for ours, exact in (
             (forest(x.to(place.device)), values),
             (forest.mse(x.to(place.device), y.to(place.device)), (values - y).square().mean(1)),
@@ -132,9 +124,7 @@ def test_gradients_match_autograd(rows, place):
             assert_near(ours.cpu()[keep > 0], exact[keep > 0], slack=4)
             grad = torch.rand(ours.shape).to(dtype)
             (actual,) = torch.autograd.grad(ours, forest.constants, grad.to(place.device))
-            assert_near(
-                actual, torch.autograd.grad(exact, constants, grad.double(), retain_graph=True)[0], slack=10
-            )
+            assert_near(actual, torch.autograd.grad(exact, constants, grad.double(), retain_graph=True)[0], slack=10)
 
 
 def test_a_full_tree_of_depth_ten(place):
@@ -149,13 +139,9 @@ def test_gradcheck(place):
         pytest.skip("needs float64")
     forest = Forest.parse([tame(1), LN], dtype=torch.float64).to(place.device)
     x, y = (torch.rand(shape, dtype=torch.float64, device=place.device) + 0.5 for shape in ((3, 2), (3,)))
-    assert torch.autograd.gradcheck(
-        hwsel.eml, (x.clone().requires_grad_(), y[:, None].clone().requires_grad_())
-    )
+    assert torch.autograd.gradcheck(hwsel.eml, (x.clone().requires_grad_(), y[:, None].clone().requires_grad_()))
     for op, data in ((hwsel.eml_forest, [x]), (hwsel.eml_forest_mse, [x, y])):
-        assert torch.autograd.gradcheck(
-            op, (forest.program, forest.offsets, forest.constants, *data), fast_mode=True
-        )
+        assert torch.autograd.gradcheck(op, (forest.program, forest.offsets, forest.constants, *data), fast_mode=True)
 
 
 @pytest.mark.slow
@@ -202,7 +188,8 @@ def test_a_changed_program_is_read_again(place):
     [
         ([0, -1], [0, 2], 0, "tree 0 is not one whole"), ([0, 0, 0], [0, 1, 3], 0, "tree 1 is not one whole"),
         ([-1, 0, 0], [0, 3], 0, "not one whole"), ([0], [0, 5], 0, "offsets"), ([0], [], 0, "offsets"),
-        ([0, 0], [0, 2, 1, 2], 0, "offsets"), ([-7], [0, 1], 0, "token 0 is -7"), ([-2], [0, 1], 0, "reads 1 constants"),
+        ([0, 0], [0, 2, 1, 2], 0, "offsets"), ([-7], [0, 1], 0, "token 0 is -7"),
+        ([-2], [0, 1], 0, "reads 1 constants"),
         ([2], [0, 1], 0, "reads x2, but the data has only 2"), ([0] + [0, -1] * 65, [0, 131], 0, "limit of 64"),
     ],
 )  # fmt: skip
@@ -261,7 +248,5 @@ def test_a_new_generation_compiles_nothing(monkeypatch):
     x, compiled = torch.rand(1000, 3, device="cuda"), []
     for trees, depth in ((64, 3), (1, 1), (1001, 9), (16, 0)):
         Forest.random(trees, 3, depth).cuda().mse(x, x[:, 0]).sum().backward()
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
-        )
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
     assert not compiled

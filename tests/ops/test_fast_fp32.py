@@ -63,11 +63,7 @@ HARD = {
 
 
 def sizes(device):
-    return (
-        [(70, 140, 300)]
-        if device.type == "cpu"
-        else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
-    )
+    return [(70, 140, 300)] if device.type == "cpu" else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
 
 
 @pytest.mark.parametrize("case", HARD)
@@ -78,7 +74,7 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
         ours = torch.ops.hwsel.matmul(a, b)
         assert taken.pop() == (1, m, n, k)
         assert torch.equal(ours, torch.ops.hwsel.matmul(a, b))
-        bound = (32 + k / 64 + math.sqrt(k)) * 2**-24  # as docs/fast_fp32.md states it
+        bound = (32 + k / 64 + math.sqrt(k)) * 2**-24  # inside the bound that docs/fast_fp32.md states
         assert ((ours - exact).abs() <= bound * weight + 2**-149).all()
         error, torchs = (((c - exact) / weight.clamp_min(1e-300)).norm() for c in (ours, a @ b))
         assert error <= (1 if case == "normal" else 2) * torchs
@@ -115,12 +111,12 @@ def products(device, m=130, n=67, k=700):
 
 
 @pytest.mark.parametrize("case", products("meta"))
-@pytest.mark.parametrize("with_out", [False, True])
-def test_torchs_products_are_taken_over_and_given_back(case, with_out, hopper, taken):
+@pytest.mark.parametrize("out_form", [None, "padded"])
+def test_torchs_products_are_taken_over_and_given_back(case, out_form, hopper, taken):
     function, args, kwargs = products(hopper)[case]
     before, exact = function(*args, **kwargs), function(*(a.double() for a in args), **kwargs)
     with hw.fast_fp32():
-        out = {"out": torch.empty_like(before)} if with_out else {}
+        out = {"out": torch.nn.functional.pad(before * 0, (0, 5))[..., :-5]} if out_form else {}
         ours = function(*args, **kwargs, **out)
     assert ours is out.get("out", ours)
     assert (ours - exact).norm() / exact.norm() < 5e-7

@@ -113,12 +113,8 @@ def test_vmap_over_each_argument(name, place):
 @pytest.mark.parametrize("shapes", [((5,), (5,)), ((5,), (2, 5, 4)), ((2, 4, 5), (5,))])
 @pytest.mark.parametrize("dims", [(0, None), (None, 0), (0, 0)])
 def test_vmap_of_matmul_with_vectors(shapes, dims, place):
-    args = [
-        torch.randn(s if d is None else (3, *s)).to(place.device) for s, d in zip(shapes, dims, strict=True)
-    ]
-    assert_near(
-        torch.vmap(torch.ops.hwsel.matmul, dims)(*args), torch.vmap(torch.matmul, dims)(*exact(args)), floor=1
-    )
+    args = [torch.randn(s if d is None else (3, *s)).to(place.device) for s, d in zip(shapes, dims, strict=True)]
+    assert_near(torch.vmap(torch.ops.hwsel.matmul, dims)(*args), torch.vmap(torch.matmul, dims)(*exact(args)), floor=1)
 
 
 @every_op

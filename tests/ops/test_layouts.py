@@ -137,9 +137,7 @@ def test_products_put_nan_and_infinity_where_torch_does(activation, dtype, place
 
 def test_gelu_for_half_types_is_within_a_rounding_step(triton_device):
     x = torch.linspace(-8, 8, 2001).half()[:, None]
-    actual = torch.ops.hwsel.linear(
-        x.to(triton_device), torch.ones(1, 1).to(triton_device, x.dtype), None, "gelu"
-    )
+    actual = torch.ops.hwsel.linear(x.to(triton_device), torch.ones(1, 1).to(triton_device, x.dtype), None, "gelu")
     torch.testing.assert_close(actual.cpu().double(), ACTIVATIONS["gelu"](x.double()), rtol=2**-10, atol=5e-7)
 
 

@@ -9,9 +9,7 @@ import torch_hwsel as hw
 
 from .twins import DTYPES, TOLERANCE, TWINS, check, move
 
-OPINFO_NAMES = {
-    name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS
-}
+OPINFO_NAMES = {name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS}
 
 
 @functools.cache

@@ -52,6 +52,4 @@ def test_no_access_is_out_of_bounds():
         RAGGED,
     ]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (
-        done.stdout[-3000:] + done.stderr[-3000:]
-    )
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]

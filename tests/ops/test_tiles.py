@@ -21,15 +21,9 @@ def operand(shape, form, device):
     return (values[1:] if form == "misaligned" else values[:-1]).view(shape)
 
 
-@pytest.mark.parametrize(
-    "tile", [*TMA_TILES, Tile(32, 32, 32, 4, 2, splits=3)], ids=["tma", "persistent", "split-k"]
-)
-@pytest.mark.parametrize(
-    "forms", [("plain", "plain"), ("transposed", "transposed"), ("misaligned", "transposed")]
-)
-@pytest.mark.parametrize(
-    ("a", "b"), [((200, 136), (136, 264)), ((3, 72, 80), (3, 80, 40)), ((67, 131), (2, 131, 69))]
-)
+@pytest.mark.parametrize("tile", [*TMA_TILES, Tile(32, 32, 32, 4, 2, splits=3)], ids=["tma", "persistent", "split-k"])
+@pytest.mark.parametrize("forms", [("plain", "plain"), ("transposed", "transposed"), ("misaligned", "transposed")])
+@pytest.mark.parametrize(("a", "b"), [((200, 136), (136, 264)), ((3, 72, 80), (3, 80, 40)), ((67, 131), (2, 131, 69))])
 def test_matmul(a, b, forms, tile, hopper):
     a, b = operand(a, forms[0], hopper), operand(b, forms[1], hopper)
     bias = torch.randn(b.shape[-1], device=hopper).half()
@@ -42,9 +36,7 @@ def test_matmul(a, b, forms, tile, hopper):
 
 
 @pytest.mark.parametrize("tile", TMA_TILES, ids=["tma", "persistent"])
-@pytest.mark.parametrize(
-    ("taps", "padding", "dilation"), [((3, 3), (1, 1), (1, 1)), ((1, 2), (0, 3), (1, 2))]
-)
+@pytest.mark.parametrize(("taps", "padding", "dilation"), [((3, 3), (1, 1), (1, 1)), ((1, 2), (0, 3), (1, 2))])
 @pytest.mark.parametrize("form", ["plain", "misaligned"])
 def test_conv2d(form, taps, padding, dilation, tile, hopper):
     x = operand((3, 7, 9, 128), form, hopper).permute(0, 3, 1, 2)
@@ -53,9 +45,7 @@ def test_conv2d(form, taps, padding, dilation, tile, hopper):
     problem = conv.describe(x, weight, (1, 1), padding, dilation, 1)
     assert conv.tma.suits(problem)
     run = conv.plan(problem, x, weight, Epilogue(1, "relu"), False, tile)
-    exact = TWINS["conv2d"](
-        x.double(), weight.double(), bias.double(), 1, padding, dilation, activation="relu"
-    )
+    exact = TWINS["conv2d"](x.double(), weight.double(), bias.double(), 1, padding, dilation, activation="relu")
     for _ in range(2):
         assert_near(run(x, weight, bias)[0], exact)
 

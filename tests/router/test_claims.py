@@ -47,10 +47,7 @@ def claims():
 
 def test_a_killed_holder_frees_its_card_though_its_fork_lives_on(nvidia):
     nvidia(card(), card())
-    script = (
-        CUDA_BUILD
-        + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"
-    )
+    script = CUDA_BUILD + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as holder:
         assert holder.stdout.readline() == b"cuda:0\n"
@@ -115,9 +112,7 @@ def test_an_unusable_directory_means_a_warning_and_no_claims(nvidia, tmp_path, m
         assert hw.best_device().type == "cuda"
 
 
-@pytest.mark.parametrize(
-    "plant", [os.symlink, os.link, lambda _, at: os.mkfifo(at), lambda _, at: os.mkdir(at)]
-)
+@pytest.mark.parametrize("plant", [os.symlink, os.link, lambda _, at: os.mkfifo(at), lambda _, at: os.mkdir(at)])
 def test_what_others_leave_in_a_shared_directory_harms_nothing(plant, nvidia, tmp_path):
     nvidia(card())
     hw.best_device()

@@ -21,9 +21,7 @@ HWSEL = ["-c", CUDA_BUILD + "import sys, torch_hwsel.cli; sys.exit(hw.cli.main()
 def hwsel(capsys, tmp_path):
     def run(*args, machine=None):
         if machine is not None:
-            (tmp_path / "m.json").write_bytes(
-                machine if isinstance(machine, bytes) else json.dumps(machine).encode()
-            )
+            (tmp_path / "m.json").write_bytes(machine if isinstance(machine, bytes) else json.dumps(machine).encode())
             args += ("--machine", str(tmp_path / "m.json"))
         return cli.main(args), *capsys.readouterr()
 

@@ -37,9 +37,7 @@ def test_the_driver_numbers_cards_and_load_follows_the_uuid(nvidia):
     assert hw.device_info(torch.device("cuda:1")).uuid == slow.uuid
 
 
-@pytest.mark.parametrize(
-    ("mask", "shown"), [("1", "B"), ("1,0", "BA"), ("GPU-a1", "B"), ("0,-1,1", "A"), ("", "")]
-)
+@pytest.mark.parametrize(("mask", "shown"), [("1", "B"), ("1,0", "BA"), ("GPU-a1", "B"), ("0,-1,1", "A"), ("", "")])
 def test_masks(mask, shown, nvidia, monkeypatch):
     nvidia(card("A"), card("B"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
@@ -105,6 +103,13 @@ def test_without_nvml_the_card_is_still_used(nvidia, monkeypatch):
     assert "the nvml probe crashed" in str(decision)
 
 
+def test_cuda_is_refused_once_the_wgpu_bridge_is_registered(nvidia, monkeypatch):
+    nvidia(card())
+    monkeypatch.setattr(hw.wgpu, "_active", True)
+    with pytest.raises(hw.NoDeviceError, match="registered the wgpu bridge"):
+        hw.resolve("cuda")
+
+
 def test_a_cpu_wheel_beside_a_card(nvidia, monkeypatch):
     nvidia(card("RTX5090", 120))
     monkeypatch.setattr(torch.version, "cuda", None)
@@ -117,7 +122,8 @@ def test_selection_leaves_no_trace_in_a_script_without_a_main_guard(nvidia, tmp_
     script = tmp_path / "script.py"
     script.write_text(
         CUDA_BUILD
-        + "import os, sys\nbefore, modules = dict(os.environ), set(sys.modules)\nprint(hw.best_device(), hw.explain().chosen)\n"
+        + "import os, sys\nbefore, modules = dict(os.environ), set(sys.modules)\n"
+        + "print(hw.best_device(), hw.explain().chosen)\n"
         + "assert os.environ == before and not {'pynvml', 'triton', 'wgpu'} & (set(sys.modules) - modules)\n"
         + "assert 'libnvidia-ml' not in open('/proc/self/maps').read()\n"
         + f"assert hw.Machine.current().torch.archs == {ARCHS}"
@@ -270,6 +276,4 @@ def test_the_cpu_within_a_containers_limits(version, bare):
 def test_verify_runs_a_real_kernel():
     cpu = hw.device_info("cpu")
     assert discovery.verify(cpu) is None
-    assert "a trial kernel failed" in discovery.verify(
-        dataclasses.replace(cpu, backend=hw.Backend.XPU, index=99)
-    )
+    assert "a trial kernel failed" in discovery.verify(dataclasses.replace(cpu, backend=hw.Backend.XPU, index=99))

@@ -28,9 +28,7 @@ def torchrun(processes, **variables):
 
 @pytest.mark.slow
 def test_the_ddp_example_on_two_gloo_ranks():
-    assert "2 ranks over gloo; their weights are identical" in torchrun(
-        2, HWSEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo"
-    )
+    assert "2 ranks over gloo; their weights are identical" in torchrun(2, HWSEL_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.gpu
@@ -59,9 +57,6 @@ def test_without_a_launcher_the_group_has_one_rank():
 def test_where_rank_zero_listens():
     place = ranks.Place(0, 16, ranks.LAUNCHERS[3])
     for nodes, host in (("gpu[03-06,09],x1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1-2]n[7,9]", "r1n7")):
-        assert (
-            distributed._rendezvous({"SLURM_STEP_NODELIST": nodes, "MASTER_PORT": "5"}, place)
-            == f"tcp://{host}:5"
-        )
+        assert distributed._rendezvous({"SLURM_STEP_NODELIST": nodes, "MASTER_PORT": "5"}, place) == f"tcp://{host}:5"
     with pytest.raises(ValueError, match="MASTER_ADDR"):
         distributed._rendezvous({}, place)

@@ -49,13 +49,9 @@ def test_which_code_runs_on_which_chip(code, arch, runs):
     assert str(explain(gpu(0, arch=arch), archs=(code,)).chosen) == ("cuda:0" if runs else "cpu")
 
 
-@pytest.mark.parametrize(
-    ("code", "runs"), [("gfx90a", True), ("gfx90a:xnack-", True), ("gfx90a:xnack+", False)]
-)
+@pytest.mark.parametrize(("code", "runs"), [("gfx90a", True), ("gfx90a:xnack-", True), ("gfx90a:xnack+", False)])
 def test_amd_feature_suffixes(code, runs):
-    decision = explain(
-        gpu(0, Backend.ROCM, arch="gfx90a:sramecc+:xnack-"), archs=(code,), backends=(Backend.ROCM,)
-    )
+    decision = explain(gpu(0, Backend.ROCM, arch="gfx90a:sramecc+:xnack-"), archs=(code,), backends=(Backend.ROCM,))
     assert str(decision.chosen) == ("rocm:0" if runs else "cpu")
 
 
@@ -92,9 +88,7 @@ def test_a_software_adapter_must_be_named_by_index():
     ],
 )
 def test_ranks(env, chosen):
-    assert (
-        explain(gpu(0, claims=3), gpu(1), gpu(2), gpu(3, kind="integrated"), env=env).chosen.index == chosen
-    )
+    assert explain(gpu(0, claims=3), gpu(1), gpu(2), gpu(3, kind="integrated"), env=env).chosen.index == chosen
 
 
 def test_a_rank_whose_card_is_full_does_not_take_a_neighbours():
@@ -174,9 +168,7 @@ ENVS = st.sampled_from([{}, {"LOCAL_RANK": "1", "WORLD_SIZE": "2"}, {"HWSEL_DEVI
 @settings(max_examples=300)
 @given(st.lists(FACTS, max_size=6), st.sets(st.integers(0, 5), max_size=2), ENVS, st.booleans(), st.randoms())
 def test_the_choice_is_usable_and_ignores_list_order(facts, hidden, env, demanding, random):
-    devices = [
-        dataclasses.replace(gpu(i, **f), index=None if i in hidden else i) for i, f in enumerate(facts)
-    ]
+    devices = [dataclasses.replace(gpu(i, **f), index=None if i in hidden else i) for i, f in enumerate(facts)]
     asked = {"env": env, "backends": (Backend.CUDA, Backend.MPS, Backend.WGPU)}
     asked |= {"min_memory": "8GB", "dtype": torch.float64} if demanding else {}
     decision = explain(*devices, **asked)

@@ -65,10 +65,11 @@ forked(train)
 
 def test_it_works_once_cuda_is_initialised():
     script = """
+uuids = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
 torch.ones(1, device="cuda")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 info = hw.device_info(hw.best_device())
-assert info.uuid[4:] == str(torch.cuda.get_device_properties(info.index).uuid) and info.free_memory
+assert info.uuid[4:] == uuids[info.index] and info.free_memory
 forked(lambda: hw.best_device(dtype="half").type == "cuda" or sys.exit(1))
 """
     python("-c", PRELUDE + script)

@@ -31,9 +31,7 @@ def test_factories_and_reading_back(device):
     assert x.to("cpu", non_blocking=True).tolist() == x.tolist()
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8]
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8])
 def test_in_place_ops_on_views(dtype, device):
     def scribble(x):
         x[1::2, 1:].mul_(3)
@@ -60,9 +58,7 @@ def test_int64_is_exact(device):
     "name", ["exp", "log", "log1p", "expm1", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"]
 )
 def test_functions_across_their_whole_range(name, device):
-    x = torch.cat(
-        [torch.logspace(-30, 30, 601), torch.linspace(0, 80, 801), torch.tensor([torch.inf, torch.nan])]
-    )
+    x = torch.cat([torch.logspace(-30, 30, 601), torch.linspace(0, 80, 801), torch.tensor([torch.inf, torch.nan])])
     x = torch.cat([x, -x])
     actual, expected = getattr(torch, name)(x.to(device)).cpu(), getattr(torch, name)(x.double()).float()
     torch.testing.assert_close(
@@ -97,9 +93,7 @@ def test_random_numbers_follow_the_seed(device):
     first = draw()
     assert all(map(torch.equal, first, draw())) and not torch.equal(first[0], torch.rand_like(first[0]))
     moments = [(t.mean().item(), t.var().item()) for t in first]
-    assert moments == [
-        pytest.approx(pair, abs=0.02) for pair in ((0.5, 1 / 12), (0, 1), (1, 1 / 3), (3.5, 1.25))
-    ]
+    assert moments == [pytest.approx(pair, abs=0.02) for pair in ((0.5, 1 / 12), (0, 1), (1, 1 / 3), (3.5, 1.25))]
 
 
 def tied():

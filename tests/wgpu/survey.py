@@ -39,9 +39,7 @@ def on(device, sample):
 
 def compare(info, sample, actual, expected):
     random = info.name.startswith(UNPREDICTABLE) or sample.kwargs.get("dropout_p")
-    random = random or (
-        info.name.endswith("multi_head_attention_forward") and sample.kwargs["training"]
-    )  # dropout
+    random = random or (info.name.endswith("multi_head_attention_forward") and sample.kwargs["training"])  # dropout
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"{ours} is not {theirs}"
@@ -65,9 +63,7 @@ def survey(info, device):
     torch.manual_seed(0)
     try:
         samples = (
-            list(info.sample_inputs("cpu", torch.float32))
-            if torch.float32 in info.supported_dtypes("cpu")
-            else []
+            list(info.sample_inputs("cpu", torch.float32)) if torch.float32 in info.supported_dtypes("cpu") else []
         )
     except Exception as error:
         return "untested", str(error)

@@ -12,6 +12,7 @@ import sys
 import torch
 
 from .. import ranks
+from .. import wgpu as bridge
 from ..backend import BRIDGED, MASKS, ORDER, Backend
 from ..machine import DeviceInfo, Machine, TorchBuild, torch_name
 from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
@@ -37,6 +38,9 @@ def native(only: Backend | None = None) -> Machine:
                 devices += module.discover(notes)
             except child.ProbeError as error:
                 devices.append(_broken(backend, error))
+    if bridge.is_active():
+        fault = "this process has registered the wgpu bridge, which breaks other GPUs' backward: use another process"
+        devices = [dataclasses.replace(d, fault=fault) if d.backend.is_gpu else d for d in devices]
     devices.sort(key=lambda device: device.backend is not Backend.CPU)
     env = {name: os.environ[name] for name in sorted(_VARIABLES) if name in os.environ}
     return Machine(_build(devices, notes), tuple(devices), env, tuple(notes))
@@ -55,9 +59,7 @@ def with_bridge(machine: Machine) -> Machine:
 
 def may_have_graphics() -> bool:
     """False only where it is certain, and cheap to learn, that no adapter is real hardware."""
-    return sys.platform != "linux" or sysfs.any_exists(
-        "dev/dri/renderD*", "dev/nvidia*", "dev/dxg", "dev/mali*"
-    )
+    return sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/nvidia*", "dev/dxg", "dev/mali*")
 
 
 def verify(device: DeviceInfo) -> str | None:

@@ -32,8 +32,7 @@ _NATIVE_HALVES = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"
 def discover(notes: list[str]) -> list[DeviceInfo]:
     first = (sysfs.text("proc/cpuinfo") or "").partition("\n\n")[0]
     info = {
-        key.strip().lower(): value.strip()
-        for key, _, value in (line.partition(":") for line in first.splitlines())
+        key.strip().lower(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
     }
     flags = (info.get("flags") or info.get("features") or "").split()
     vectors = [flag for flag in flags if flag.startswith(_VECTOR_PREFIXES)]
@@ -72,12 +71,8 @@ def _memory() -> tuple[int, int]:
     for group in _groups("memory"):
         limit = sysfs.number(f"{group}/memory.max") or sysfs.number(f"{group}/memory.limit_in_bytes")
         if limit and limit < memory.total:
-            used = (
-                sysfs.number(f"{group}/memory.current") or sysfs.number(f"{group}/memory.usage_in_bytes") or 0
-            )
-            counts = dict(
-                line.split()[:2] for line in (sysfs.text(f"{group}/memory.stat") or "").splitlines()
-            )
+            used = sysfs.number(f"{group}/memory.current") or sysfs.number(f"{group}/memory.usage_in_bytes") or 0
+            counts = dict(line.split()[:2] for line in (sysfs.text(f"{group}/memory.stat") or "").splitlines())
             reclaimable = int(counts.get("total_inactive_file") or counts.get("inactive_file") or 0)
             total, free = min(total, limit), min(free, limit, max(0, limit - used + reclaimable))
     return total, free

@@ -56,10 +56,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         if not others and fault and not driver.get("absent") and "fault" in driver:
             others = [{"name": "NVIDIA driver"}]
     hidden = not fault or (masked is not None and masked.strip() in ("", "-1"))
-    joined += [
-        facts | ({"index": None} if hidden else {"index": i, "fault": fault})
-        for i, facts in enumerate(others)
-    ]
+    joined += [facts | ({"index": None} if hidden else {"index": i, "fault": fault}) for i, facts in enumerate(others)]
     version = driver.get("version") or watched.get("version")
     return [child.device(Backend.CUDA, _finished(facts, version)) for facts in joined]
 

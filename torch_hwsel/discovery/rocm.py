@@ -35,9 +35,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
             facts = {"name": card.text("product_name") or f"AMD GPU {card.product:04x}", **_load(card)}
             facts["index"] = None if masked else len(devices)
             if torch.version.hip:
-                facts["fault"] = (
-                    "ROCm does not list it: check access to /dev/kfd, and ROCm's support for this card"
-                )
+                facts["fault"] = "ROCm does not list it: check access to /dev/kfd, and ROCm's support for this card"
             devices.append(facts)
     return [child.device(Backend.ROCM, facts | {"vendor": "amd"}) for facts in devices]
 

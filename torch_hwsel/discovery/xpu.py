@@ -21,9 +21,7 @@ _FAMILIES = (0x0B, 0x56, 0x64, 0x7D, 0xB0, 0xE2)
 def discover(notes: list[str]) -> list[DeviceInfo]:
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu and card.product >> 8 in _FAMILIES]
     devices: list[dict[str, Any]] = []
-    if torch.version.xpu and (
-        cards or sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/dxg")
-    ):
+    if torch.version.xpu and (cards or sys.platform != "linux" or sysfs.any_exists("dev/dri/renderD*", "dev/dxg")):
         in_process = torch.xpu.is_initialized()
         devices = (
             torch_devices.probe("xpu")

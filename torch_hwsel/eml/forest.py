@@ -75,19 +75,16 @@ class Forest(torch.nn.Module):
         deepest = programs.MOST_OPERATORS.bit_length() if full else MOST_DEPTH
         if trees < 0 or not 0 <= features <= programs.MOST_VARIABLES or not 0 <= depth <= deepest:
             raise ValueError(
-                f"trees and features must be 0 or more, and depth from 0 to {deepest}, not {trees}, {features} and {depth}"
+                f"trees and features must be 0 or more, and depth from 0 to {deepest}, "
+                f"not {trees}, {features} and {depth}"
             )
         if trees * (2 ** (depth + 1) if full else 2 * depth + 1) > _MOST_RANDOM_NODES:
-            raise ValueError(
-                f"{trees} trees of depth {depth} are past the limit of {_MOST_RANDOM_NODES} nodes"
-            )
+            raise ValueError(f"{trees} trees of depth {depth} are past the limit of {_MOST_RANDOM_NODES} nodes")
 
         def chances(count: int) -> np.ndarray:
             return torch.rand(count, generator=generator, device="cpu").numpy()
 
-        levels: list[
-            np.ndarray
-        ] = []  # which nodes are operators; each one's two children are on the next level
+        levels: list[np.ndarray] = []  # which nodes are operators; each one's two children are on the next level
         for level in range(depth + 1):
             count = 2 * int(levels[-1].sum()) if levels else trees
             levels.append((chances(count) < (1 if full or not level else 0.5)) & (level < depth))
@@ -96,9 +93,7 @@ class Forest(torch.nn.Module):
             sizes[level][levels[level]] += sizes[level + 1].reshape(-1, 2).sum(1)
 
         total, ends = int(sizes[0].sum()), np.cumsum(sizes[0]) - 1
-        tokens = np.where(
-            chances(total) < 0.5 * bool(features), (chances(total) * features).astype(np.int64), CONSTANT
-        )
+        tokens = np.where(chances(total) < 0.5 * bool(features), (chances(total) * features).astype(np.int64), CONSTANT)
         for level in range(depth):
             ends = ends[levels[level]]
             tokens[ends] = OPERATOR
@@ -146,9 +141,7 @@ class Forest(torch.nn.Module):
         import sympy
 
         programs.compiled(self.program, self.offsets)
-        numbers = (
-            sympy.Integer(int(v)) if v.is_integer() else sympy.Float(v) for v in self.constants.tolist()
-        )
+        numbers = (sympy.Integer(int(v)) if v.is_integer() else sympy.Float(v) for v in self.constants.tolist())
         return text.fold(
             self.program.tolist(),
             numbers,
@@ -161,9 +154,7 @@ class Forest(torch.nn.Module):
         names = ("format", "program", "offsets", "constants")
         version, tokens, offsets, constants = saved = [state_dict.get(prefix + name) for name in names]
         if version is not None and int(version) != FORMAT:
-            raise ValueError(
-                f"this forest has format {int(version)}, and this torch-hwsel reads {FORMAT}: upgrade it"
-            )
+            raise ValueError(f"this forest has format {int(version)}, and this torch-hwsel reads {FORMAT}: upgrade it")
         if tokens is not None and offsets is not None and constants is not None:
             programs.check_tensors(tokens, offsets, constants)
             programs.compiled(tokens, offsets).check_constants(len(constants))

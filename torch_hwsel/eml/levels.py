@@ -91,9 +91,7 @@ def _chunks(
             yield group, rows, table[group.roots], slopes
 
 
-def evaluate(
-    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None
-) -> torch.Tensor:
+def evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
     """Each tree's values or, given `y`, its mean squared error."""
     trees = len(forest.starts) - 1
     out = x.new_empty(trees, len(x)) if y is None else x.new_zeros(trees)
@@ -115,9 +113,7 @@ def gradient(
     for group, rows, values, slopes in _chunks(forest, constant_terms, x, with_slopes=True):
         flows = x.new_empty(group.steps[-1].nodes.stop, values.shape[1])
         flows[group.roots] = (
-            grad[group.trees, rows]
-            if y is None
-            else (values - y[rows]) * (grad[group.trees, None] * 2 / len(x))
+            grad[group.trees, rows] if y is None else (values - y[rows]) * (grad[group.trees, None] * 2 / len(x))
         )
         for step, step_slopes in zip(reversed(group.steps), reversed(slopes), strict=True):
             if step.role != ROOT:

@@ -63,13 +63,9 @@ def _malformed(problem: str) -> ValueError:
 def check_tensors(program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor) -> None:
     for name, tensor in (("program", program), ("offsets", offsets)):
         if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
-            raise _malformed(
-                f"{name} must be a vector of int32 or int64, not {tensor.dtype} of {tuple(tensor.shape)}"
-            )
+            raise _malformed(f"{name} must be a vector of int32 or int64, not {tensor.dtype} of {tuple(tensor.shape)}")
     if constants.dim() != 1 or not constants.is_floating_point():
-        raise _malformed(
-            f"constants must be a vector of floats, not {constants.dtype} of {tuple(constants.shape)}"
-        )
+        raise _malformed(f"constants must be a vector of floats, not {constants.dtype} of {tuple(constants.shape)}")
 
 
 def _children(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -97,7 +93,8 @@ def _children(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
     left, roots = _children(tokens, offsets), offsets[1:] - 1
     is_operator = tokens == OPERATOR
-    roles, levels, frontier = np.full(len(tokens), ROOT), [], roots
+    roles, frontier = np.full(len(tokens), ROOT), roots
+    levels: list[np.ndarray] = []
     while (frontier := frontier[is_operator[frontier]]).size:
         if len(levels) == MOST_DEPTH:
             tree = np.searchsorted(offsets, frontier[0], "right") - 1
@@ -127,9 +124,7 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
     flags = sources[first] | np.where(real, sources[second], FROM_CONSTANT) << 2 | roles[nodes] << 4
     starts = np.concatenate([[0], numbers[roots] + 1])
     return Compiled(
-        np.stack(
-            [operands[first], np.where(real, operands[second], is_constant.sum()), flags, saves[nodes]], 1
-        ),
+        np.stack([operands[first], np.where(real, operands[second], is_constant.sum()), flags, saves[nodes]], 1),
         starts,
         roles[is_constant],
         np.stack([np.where(is_operator[child], numbers[child], -1) for child in (first, second)], 1),

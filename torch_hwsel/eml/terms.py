@@ -35,9 +35,7 @@ def of_variables(x: torch.Tensor) -> torch.Tensor:
 def of_constants(constants: torch.Tensor, roles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each constant's term, with a zero after the last, and its slope."""
     terms, slopes = (
-        torch.where(
-            roles == EXP, f(constants, EXP), torch.where(roles == LOG, f(constants, LOG), f(constants, ROOT))
-        )
+        torch.where(roles == EXP, f(constants, EXP), torch.where(roles == LOG, f(constants, LOG), f(constants, ROOT)))
         for f in (term, slope)
     )
     return torch.cat([terms, terms.new_zeros(1)]), slopes

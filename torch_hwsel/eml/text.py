@@ -39,9 +39,7 @@ def parse(text: str, tree: int) -> tuple[list[int], list[float]]:
             tokens.append(OPERATOR)
         elif kind == "variable":
             tokens.append(int(found[kind]))
-            problem = (
-                f"past the limit of {MOST_VARIABLES} variables" if tokens[-1] >= MOST_VARIABLES else None
-            )
+            problem = f"past the limit of {MOST_VARIABLES} variables" if tokens[-1] >= MOST_VARIABLES else None
         elif kind == "number":
             tokens.append(CONSTANT)
             constants.append(float(found[kind].replace("\N{MINUS SIGN}", "-")))

@@ -22,9 +22,7 @@ def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:
     bound = inspect.signature(op.twin).bind(*args, **kwargs)
     bound.apply_defaults()
     pairs = ("stride", "padding", "dilation")  # the dispatcher turns an int into a list for these
-    full = op.autocast(
-        tuple([v] if k in pairs and isinstance(v, int) else v for k, v in bound.arguments.items())
-    )
+    full = op.autocast(tuple([v] if k in pairs and isinstance(v, int) else v for k, v in bound.arguments.items()))
     if op.uses_triton(*full):
         return "triton"
     tensors = [a for a in full if isinstance(a, torch.Tensor)]

@@ -50,9 +50,7 @@ class EmlBackward(Pointwise):
         return lambda grad, value, role: run(grad, value)
 
 
-def _in_triton(
-    forest: program.Compiled, constants: torch.Tensor, x: torch.Tensor, y: Any, grad: Any = None
-) -> Any:
+def _in_triton(forest: program.Compiled, constants: torch.Tensor, x: torch.Tensor, y: Any, grad: Any = None) -> Any:
     key = ("triton", x.shape, x.stride(), x.dtype, x.device, constants.stride(), y is None, grad is None)
     if key not in forest.derived:
         sizes = (forest.variables, forest.slots, forest.longest)
@@ -96,9 +94,7 @@ class ForestOp(Op):
         forest, x = program.compiled(tokens, offsets), data[0]
         forest.check_constants(len(constants))
         if forest.variables > x.shape[1]:
-            raise self.error(
-                f"a tree reads x{forest.variables - 1}, but the data has only {x.shape[1]} features"
-            )
+            raise self.error(f"a tree reads x{forest.variables - 1}, but the data has only {x.shape[1]} features")
         dtype = self.dtype(tokens, offsets, constants, x)
         wide = _widened(dtype)
         rest = [None if t is None else t.to(wide).contiguous() for t in data[1:]]
@@ -117,9 +113,7 @@ class ForestOp(Op):
 
     def forward(self, ctx: Any, *args: Any) -> torch.Tensor:
         if any(ctx.needs_input_grad[3:]):
-            raise self.error(
-                "only the constants have gradients, but the data requires one. Call .detach() on it"
-            )
+            raise self.error("only the constants have gradients, but the data requires one. Call .detach() on it")
         ctx.save_for_backward(*args, *[None] * (len(args) == 4))
         return self.call(*args)
 
@@ -128,9 +122,7 @@ class ForestOp(Op):
 
 
 class Values(ForestOp):
-    def twin(
-        self, program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor
-    ) -> Any:
+    def twin(self, program: torch.Tensor, offsets: torch.Tensor, constants: torch.Tensor, x: torch.Tensor) -> Any:
         return self.run(False, program, offsets, constants, x, None)
 
     def allocate(self, *args: Any) -> torch.Tensor:

@@ -38,9 +38,7 @@ class Layer(Op):
     def planned(self, args: tuple[Any, ...], keep_input: bool) -> Plan:
         bias = args[2]
         stride = None if bias is None else bias.stride(0) if bias.numel() > 1 else 0
-        return self.plan_fused(
-            kernels("epilogue").Epilogue(stride, self.activation(args[-1]), keep_input), *args
-        )
+        return self.plan_fused(kernels("epilogue").Epilogue(stride, self.activation(args[-1]), keep_input), *args)
 
     def plan(self, *args: Any) -> Plan:
         run = self.planned(args, keep_input=False)

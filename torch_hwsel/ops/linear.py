@@ -27,9 +27,7 @@ class Linear(Layer):
     ) -> torch.Tensor:
         return activations.FORWARD[self.activation(activation)](F.linear(x, weight, bias))
 
-    def check(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str
-    ) -> None:
+    def check(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str) -> None:
         self.activation(activation)
         if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
             raise self.error(

@@ -50,12 +50,7 @@ class Op:
         """The vmap rule: the results, stacked along dimension 0. This one calls the op once for each."""
         return torch.stack(
             [
-                self.call(
-                    *(
-                        a.select(dim, i) if isinstance(dim, int) else a
-                        for a, dim in zip(args, dims, strict=True)
-                    )
-                )
+                self.call(*(a.select(dim, i) if isinstance(dim, int) else a for a, dim in zip(args, dims, strict=True)))
                 for i in range(size)
             ]
         )
@@ -114,8 +109,7 @@ class Op:
             return args
         dtype = torch.get_autocast_dtype(device_type)
         return tuple(
-            a.to(dtype) if isinstance(a, torch.Tensor) and a.dtype in toolchain.KERNEL_DTYPES else a
-            for a in args
+            a.to(dtype) if isinstance(a, torch.Tensor) and a.dtype in toolchain.KERNEL_DTYPES else a for a in args
         )
 
     def _new_plan(self, key: Hashable, args: tuple[Any, ...]) -> Plan:

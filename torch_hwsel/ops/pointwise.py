@@ -54,7 +54,7 @@ class Add(Binary):
     def call(self, *args: Any) -> torch.Tensor:
         return self.overload(*args[:2], alpha=args[2])
 
-    def key(self, a: torch.Tensor, b: torch.Tensor, alpha: Any) -> Hashable:  # type: ignore[override]
+    def key(self, a: torch.Tensor, b: torch.Tensor, alpha: Any) -> Any:
         return a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device, type(alpha)
 
     def covered(self, *args: Any) -> bool:

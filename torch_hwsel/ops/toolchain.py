@@ -54,10 +54,7 @@ def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERN
     """Whether the Triton kernels take these tensors."""
     present = [t for t in tensors if t is not None]
     device = present[0].device
-    if any(
-        t.device != device or t.dtype not in dtypes or t.layout != torch.strided or t.is_nested
-        for t in present
-    ):
+    if any(t.device != device or t.dtype not in dtypes or t.layout != torch.strided or t.is_nested for t in present):
         return False
     if not _triton_runs_on(device.type):
         return False

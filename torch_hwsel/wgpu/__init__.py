@@ -23,6 +23,10 @@ def fallback_counts() -> dict[str, int]:
     return dict(_fallbacks)
 
 
+def is_active() -> bool:
+    return _active
+
+
 def obstacle() -> str | None:
     """Why the bridge cannot be registered in this process, if it cannot."""
     from . import _private

@@ -45,14 +45,10 @@ def tensor_at(
     # On the calling thread it needs neither. The switch is per thread, so each one sets it here.
     _c._set_multithreading_enabled(False)
     plain = dtype in _DLPACK_CODES or (dtype.is_signed and (dtype.itemsize > 1 or dtype == torch.int8))
-    code = (
-        _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0)
-        if plain
-        else 0
-    )
+    code = _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0) if plain else 0
     with _lock:
         rank = len(shape)
-        _shape[:rank], _strides[:rank] = shape, strides
+        _shape[:rank], _strides[:rank] = [*shape], [*strides]
         _record.address, _record.index, _record.rank = address, index, rank
         _record.code, _record.bits = code, 8 * dtype.itemsize
         tensor: torch.Tensor = _c._from_dlpack(_capsule(ctypes.addressof(_record), b"dltensor", None))

@@ -44,7 +44,7 @@ def _module() -> types.ModuleType:
     return module
 
 
-def _copy_of(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+def _copy_of(storage: Any, device: torch.device) -> torch.UntypedStorage:
     return tensors.empty(device, (storage.nbytes(),), torch.uint8).untyped_storage().copy_(storage)
 
 
@@ -71,9 +71,7 @@ def register() -> None:
     for op in dispatch.KERNELS:
         library.impl(op, dispatch.entry(op), _KEY)
     for name in _VIEWS:
-        library.impl(
-            name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True
-        )
+        library.impl(name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True)
     for key in ("Conjugate", "Negative"):  # resolving such a view is a copy, so the copy must see it as it is
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
@@ -85,8 +83,6 @@ def register() -> None:
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(
-            "_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU"
-        )  # uploads need no pinning
+        library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
     _route_storage_allocation()
     _private.print_from_the_cpu()

@@ -166,9 +166,7 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         )
     _fallbacks[name] += 1
     if _fallbacks[name] == 1:
-        warnings.warn(
-            f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2
-        )
+        warnings.warn(f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2)
 
     written: set[int] = set()
     given = dict(zip((a.name for a in declared), cpu_args, strict=False)) | cpu_kwargs

@@ -73,9 +73,7 @@ def _walk(
     trees, rows, count = len(starts) - 1, len(x), len(constants)
     lanes = layout.power_of_two(min(rows, 2**18 // trees, 2**22 // max(count, 1)))
     constant_terms, slopes = terms.of_constants(constants, roles)
-    table = torch.cat(
-        [terms.of_variables(x[:, : forest.variables]), (x.new_zeros(rows) if y is None else y)[None]]
-    )
+    table = torch.cat([terms.of_variables(x[:, : forest.variables]), (x.new_zeros(rows) if y is None else y)[None]])
     out = x.new_zeros((count, lanes) if grad is not None else (trees, rows if y is None else lanes))
     formula = _formula(y is not None, 0 if grad is None else layout.power_of_two(forest.longest, 64))
     whole = [code, starts, table.contiguous(), constant_terms, *([] if grad is None else [grad])]
@@ -86,9 +84,7 @@ def _walk(
     return out, slopes
 
 
-def evaluate(
-    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None
-) -> torch.Tensor:
+def evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
     out, _ = _walk(forest, constants, x, y, None)
     return out if y is None else out.sum(1) / len(x)
 

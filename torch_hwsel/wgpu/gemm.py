@@ -57,11 +57,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
           }}\n"""
         for turn in range(rows // 64):
             number = f"(t + {turn * THREADS})"
-            four, k = (
-                (f"{number} / {_DEPTH}", f"t % {_DEPTH}")
-                if along_k
-                else (f"t % {fours}", f"{number} / {fours}")
-            )
+            four, k = (f"{number} / {_DEPTH}", f"t % {_DEPTH}") if along_k else (f"t % {fours}", f"{number} / {fours}")
             values = ", ".join(f"get_{name}(z, {first} + {four} * 4 + {i}, depth + {k})" for i in range(4))
             declare += f"var {name}_next{turn}: vec4<f32>;"
             fetch += f"{name}_next{turn} = vec4({values});\n"
@@ -70,20 +66,19 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     cells = [(p, i, q) for p in range(tile_m // 64) for i in range(4) for q in range(tile_n // 64)]
     declare += "".join(f"var sum{p}{i}{q} = vec4(0.0);" for p, i, q in cells)
     multiply = ""
-    for k in range(_DEPTH):
+    for depth in range(_DEPTH):
         multiply += "{" + "".join(
-            f"let a{p} = a_tile[{k * (tile_m // 4 + 1) + 16 * p}u + y];" for p in range(tile_m // 64)
+            f"let a{p} = a_tile[{depth * (tile_m // 4 + 1) + 16 * p}u + y];" for p in range(tile_m // 64)
         )
         multiply += "".join(
-            f"let b{q} = b_tile[{k * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64)
+            f"let b{q} = b_tile[{depth * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64)
         )
-        multiply += (
-            "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
-        )
-    text += f"""fn put(part: i32, z: i32, m: i32, first: i32, values: vec4<f32>) {{
-        {settings}
-        {"".join(f"{{ let n = first + {j}; if m < M && n < N {{ store_out(u32(part * count + {access.out}), values[{j}]); }} }}" for j in range(4))}
-      }}"""
+        multiply += "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
+    stores = "".join(
+        f"{{ let n = first + {j}; if m < M && n < N {{ store_out(u32(part * count + {access.out}), values[{j}]); }} }}"
+        for j in range(4)
+    )
+    text += f"fn put(part: i32, z: i32, m: i32, first: i32, values: vec4<f32>) {{ {settings} {stores} }}"
     store = "".join(
         f"put(part, z, top + {64 * p + i} + i32(y) * 4, left + {64 * q} + i32(x) * 4, sum{p}{i}{q});"
         for p, i, q in cells
@@ -134,8 +129,4 @@ def product(
     }  # fmt: skip
     form = _Form(access, tuple(settings), (out.dtype, a.dtype, b.dtype), (tile_m, tile_n))
     shader.run(_generate, form, [out], [a, b], list(settings.values()), tiles * parts)
-    return (
-        out
-        if parts == 1
-        else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)
-    )
+    return out if parts == 1 else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)

@@ -47,7 +47,9 @@ class _Form(NamedTuple):
 
 def split_inputs(inputs: Sequence[Any], takes: str) -> tuple[list[torch.Tensor], list[int], tuple[Any, ...]]:
     """The device's tensors, the numbers' words, and each input's dtype. A 0-d CPU tensor is a number."""
-    found, words, dtypes = [], [], []
+    found: list[torch.Tensor] = []
+    words: list[int] = []
+    dtypes: list[torch.dtype | None] = []
     for value, kind in zip(inputs, takes, strict=True):
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             found.append(value)
@@ -81,9 +83,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     formula, (result, *inputs) = form.formula, form.dtypes
     assert result is not None
     strided = [("out", result, formula.gives)]
-    strided += [
-        (name, dtype, kind) for name, dtype, kind in zip(NAMES, inputs, formula.takes, strict=False) if dtype
-    ]
+    strided += [(name, dtype, kind) for name, dtype, kind in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
     vectors = dict(zip((name for name, _, _ in strided), form.vectors or [False] * len(strided), strict=True))
     # The words: the count, each tensor's offset, the axes, the settings, the numbers.
     axes = 1 + len(strided) + len(form.whole)
@@ -103,9 +103,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     for i, (dtype, kind) in enumerate(zip(form.whole, formula.reads, strict=True)):
         slot = len(strided) + i
         text += shader.source(slot, f"whole{i}", dtype, kind, writable[slot])
-        text += (
-            f"fn read{i}(at: i32) -> {TYPES[kind]} {{ return load_whole{i}({word(1 + slot)} + u32(at)); }}\n"
-        )
+        text += f"fn read{i}(at: i32) -> {TYPES[kind]} {{ return load_whole{i}({word(1 + slot)} + u32(at)); }}\n"
     if "fault()" in formula.code:
         text += shader.binding(len(writable) - 1, "fault", True) + "fn fault() { fault_words[0] = 1u; }\n"
 
@@ -124,9 +122,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     body += shader.walk("i", axes, form.rank, [f"{name}_at" for name in vectors])
     if form.vectors:
         body += "".join(
-            f"let {name}_four = {name}_words[{name}_at / 4u];"
-            for name in vectors
-            if vectors[name] and name != "out"
+            f"let {name}_four = {name}_words[{name}_at / 4u];" for name in vectors if vectors[name] and name != "out"
         )
         lanes = ", ".join(f"{shader.encode(call(lane), result, formula.gives)}.x" for lane in range(4))
         body += f"out_words[out_at / 4u] = vec4({lanes});"
@@ -174,7 +170,7 @@ def into(
     """
     found, numbers, dtypes = split_inputs(inputs, formula.takes)
     strided, shape = [out, *found], out.shape if over is None else tuple(over)
-    offsets = [t.storage_offset() for t in (*strided, *whole)]
+    offsets = [int(t.storage_offset()) for t in (*strided, *whole)]
     form = _Form(formula, (out.dtype, *dtypes), tuple([t.dtype for t in whole]), len(settings), 0, None)
     key = (
         form,
@@ -193,9 +189,7 @@ def into(
 
 def broadcast_shape(found: Sequence[torch.Tensor]) -> Sequence[int]:
     shape = found[0].shape
-    return (
-        shape if all(t.shape == shape for t in found) else torch.broadcast_shapes(*(t.shape for t in found))
-    )
+    return shape if all(t.shape == shape for t in found) else torch.broadcast_shapes(*(t.shape for t in found))
 
 
 def new(dtype: torch.dtype, formula: Formula, *inputs: Any) -> torch.Tensor:

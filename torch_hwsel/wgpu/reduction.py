@@ -41,9 +41,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     assert result is not None
     start, join = _FOLDS[form.fold, formula.gives]
     kind, results = TYPES[formula.gives], THREADS // lanes
-    strided = [
-        (name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype
-    ]
+    strided = [(name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
     names = [name for name, _, _ in strided]
     # The words: four counts, each input's offset, the kept axes, the folded axes, the numbers.
     outputs, terms, steps, parts = map(word, range(4))
@@ -52,7 +50,9 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     numbers = folded_axes + form.folded_rank * (1 + len(names))
     text = shader.sink(0, "out", result, formula.gives) + formula.function()
     text += "".join(shader.source(slot, *entry, writable[slot]) for slot, entry in enumerate(strided, 1))
-    text += f"var<workgroup> totals: array<{kind}, {THREADS}>; fn fold(x: {kind}, y: {kind}) -> {kind} {{ return {join}; }}"
+    text += (
+        f"var<workgroup> totals: array<{kind}, {THREADS}>; fn fold(x: {kind}, y: {kind}) -> {kind} {{ return {join}; }}"
+    )
     lane, seat = (
         (f"thread / {results}u", f"thread % {results}u")
         if form.along_kept
@@ -113,14 +113,10 @@ def reduce(
     out = tensors.empty(found[0].device, *((final, dtype) if parts == 1 else ((parts, *final), carried)))
 
     kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
-    form = _Form(
-        fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept
-    )
-    words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(t.storage_offset() for t in found)]
+    form = _Form(fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept)
+    words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(int(t.storage_offset()) for t in found)]
     words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
     shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, THREADS // lanes))
     return (
-        out
-        if parts == 1
-        else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
+        out if parts == 1 else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
     )

@@ -40,16 +40,12 @@ class Runtime:
         self.index, self.name = index, adapter.info["device"]
         self.is_software = adapter.info["adapter_type"] == "CPU"
         limits = {
-            name: value
-            for name, value in adapter.limits.items()
-            if "compute" in name or "storage-buffer" in name
+            name: value for name, value in adapter.limits.items() if "compute" in name or "storage-buffer" in name
         }
         limits["max-buffer-size"] = adapter.limits["max-buffer-size"]
         self._device = adapter.request_device_sync(required_limits=limits)
         # Kernels index with 32-bit signed integers.
-        self._largest = (
-            min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
-        )
+        self._largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
         self._lock = threading.RLock()
         self._pools: dict[int, list[Any]] = {}
         self.reserved = self._peak_in_use = 0
@@ -132,8 +128,7 @@ class Runtime:
         kinds: list[dict[str, Any]] = [{"type": "uniform", "has_dynamic_offset": True}]
         kinds += [{"type": "storage" if flag else "read-only-storage"} for flag in writable]
         entries = [
-            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind}
-            for i, kind in enumerate(kinds)
+            {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind} for i, kind in enumerate(kinds)
         ]
         layout = self._device.create_bind_group_layout(entries=entries)
         return layout, self._device.create_pipeline_layout(bind_group_layouts=[layout])
@@ -147,13 +142,8 @@ class Runtime:
         if len(self._bind_groups) >= _MOST_BIND_GROUPS:
             self._bind_groups.clear()
         parts = [(self._parameters, _SLOT_BYTES), *((buffer, buffer.size) for buffer in buffers)]
-        entries = [
-            {"binding": i, "resource": {"buffer": b, "offset": 0, "size": n}}
-            for i, (b, n) in enumerate(parts)
-        ]
-        group = self._bind_groups[(layout, *buffers)] = self._device.create_bind_group(
-            layout=layout, entries=entries
-        )
+        entries = [{"binding": i, "resource": {"buffer": b, "offset": 0, "size": n}} for i, (b, n) in enumerate(parts)]
+        group = self._bind_groups[(layout, *buffers)] = self._device.create_bind_group(layout=layout, entries=entries)
         return group
 
     def _submit(self) -> None:

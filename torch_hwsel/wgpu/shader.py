@@ -65,9 +65,7 @@ def word(number: int) -> str:
 def scalar(first_word: int, kind: str) -> str:
     """A number that `scalar_words` packed."""
     low = word(first_word)
-    return {"f": f"bitcast<f32>({low})", "b": f"({low} != 0u)"}.get(
-        kind, f"Long({low}, {word(first_word + 1)})"
-    )
+    return {"f": f"bitcast<f32>({low})", "b": f"({low} != 0u)"}.get(kind, f"Long({low}, {word(first_word + 1)})")
 
 
 def scalar_words(value: Any, kind: str) -> tuple[int, ...]:
@@ -114,9 +112,7 @@ def sink(slot: int, name: str, dtype: torch.dtype, kind: str) -> str:
     words, per_word, width = f"{name}_words", max(4 // dtype.itemsize, 1), 8 * dtype.itemsize
     if per_word == 1:
         body = (
-            f"{words}[2u * at] = bits.x; {words}[2u * at + 1u] = bits.y;"
-            if width == 64
-            else f"{words}[at] = bits.x;"
+            f"{words}[2u * at] = bits.x; {words}[2u * at + 1u] = bits.y;" if width == 64 else f"{words}[at] = bits.x;"
         )
     else:
         body = f"""let shift = at % {per_word}u * {width}u;
@@ -136,11 +132,7 @@ def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, adds: bool)
           atomicAdd(&{words}[2u * at + 1u], value.y + u32(low + value.x < low));"""
     else:
         old = decode(f"Long(extractBits(seen, shift, {width}u), 0u)", dtype, kind)
-        new = (
-            {"f": f"{old} + value", "i": f"long_add({old}, value)", "b": f"{old} || value"}[kind]
-            if adds
-            else "value"
-        )
+        new = {"f": f"{old} + value", "i": f"long_add({old}, value)", "b": f"{old} || value"}[kind] if adds else "value"
         body = f"""let shift = at % {per_word}u * {width}u;
           var seen = atomicLoad(&{words}[at / {per_word}u]);
           loop {{
@@ -149,10 +141,7 @@ def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, adds: bool)
             if attempt.exchanged {{ break; }}
             seen = attempt.old_value;
           }}"""
-    return (
-        binding(slot, name, True, "atomic<u32>")
-        + f"fn store_{name}(at: u32, value: {TYPES[kind]}) {{ {body} }}\n"
-    )
+    return binding(slot, name, True, "atomic<u32>") + f"fn store_{name}(at: u32, value: {TYPES[kind]}) {{ {body} }}\n"
 
 
 def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
@@ -160,12 +149,8 @@ def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
     lines = [f"{{ var rest = {index};"]
     for dim in range(rank):
         size = word(first_word + dim)
-        lines.append(
-            "{ let step = rest;" if dim == rank - 1 else f"{{ let step = rest % {size}; rest /= {size};"
-        )
-        lines += [
-            f"{place} += step * {word(first_word + (1 + i) * rank + dim)};" for i, place in enumerate(places)
-        ]
+        lines.append("{ let step = rest;" if dim == rank - 1 else f"{{ let step = rest % {size}; rest /= {size};")
+        lines += [f"{place} += step * {word(first_word + (1 + i) * rank + dim)};" for i, place in enumerate(places)]
         lines.append("}")
     return " ".join(lines) + " }\n"
 
@@ -200,9 +185,7 @@ def run(
     blocks = [tensors.block_of(t) for t in (*written, *read)]
     owner, outputs = blocks[0].runtime, blocks[: len(written)]
     if any(block.runtime is not owner for block in blocks):
-        raise RuntimeError(
-            f"expected all tensors to be on one device, but found {[str(t.device) for t in read]}"
-        )
+        raise RuntimeError(f"expected all tensors to be on one device, but found {[str(t.device) for t in read]}")
     writable = tuple([block in outputs for block in blocks])  # one buffer cannot be bound both ways
     if reports_faults:
         blocks, writable = [*blocks, owner.fault], (*writable, True)

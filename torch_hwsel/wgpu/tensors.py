@@ -47,7 +47,7 @@ def block_of(tensor: torch.Tensor) -> Block:
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor with the same strides and the same stored values."""
     first, size = (
-        tensor.storage_offset() * tensor.itemsize,
+        int(tensor.storage_offset()) * tensor.itemsize,
         span(tensor.shape, tensor.stride()) * tensor.itemsize,
     )
     if size == 0:

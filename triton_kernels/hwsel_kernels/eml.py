@@ -29,9 +29,7 @@ def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl
         floor = tl.full((), 1e-12, value.dtype)
         guarded = tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
         if FAST:  # the hardware's log is good to 2^-22, and a tenth of the library's instructions
-            term = tl.inline_asm_elementwise(
-                "lg2.approx.ftz.f32 $0, $1;", "=f,f", [guarded], tl.float32, True, 1
-            )
+            term = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [guarded], tl.float32, True, 1)
             term *= 0.6931471805599453
         else:
             term = tl.log(guarded)
@@ -51,9 +49,7 @@ def hwsel_eml_leaves(
         variable, row = number // blocks, number % blocks * BLOCK + lane
         value = tl.load(x + row * row_stride + variable * column_stride, row < rows, 1.0)
         for role in tl.static_range(3):
-            tl.store(
-                table + (3 * variable + role) * blocks * BLOCK + row, _term_and_slope(value, role, False)[0]
-            )
+            tl.store(table + (3 * variable + role) * blocks * BLOCK + row, _term_and_slope(value, role, False)[0])
     else:
         i = (number - variables * blocks) * BLOCK + lane
         constant, its_role = (
@@ -198,7 +194,10 @@ def plan(
     forest: Sequence[torch.Tensor], variables: int, slots: int, longest: int, constants: torch.Tensor,
     x: torch.Tensor, differentiates: bool,
 ) -> Plan:  # fmt: skip
-    """Returns `run(constants, x, y, grad)`. `forest` is the instructions, starts and roles; `y` and `grad` are contiguous."""
+    """Returns `run(constants, x, y, grad)`, where `y` and `grad` are contiguous or None.
+
+    `forest` is the instructions, starts and roles.
+    """
     code, starts, roles = forest
     trees, count, rows, device, dtype = len(starts) - 1, len(constants), len(x), x.device, x.dtype
     chip, blocks = target.of(device), layout.cdiv(rows, BLOCK.value)
@@ -206,9 +205,7 @@ def plan(
     programs = max(
         1, min(32 * chip.multiprocessors, _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * x.itemsize, 1))
     )
-    chunks = max(
-        1, min(blocks, layout.cdiv(8 * programs, trees))
-    )  # enough pieces of work to even out ragged trees
+    chunks = max(1, min(blocks, layout.cdiv(8 * programs, trees)))  # enough pieces of work to even out ragged trees
     programs = min(programs, trees * chunks)
     prepare = Launch(
         hwsel_eml_leaves, device, variables * blocks + layout.cdiv(count + 1, BLOCK.value),

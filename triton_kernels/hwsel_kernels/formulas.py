@@ -109,7 +109,17 @@ def silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def guarded_exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp(tl.minimum(tl.maximum(x, -50.0, tl.PropagateNan.ALL), 50.0, tl.PropagateNan.ALL))
+    x = tl.minimum(tl.maximum(x, -50.0, tl.PropagateNan.ALL), 50.0, tl.PropagateNan.ALL)
+    if x.dtype == tl.float64:
+        result = tl.exp(x)
+    else:
+        # The hardware's exp loses a bit for each doubling of x, so take a power of two out first.
+        # Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+        shifted = x * 1.4426950408889634 + 12582912.0
+        whole = shifted - 12582912.0
+        rest = (x - whole * 0.693359375) + whole * 2.1219444005e-4
+        result = tl.exp(rest) * ((shifted.to(tl.int32, bitcast=True) + 127) << 23).to(tl.float32, bitcast=True)
+    return result
 
 
 @triton.jit
@@ -119,7 +129,7 @@ def eml(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def eml_x_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x) <= 50, grad * tl.exp(x), 0.0)
+    return tl.where(tl.abs(x) <= 50, grad * guarded_exp(x), 0.0)
 
 
 @triton.jit

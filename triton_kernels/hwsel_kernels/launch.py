@@ -80,9 +80,7 @@ class Launch:
             left, right = a.data_ptr(), None if b is None else b.data_ptr()
             if self._entry is None or (left | (right or 0)) & 15 or self._current() != index:
                 return self(out, a, b, scalar)
-            self._entry(
-                *grid, self._stream(index), *self._handles, out.data_ptr(), left, right, scalar, *fixed
-            )
+            self._entry(*grid, self._stream(index), *self._handles, out.data_ptr(), left, right, scalar, *fixed)
 
         return call
 

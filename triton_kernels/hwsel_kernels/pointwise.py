@@ -40,24 +40,20 @@ def hwsel_pointwise(
     promoted = out.dtype.element_ty
     values = (tl.load(_tile(a, outer, y, x, sizes, a_strides), inside).to(promoted).to(tl.float32),)
     if b is not None:
-        values += (tl.load(_tile(b, outer, y, x, sizes, b_strides), inside).to(promoted).to(tl.float32),)
+        values += (tl.load(_tile(b, outer, y, x, sizes, b_strides), inside).to(promoted).to(tl.float32),)  # type: ignore
     if scalar is not None:
-        values += (scalar,)
+        values += (scalar,)  # type: ignore
     tl.store(_tile(out, outer, y, x, sizes, out_strides), FORMULA(*values).to(promoted), inside)
 
 
-def plan(
-    formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None
-) -> Plan:
+def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None) -> Plan:
     """Returns `run(a, b=None, scalar=None)`, which passes `formula` those that are not None."""
     shape, strides, dtype = layout.pointwise_result(*inputs)
     strides = tuple(result_strides or strides)
     device = inputs[0].device
     new = allocator(device, shape, dtype, strides)
 
-    steps = [strides] + [
-        layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])
-    ]
+    steps = [strides] + [layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])]
     order = sorted(range(len(shape)), key=strides.__getitem__)
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
     flat = len(axes) <= 1
@@ -76,9 +72,7 @@ def plan(
         width, elements = width * 8, elements * 64  # the interpreter's time goes by programs, not elements
     x = elements if flat else layout.power_of_two(axes[0].size, 4, width)
     y = elements // x
-    programs = (
-        layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
-    )
+    programs = layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
     launch = Launch(
         hwsel_pointwise, device, programs, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps

@@ -35,10 +35,7 @@ def table(arch: str) -> dict[str, list[tuple[list[int], list[Tile]]]]:
     """For each kind of work, the timed shapes, each with its best tile and its best without TMA."""
     file = resources.files(__package__) / "tables" / f"{arch}.json"
     kinds = json.loads(file.read_text()) if file.is_file() else {}
-    return {
-        kind: [(shape, [Tile(*tile) for tile in best]) for shape, *best in rows]
-        for kind, rows in kinds.items()
-    }
+    return {kind: [(shape, [Tile(*tile) for tile in best]) for shape, *best in rows] for kind, rows in kinds.items()}
 
 
 def choose(chip: Target, kind: str, shape: Sequence[int], itemsize: int, tma: bool) -> Tile:

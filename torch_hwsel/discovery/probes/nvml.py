@@ -54,7 +54,5 @@ def probe(asker: str) -> dict[str, Any]:
     version = _ask(pynvml.nvmlSystemGetCudaDriverVersion_v2)
     return {
         "version": version and f"{version // 1000}.{version % 1000 // 10}",
-        "devices": [
-            _facts(part, card, int(asker)) for card in cards if card is not None for part in _slices(card)
-        ],
+        "devices": [_facts(part, card, int(asker)) for card in cards if card is not None for part in _slices(card)],
     }

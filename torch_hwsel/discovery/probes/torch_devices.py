@@ -8,16 +8,10 @@ import torch
 def _rocm() -> list[dict[str, Any]]:
     devices = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
+        card: Any = torch.cuda.get_device_properties(index)
         address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         # HIP counts RDNA's pairs of compute units, and RDNA 3 and later issue two operations at once.
-        lanes = (
-            64
-            if card.gcnArchName.startswith("gfx9")
-            else 128
-            if card.gcnArchName.startswith("gfx10")
-            else 256
-        )
+        lanes = 64 if card.gcnArchName.startswith("gfx9") else 128 if card.gcnArchName.startswith("gfx10") else 256
         facts = {
             "index": index, "name": card.name, "arch": card.gcnArchName, "address": address,
             "uuid": f"{address}-{card.uuid}",  # consumer cards all report the same UUID

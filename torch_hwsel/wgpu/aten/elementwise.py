@@ -13,7 +13,7 @@ from ..shader import Unsupported
 from .memory import apart_from, check_writable
 
 PROMOTES = "promotes"  # integers become the default float type
-_SAMPLES = {bool: True, int: 1, float: 1.0, complex: 1j}
+_SAMPLES: dict[type, Any] = {bool: True, int: 1, float: 1.0, complex: 1j}
 
 
 class Rule(NamedTuple):
@@ -32,33 +32,25 @@ def _promoted(*signatures: Any) -> torch.dtype:
     """torch's type promotion: tensors with dimensions outrank those without, which outrank numbers."""
     ranked = sorted(signatures, key=lambda s: -1 - s[1] if isinstance(s, tuple) else 0)
     first, *rest = (
-        torch.empty((1,) * s[1], dtype=s[0], device="cpu") if isinstance(s, tuple) else _SAMPLES[s]
-        for s in ranked
+        torch.empty((1,) * s[1], dtype=s[0], device="cpu") if isinstance(s, tuple) else _SAMPLES[s] for s in ranked
     )
     for other in rest:
         first = first.to(torch.result_type(first, other))
     return first.dtype
 
 
-def apply(
-    rule: Rule, operands: tuple[Any, ...], *settings: Any, out: torch.Tensor | None = None
-) -> torch.Tensor:
+def apply(rule: Rule, operands: tuple[Any, ...], *settings: Any, out: torch.Tensor | None = None) -> torch.Tensor:
     """Promote `operands` and compute. `settings` are further inputs, which take no part in promotion."""
     dtype = _promoted(*map(_signature, operands))
     if rule.integers == PROMOTES and shader.letter(dtype) != "f":
         dtype = torch.get_default_dtype()
     kind = "f" if shader.letter(dtype) == "f" else "i"
     code = rule.floats if kind == "f" else rule.integers
-    if (
-        code is None
-        or (dtype == torch.bool and not rule.bools)
-        or (kind == "i" and float in map(type, settings))
-    ):
+    if code is None or (dtype == torch.bool and not rule.bools) or (kind == "i" and float in map(type, settings)):
         raise Unsupported
     if rule.tests and dtype not in (torch.float32, torch.int64):  # a comparison is made in the narrow type
         operands = tuple(
-            torch.as_tensor(x, device=None if isinstance(x, torch.Tensor) else "cpu").to(dtype)
-            for x in operands
+            torch.as_tensor(x, device=None if isinstance(x, torch.Tensor) else "cpu").to(dtype) for x in operands
         )
     formula = Formula(code, kind * (len(operands) + len(settings)), "b" if rule.tests else kind)
     dtype = torch.bool if rule.tests else dtype
@@ -74,17 +66,11 @@ def apply(
 def define(name: str, overloads: str, choose: Callable[..., tuple[Any, ...]]) -> None:
     """Register an op and its in-place form. `choose` turns the op's arguments into `apply`'s."""
     for overload in overloads.split():
-        KERNELS[getattr(getattr(aten, name), overload)] = lambda *args, **kwargs: apply(
-            *choose(*args, **kwargs)
-        )
+        KERNELS[getattr(getattr(aten, name), overload)] = lambda *args, **kwargs: apply(*choose(*args, **kwargs))
         in_place = getattr(aten, f"{name}_", None)
-        overload = (
-            overload if in_place is None or overload in in_place.overloads() else overload.partition("_")[2]
-        )
+        overload = overload if in_place is None or overload in in_place.overloads() else overload.partition("_")[2]
         if in_place is not None and overload in in_place.overloads():
-            KERNELS[getattr(in_place, overload)] = lambda *args, **kwargs: apply(
-                *choose(*args, **kwargs), out=args[0]
-            )
+            KERNELS[getattr(in_place, overload)] = lambda *args, **kwargs: apply(*choose(*args, **kwargs), out=args[0])
 
 
 def _plain(rule: Rule) -> Callable[..., tuple[Any, ...]]:
@@ -104,9 +90,7 @@ _ONE_FORM = {
     **{name: Rule(f"{name}(a)", "a") for name in ("floor", "ceil", "trunc", "round")},
     "neg": Rule("-a", "long_neg(a)"),
     "abs": Rule("abs(a)", "long_abs(a)"),
-    "sign": Rule(
-        "f32(less(0.0, a)) - f32(less(a, 0.0))", "long(select(i32(nonzero(a)), -1, negative(a)))", True
-    ),
+    "sign": Rule("f32(less(0.0, a)) - f32(less(a, 0.0))", "long(select(i32(nonzero(a)), -1, negative(a)))", True),
     "signbit": Rule("sign_bit(a)", "negative(a)", True, True),
     "isnan": Rule("is_nan(a)", "false", True, True),
     "logical_not": Rule("magnitude(a) == 0u", "!nonzero(a)", True, True),
@@ -134,10 +118,7 @@ _TENSOR_OR_SCALAR = {
         name: Rule(code, "!" * (name == "ne") + "long_" + code.lstrip("!"), True, True)
         for name, code in _COMPARISONS.items()
     },
-    **{
-        f"bitwise_{name}": Rule(None, f"a {sign} b", True)
-        for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))
-    },
+    **{f"bitwise_{name}": Rule(None, f"a {sign} b", True) for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
     "mul": Rule("a * b", "long_mul(a, b)", True),
     "div": Rule("a / b", PROMOTES),
     "copysign": Rule("copy_sign(a, b)", PROMOTES),
@@ -201,21 +182,15 @@ def _masked_fill_(x: torch.Tensor, mask: torch.Tensor, value: Any) -> torch.Tens
         raise Unsupported
     kind = shader.letter(x.dtype)
     value = value if isinstance(value, torch.Tensor) else torch.full((), value, dtype=x.dtype, device="cpu")
-    return pointwise.into(
-        x, Formula("select(a, c, b)", f"{kind}b{kind}", kind), x, mask.expand(x.shape), value
-    )
+    return pointwise.into(x, Formula("select(a, c, b)", f"{kind}b{kind}", kind), x, mask.expand(x.shape), value)
 
 
 define("add", "Tensor Scalar", lambda a, b, alpha=1: (_ADD, (a, b), alpha))
 define("sub", "Tensor Scalar", lambda a, b, alpha=1: (_ADD._replace(bools=False), (a, b), -alpha))
-define(
-    "div", "Tensor_mode Scalar_mode", lambda a, b, rounding_mode: (_known(_DIVISIONS, rounding_mode), (a, b))
-)
+define("div", "Tensor_mode Scalar_mode", lambda a, b, rounding_mode: (_known(_DIVISIONS, rounding_mode), (a, b)))
 define("addcmul", "default", lambda a, b, c, value=1: (Rule("a + d * b * c"), (a, b, c), value))
 define("addcdiv", "default", lambda a, b, c, value=1: (Rule("a + d * b / c"), (a, b, c), value))
-define(
-    "lerp", "Scalar Tensor", _plain(Rule("select(b - (b - a) * (1.0 - c), a + c * (b - a), abs(c) < 0.5)"))
-)
+define("lerp", "Scalar Tensor", _plain(Rule("select(b - (b - a) * (1.0 - c), a + c * (b - a), abs(c) < 0.5)")))
 define("pow", "Tensor_Scalar Tensor_Tensor", _power)
 define("clamp", "default Tensor", _clamp)
 define("clamp_min", "default Tensor", _clamp)
@@ -231,9 +206,7 @@ define(
     "default",
     lambda g, x, approximate="none": (Rule(f"a * ({_known(_GELU_SLOPES, approximate)})"), (g, x)),
 )
-define(
-    "threshold_backward", "default", lambda g, x, edge: (Rule("select(a, 0.0, at_most(b, c))"), (g, x), edge)
-)
+define("threshold_backward", "default", lambda g, x, edge: (Rule("select(a, 0.0, at_most(b, c))"), (g, x), edge))
 KERNELS[aten.pow.Scalar] = lambda base, exponent: apply(*_power(base, exponent))
 KERNELS[aten.where.self] = _where
 KERNELS[aten.masked_fill_.Scalar] = KERNELS[aten.masked_fill_.Tensor] = _masked_fill_

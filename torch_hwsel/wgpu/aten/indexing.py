@@ -27,14 +27,10 @@ _GATHER = Formula("if negative(a) { return Long(); } return read0(i32(a.x));", "
 def _offsets(x: torch.Tensor, indices: Sequence[torch.Tensor], from_end: bool) -> torch.Tensor:
     """Where `x[indices]` lies. There is one index for each dimension, and they broadcast together."""
     offsets: Any = 0
-    for index, size, stride in sorted(
-        zip(indices, x.shape, x.stride(), strict=True), key=lambda each: each[0].numel()
-    ):
+    for index, size, stride in sorted(zip(indices, x.shape, x.stride(), strict=True), key=lambda each: each[0].numel()):
         if index.dtype not in (torch.int64, torch.int32):
             raise Unsupported
-        offsets = pointwise.new(
-            torch.int32, _STEP, offsets, index.to(x.device), size, stride, -size * from_end
-        )
+        offsets = pointwise.new(torch.int32, _STEP, offsets, index.to(x.device), size, stride, -size * from_end)
     return offsets
 
 
@@ -87,13 +83,9 @@ def _scatter(x: torch.Tensor, offsets: torch.Tensor, values: torch.Tensor, adds:
         raise Unsupported
     check_writable(x)
     values = values.to(x.device, copy=not values.is_cpu and tensors.block_of(values) is tensors.block_of(x))
-    values = (
-        values[(0,) * max(values.dim() - offsets.dim(), 0)] if values.numel() <= offsets.numel() else values
-    )
+    values = values[(0,) * max(values.dim() - offsets.dim(), 0)] if values.numel() <= offsets.numel() else values
     kind = shader.letter(x.dtype) if adds else "r"
-    formula = Formula(
-        "if !negative(a) { write(i32(a.x), b); }", f"i{kind}", kind, scatters="add" if adds else "set"
-    )
+    formula = Formula("if !negative(a) { write(i32(a.x), b); }", f"i{kind}", kind, scatters="add" if adds else "set")
     pointwise.into(x, formula, offsets, values.expand(offsets.shape), over=offsets.shape)
     return x
 
@@ -152,13 +144,9 @@ def nonzero(x: torch.Tensor) -> torch.Tensor:
     marks = x.to(torch.bool).flatten()
     ranks = marks.cumsum(0)
     out = x.new_empty((int(ranks[-1]) if x.numel() else 0, x.dim()), dtype=torch.int64)
-    formula = Formula(
-        "if b { write((i32(a.x) - 1) * n0, long(i32(i) / n1 % n2)); }", "ib", "i", scatters="set"
-    )
+    formula = Formula("if b { write((i32(a.x) - 1) * n0, long(i32(i) / n1 % n2)); }", "ib", "i", scatters="set")
     for dim, step in enumerate(tensors.contiguous_strides(x.shape)):
-        pointwise.into(
-            out[:, dim], formula, ranks, marks, settings=(x.dim(), step, x.shape[dim]), over=marks.shape
-        )
+        pointwise.into(out[:, dim], formula, ranks, marks, settings=(x.dim(), step, x.shape[dim]), over=marks.shape)
     return out
 
 

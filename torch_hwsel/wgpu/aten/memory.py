@@ -19,9 +19,7 @@ def _strides(shape: Sequence[int], memory_format: torch.memory_format | None) ->
     if memory_format not in _ORDERS:
         return tensors.contiguous_strides(shape)
     if len(shape) != len(_ORDERS[memory_format]):
-        raise RuntimeError(
-            f"{memory_format} needs a tensor of rank {len(_ORDERS[memory_format])}, not {len(shape)}"
-        )
+        raise RuntimeError(f"{memory_format} needs a tensor of rank {len(_ORDERS[memory_format])}, not {len(shape)}")
     return layout.dense_strides(shape, _ORDERS[memory_format])
 
 
@@ -51,9 +49,7 @@ def resize_(x: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) 
 
 
 def check_writable(target: torch.Tensor) -> None:
-    if 0 in target.stride() and any(
-        n > 1 and s == 0 for n, s in zip(target.shape, target.stride(), strict=True)
-    ):
+    if target.numel() and any(n > 1 and s == 0 for n, s in zip(target.shape, target.stride(), strict=True)):
         raise RuntimeError(
             "more than one element of the written-to tensor refers to one memory location: clone() it first"
         )
@@ -61,11 +57,7 @@ def check_writable(target: torch.Tensor) -> None:
 
 def apart_from(target: torch.Tensor, value: Any) -> Any:
     """`value`, copied if writing `target` could change it before it is read."""
-    if (
-        not isinstance(value, torch.Tensor)
-        or value.is_cpu
-        or tensors.block_of(value) is not tensors.block_of(target)
-    ):
+    if not isinstance(value, torch.Tensor) or value.is_cpu or tensors.block_of(value) is not tensors.block_of(target):
         return value
     (a, b), (c, d) = (
         (t.data_ptr(), t.data_ptr() + tensors.span(t.shape, t.stride()) * t.itemsize) for t in (target, value)
@@ -79,9 +71,7 @@ def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
 
 
 def _to_cpu(source: torch.Tensor) -> torch.Tensor:
-    if tensors.span(source.shape, source.stride()) > 2 * source.numel() + 4096 and not any(
-        _lazy_bits(source)
-    ):
+    if tensors.span(source.shape, source.stride()) > 2 * source.numel() + 4096 and not any(_lazy_bits(source)):
         source = source.contiguous()  # fetching the gaps would cost more
     values = tensors.download(source)
     values = values.conj_physical() if source.is_conj() else values
@@ -123,9 +113,7 @@ def copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 @kernel(aten._to_copy.default)
-def to_copy(
-    x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any
-) -> torch.Tensor:
+def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> torch.Tensor:
     """torch's own would ask for pinned memory when `non_blocking`."""
     return torch.empty_like(x, **options).copy_(x)
 
@@ -144,11 +132,7 @@ def fill_(x: torch.Tensor, value: Any) -> torch.Tensor:
     if x.itemsize == 16:
         return x.copy_(torch.tensor(value, dtype=x.dtype, device="cpu"))
     # The CPU rounds the number, and refuses one that overflows.
-    bits = (
-        bytes(torch.full((1,), value, dtype=x.dtype, device="cpu").view(torch.uint8).tolist())
-        if value
-        else b""
-    )
+    bits = bytes(torch.full((1,), value, dtype=x.dtype, device="cpu").view(torch.uint8).tolist()) if value else b""
     if not value and isinstance(value, float) and math.copysign(1, value) < 0 and x.is_floating_point():
         bits = bytes(x.itemsize - 1) + b"\x80"
     return pointwise.into(x, Formula("a", "r", "r"), int.from_bytes(bits, "little"))
@@ -172,9 +156,7 @@ def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.T
 @kernel(aten.cat.default)
 def cat(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     if any(part.device != parts[0].device for part in parts):
-        raise RuntimeError(
-            f"cat: expected all tensors to be on one device, but found {[str(p.device) for p in parts]}"
-        )
+        raise RuntimeError(f"cat: expected all tensors to be on one device, but found {[str(p.device) for p in parts]}")
     model = torch.cat([torch.empty_like(part, device="meta") for part in parts], dim)
     out, start = tensors.empty(parts[0].device, model.shape, model.dtype, model.stride()), 0
     for part in parts:

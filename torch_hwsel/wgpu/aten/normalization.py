@@ -98,9 +98,7 @@ def batch_norm_backward(
         saved_scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), running_var, eps)
     dims, centre, scale = [0, *range(2, x.dim())], _by_channel(x, saved_mean), _by_channel(x, saved_scale)
     grad_bias = reduce("sum", dims, torch.float32, Formula("a", "f", "f"), grad)
-    grad_weight = reduce(
-        "sum", dims, torch.float32, Formula("a * (b - c) * d", "ffff", "f"), grad, x, centre, scale
-    )
+    grad_weight = reduce("sum", dims, torch.float32, Formula("a * (b - c) * d", "ffff", "f"), grad, x, centre, scale)
     grad_x = None
     if needed[0]:
         code = "(a - (f + (b - c) * d * g) * h) * d * e" if training else "a * d * e"
@@ -115,6 +113,5 @@ def batch_norm_backward(
         grad_x = pointwise.new(x.dtype, Formula(code, "f" * 8, "f"), grad, x, *inputs)
     dtype = x.dtype if weight is None else weight.dtype
     return grad_x, *(
-        g.flatten().to(dtype) if flag else None
-        for g, flag in zip((grad_weight, grad_bias), needed[1:], strict=True)
+        g.flatten().to(dtype) if flag else None for g, flag in zip((grad_weight, grad_bias), needed[1:], strict=True)
     )

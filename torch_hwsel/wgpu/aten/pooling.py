@@ -31,9 +31,11 @@ def _each_tap(before: str, step: str, after: str) -> str:
 
 
 def _each_window(step: str) -> str:
-    return f"""{_NAMES} let plane = number / (size.x * size.y) * pooled.x * pooled.y; let at = number % (size.x * size.y);
+    return f"""{_NAMES} let plane = number / (size.x * size.y) * pooled.x * pooled.y;
+      let at = number % (size.x * size.y);
       let spot = vec2(at / size.y, at % size.y) + padding; var total = 0.0;
-      let low = (max(spot - (taps - 1) * dilation, vec2(0)) + stride - 1) / stride; let high = min(spot / stride, pooled - 1);
+      let low = (max(spot - (taps - 1) * dilation, vec2(0)) + stride - 1) / stride;
+      let high = min(spot / stride, pooled - 1);
       for (var y = low.x; y <= high.x; y++) {{ for (var x = low.y; x <= high.y; x++) {{
         let window = plane + y * pooled.y + x; let first = vec2(y, x) * stride - padding; {step}
       }} }} return total;"""
@@ -45,26 +47,15 @@ _BEST = (
 )
 _MAX = Formula(_each_tap(*_BEST, "return best;"), "", "f", "f")
 _ARGMAX = Formula(_each_tap(*_BEST, "return long(place);"), "", "i", "f")
-_MAX_BACKWARD = Formula(
-    _each_window("if i32(read1(window).x) == at { total += read0(window); }"), "", "f", "fi"
-)
-_MEAN = Formula(
-    _each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return total / divisor;"), "", "f", "f"
-)
+_MAX_BACKWARD = Formula(_each_window("if i32(read1(window).x) == at { total += read0(window); }"), "", "f", "fi")
+_MEAN = Formula(_each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return total / divisor;"), "", "f", "f")
 _MEAN_BACKWARD = Formula(_each_window(f"{_DIVISOR} total += read0(window) / divisor;"), "", "f", "f")
 
 
-def _geometry(
-    x: torch.Tensor, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool
-) -> list[int]:
+def _geometry(x: torch.Tensor, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) -> list[int]:
     """The settings n0 to n11."""
     pairs = [[*pair] * 2 if len(pair) == 1 else [*pair] for pair in (taps, stride or taps, padding, dilation)]
-    if (
-        x.dim() not in (3, 4)
-        or not x.is_floating_point()
-        or 0 in x.shape[-3:]
-        or any(len(p) != 2 for p in pairs)
-    ):
+    if x.dim() not in (3, 4) or not x.is_floating_point() or 0 in x.shape[-3:] or any(len(p) != 2 for p in pairs):
         raise Unsupported
     pooled = []
     for size, width, step, pad, gap in zip(x.shape[-2:], *pairs, strict=True):

@@ -24,18 +24,14 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, rank: int) -> torch.Tensor:
     (a_z, a_row, a_k), (b_z, b_k, b_row) = ((0, *t.stride())[-3:] for t in (a, b))
     sizes = (math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
     shape = (*a.shape[:-1], b.shape[-1])
-    return gemm.product(
-        access, a, b, shape, sizes, a_z=a_z, a_row=a_row, a_k=a_k, b_z=b_z, b_row=b_row, b_k=b_k
-    )
+    return gemm.product(access, a, b, shape, sizes, a_z=a_z, a_row=a_row, a_k=a_k, b_z=b_z, b_row=b_row, b_k=b_k)
 
 
 def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> torch.Tensor:
     if bias.dtype != product.dtype:
         raise Unsupported
     code = "c * a" if beta == 0 else "c * a + d * b"  # a zero beta ignores NaN in the bias
-    return pointwise.into(
-        product, Formula(code, "ffff", "f"), product, bias.expand(product.shape), alpha, beta
-    )
+    return pointwise.into(product, Formula(code, "ffff", "f"), product, bias.expand(product.shape), alpha, beta)
 
 
 @kernel(aten.mm.default)
@@ -49,23 +45,17 @@ def bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 @kernel(aten.addmm.default)
-def addmm(
-    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
-) -> torch.Tensor:
+def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     return _blend(bias, mm(a, b), beta, alpha)
 
 
 @kernel(aten.addmv.default)
-def addmv(
-    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
-) -> torch.Tensor:
+def addmv(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     return _blend(bias, mm(a, b.unsqueeze(-1)).squeeze(1), beta, alpha)
 
 
 @kernel(aten.baddbmm.default)
-def baddbmm(
-    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
-) -> torch.Tensor:
+def baddbmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     return _blend(bias, bmm(a, b), beta, alpha)
 
 
@@ -89,7 +79,8 @@ class _Window(NamedTuple):
           let h = {pixel} / y_width % y_height * {self.stride[0]} + r * {self.dilation[0]} - {self.padding[0]};
           let w = {pixel} % y_width * {self.stride[1]} + s * {self.dilation[1]} - {self.padding[1]};
           inside = inside && u32(h) < u32(x_height) && u32(w) < u32(x_width);
-          at = ({pixel} / y_width / y_height * matrices + z) * inputs * x_height * x_width + (c * x_height + h) * x_width + w;"""
+          at = ({pixel} / y_width / y_height * matrices + z) * inputs * x_height * x_width
+            + (c * x_height + h) * x_width + w;"""
 
     def y_over(self, pixel: str, term: str) -> str:
         """The output that an input `pixel` reaches through `term`."""
@@ -112,9 +103,7 @@ class _Window(NamedTuple):
         )  # fmt: skip
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, y: Sequence[int]) -> torch.Tensor:
-        access = gemm.Access(
-            "at = (z * M + row) * K + k;", self.x_under("row", "k"), _image("y"), True, False
-        )
+        access = gemm.Access("at = (z * M + row) * K + k;", self.x_under("row", "k"), _image("y"), True, False)
         sizes = (y[1] // self.groups, y[0] * y[2] * y[3], math.prod(weight.shape[1:]))
         return self.run(access, weight, x, x.shape, y, y, sizes)
 
@@ -170,9 +159,7 @@ def convolution(
     ]  # fmt: skip
     if min(image) < 1 or (bias is not None and (bias.shape, bias.dtype) != ((outputs,), x.dtype)):
         raise Unsupported
-    out = (window.backward if transposed else window.forward)(
-        _planar(x), _planar(weight), (len(x), outputs, *image)
-    )
+    out = (window.backward if transposed else window.forward)(_planar(x), _planar(weight), (len(x), outputs, *image))
     out = out if bias is None else out.add_(bias.view(-1, 1, 1))
     if x.dim() == 3:
         return out.squeeze(2)
@@ -190,9 +177,7 @@ def convolution_backward(
     g, image, taps = _planar(grad).contiguous(), _planar(x), _planar(weight)
     pair = (g, image) if transposed else (image, g)
     return (
-        (window.forward if transposed else window.backward)(g, taps, image.shape).view(x.shape)
-        if needed[0]
-        else None,
+        (window.forward if transposed else window.backward)(g, taps, image.shape).view(x.shape) if needed[0] else None,
         window.weight_gradient(*pair, taps.shape).view(weight.shape) if needed[1] else None,
         g.sum((0, 2, 3)) if needed[2] else None,
     )

@@ -23,9 +23,7 @@ def uniform_(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Any
         raise Unsupported
     # No finer than the dtype, so that rounding to it cannot reach `high`.
     steps = 2 / torch.finfo(x.dtype).eps
-    return _draw(
-        x, generator, Formula(f"b + floor({_UNIFORM} * d) / d * c", "ifff", "f"), low, high - low, steps
-    )
+    return _draw(x, generator, Formula(f"b + floor({_UNIFORM} * d) / d * c", "ifff", "f"), low, high - low, steps)
 
 
 @kernel(aten.normal_.default)
@@ -48,9 +46,7 @@ def bernoulli_(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch
 
 @kernel(getattr(aten.random_, "from"))
 def random_between_(x: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> torch.Tensor:
-    if (
-        high is None or low >= high or high - low >= 2**48
-    ):  # the remainder of 63 bits is even to 1 part in 2^15
+    if high is None or low >= high or high - low >= 2**48:  # the remainder of 63 bits is even to 1 part in 2^15
         raise Unsupported
     torch.empty(1, dtype=x.dtype, device="cpu").random_(
         low, high, generator=generator
@@ -69,6 +65,4 @@ def random_below_(x: torch.Tensor, high: int, *, generator: Any = None) -> torch
 def dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     p = 0 if train is False else p
     kept = bernoulli_(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    return pointwise.new(
-        x.dtype, Formula("a * b * c", "fff", "f"), x, kept, 0 if p == 1 else 1 / (1 - p)
-    ), kept
+    return pointwise.new(x.dtype, Formula("a * b * c", "fff", "f"), x, kept, 0 if p == 1 else 1 / (1 - p)), kept

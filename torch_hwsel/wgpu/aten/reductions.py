@@ -54,9 +54,7 @@ def extreme(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False)
     return reduce(fold, dims, x.dtype, Formula("a", kind, kind), x, keepdim=keepdim)
 
 
-def _located(
-    fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False
-) -> tuple[torch.Tensor, ...]:
+def _located(fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
     """The extreme, and where it first stands."""
     best, kind = extreme(fold, x, dim, True), _kind(x.dtype)
     found = "is_nan(a) || equal(a, b)" if kind == "f" else "long_equal(a, b)"
@@ -87,9 +85,7 @@ for _fold, _test in (("max", aten.any), ("min", aten.all)):
     KERNELS[getattr(aten, f"arg{_fold}").default] = _with(lambda *args: _located(*args)[1], _fold)
 
 
-def mean_of(
-    formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0
-) -> torch.Tensor:
+def mean_of(formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0) -> torch.Tensor:
     """In float32, with `dims` kept, over the number of terms less `lost`."""
     return reduce("sum", dims, torch.float32, formula, x, *inputs).div_(max(terms(x, dims) - lost, 0))
 
@@ -111,13 +107,10 @@ def moments(x: torch.Tensor, dims: Sequence[int], lost: float = 0) -> tuple[torc
 
 
 @kernel(aten.var_mean.correction)
-def var_mean(
-    x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Any, ...]:
+def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
     dims = wrapped(x, dim)
     return tuple(
-        _shaped(t, x, dims, keepdim)
-        for t in moments(_floating(x), dims, 1 if correction is None else correction)
+        _shaped(t, x, dims, keepdim) for t in moments(_floating(x), dims, 1 if correction is None else correction)
     )
 
 

@@ -48,9 +48,7 @@ def describe(
     x = x if batched else x.unsqueeze(0)
     image = [
         (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
-        for size, taps, step, pad, gap in zip(
-            x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True
-        )
+        for size, taps, step, pad, gap in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     ]
     shape = (x.shape[0], weight.shape[0], *image)
     channels_last = any(layout.looks_channels_last(t.shape, t.stride()) for t in (x, weight))

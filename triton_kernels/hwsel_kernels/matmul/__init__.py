@@ -31,8 +31,6 @@ def plan_problem(p: Problem, finish: Epilogue, allow_tf32: bool, tile: Tile | No
     return (tma if tile.tma else portable).plan(p, finish, tile, precision)
 
 
-def plan(
-    a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None
-) -> Plan:
+def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None) -> Plan:
     """Returns `run(a, b, bias=None)`, which gives the result and, if kept, the activation's input."""
     return plan_problem(describe(a, b), finish, allow_tf32, tile)

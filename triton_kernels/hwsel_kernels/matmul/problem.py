@@ -49,9 +49,7 @@ def describe(a: torch.Tensor, b: torch.Tensor, fold: bool = True) -> Problem:
     a, b = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(0) if b.dim() == 1 else b.mT
     batch = layout.broadcast_shape(a.shape[:-2], b.shape[:-2])
     strides = [layout.broadcast_strides(t.shape[:-2], t.stride()[:-2], batch) for t in (a, b)]
-    axes = layout.merge(
-        layout.Axis(n, (x, y)) for n, x, y in reversed(list(zip(batch, *strides, strict=True)))
-    )
+    axes = layout.merge(layout.Axis(n, (x, y)) for n, x, y in reversed(list(zip(batch, *strides, strict=True))))
     m, row_stride = a.shape[-2], a.stride(-2)
     if fold and axes and axes[0].strides[1] == 0 and (m == 1 or axes[0].strides[0] == m * row_stride):
         inner = axes.pop(0)

@@ -6,6 +6,7 @@ in plain float32. That also puts true NaNs and infinities where torch does. Noth
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -21,7 +22,7 @@ from .halving import DEPTH, LOSSY, NONZERO
 from .problem import Problem
 
 # Three accumulators of this size fill the registers, and three stages fill the shared memory.
-TILE = Tile(128, 128, 64, warps=8, stages=3, tma=True, resident=0, pieces=2)
+_TILE = Tile(128, 128, 64, warps=8, stages=3, tma=True, resident=0, pieces=2)
 _PATCH = tl.constexpr(32)  # side of the squares that are recomputed
 
 
@@ -47,11 +48,18 @@ def _rescale(total: tl.tensor, row_notes: tl.tensor, column_notes: tl.tensor, K:
 
 
 @triton.jit
+def _offsets(matrix: tl.tensor, m: tl.tensor, n: tl.tensor, strides: tl.tuple) -> tl.tensor:
+    """Into the result. `strides` has its steps over matrices, rows and columns, and then the bias's."""
+    return (matrix * strides[0] + m.to(tl.int64) * strides[1])[:, None] + n.to(tl.int64)[None, :] * strides[2]
+
+
+@triton.jit
 def _write(
     total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, result: tl.tuple, M: tl.tensor,
-    N: tl.tensor, bias_strides: tl.tuple, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
+    N: tl.tensor, strides: tl.tuple, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
     out, pre, bias, alpha, beta = result
+    bias_strides = strides[3:]
     inside = (m < M)[:, None] & (n < N)[None, :]
     matrix = matrix.to(tl.int64)
     total *= alpha
@@ -61,13 +69,13 @@ def _write(
             total += beta * tl.load(columns, n < N, 0.0)[None, :]
         else:
             total += beta * tl.load(columns[None, :] + m.to(tl.int64)[:, None] * bias_strides[1], inside, 0.0)
-    epilogue.store(out, pre, ((matrix * M + m) * N)[:, None] + n[None, :], inside, total, ACTIVATION)
+    epilogue.store(out, pre, _offsets(matrix, m, n, strides), inside, total, ACTIVATION)
 
 
 @triton.jit
 def _finish(
     total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, result: tl.tuple, a_notes: tl.tensor,
-    b_notes: tl.tensor, sizes: tl.tuple, bias_strides: tl.tuple, ACTIVATION: tl.constexpr,
+    b_notes: tl.tensor, sizes: tl.tuple, strides: tl.tuple, ACTIVATION: tl.constexpr,
     ROW_BIAS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Rescale and write a block. Returns whether any of it needs recomputing."""
@@ -75,7 +83,7 @@ def _finish(
     row_notes = tl.load(a_notes + matrix * a_step + m, m < M, 1)
     column_notes = tl.load(b_notes + matrix * b_step + n, n < N, 1)
     total = _rescale(total, row_notes, column_notes, K)
-    _write(total, matrix, m, n, result, M, N, bias_strides, ACTIVATION, ROW_BIAS)
+    _write(total, matrix, m, n, result, M, N, strides, ACTIVATION, ROW_BIAS)
     return tl.max((total != total).to(tl.int32))
 
 
@@ -83,7 +91,7 @@ def _finish(
 def hwsel_split_matmul(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, flags: tl.tensor,
     a_notes: tl.tensor, b_notes: tl.tensor, parts: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor,
-    sizes: tl.tuple, bias_strides: tl.tuple, matrices: tl.tensor, steps: tl.tensor,
+    sizes: tl.tuple, strides: tl.tuple, matrices: tl.tensor, steps: tl.tensor,
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     M, N, _, a_step, b_step = sizes
@@ -125,7 +133,7 @@ def hwsel_split_matmul(
                 a_notes,
                 b_notes,
                 sizes,
-                bias_strides,
+                strides,
                 ACTIVATION,
                 ROW_BIAS,
             )
@@ -136,7 +144,7 @@ def hwsel_split_matmul(
 def hwsel_split_join(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, flags: tl.tensor,
     a_notes: tl.tensor, b_notes: tl.tensor, parts: tl.tensor,
-    sizes: tl.tuple, bias_strides: tl.tuple, tiles: tl.tensor, splits: tl.tensor,
+    sizes: tl.tuple, strides: tl.tuple, tiles: tl.tensor, splits: tl.tensor,
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add split-K's partial tiles in a fixed order, one slice of columns a program."""
@@ -147,14 +155,14 @@ def hwsel_split_join(
     for part in range(splits):
         total += tl.load(parts + (part * tiles + tile) * (BM * BN) + i[:, None] * BN + j[None, :])
     m, n, result = row * BM + i, column * BN + j, (out, pre, bias, alpha, beta)
-    flag = _finish(total, matrix, m, n, result, a_notes, b_notes, sizes, bias_strides, ACTIVATION, ROW_BIAS)
+    flag = _finish(total, matrix, m, n, result, a_notes, b_notes, sizes, strides, ACTIVATION, ROW_BIAS)
     tl.store(flags + tl.program_id(0), flag)
 
 
 @triton.jit
 def hwsel_split_repair(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, flags: tl.tensor,
-    a: tl.tensor, b: tl.tensor, sizes: tl.tuple, bias_strides: tl.tuple,
+    a: tl.tensor, b: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
     a_row: tl.tensor, a_k: tl.tensor, a_batch: tl.tuple, b_row: tl.tensor, b_k: tl.tensor, b_batch: tl.tuple,
     batch_sizes: tl.tuple,
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, PIECES: tl.constexpr,
@@ -169,7 +177,7 @@ def hwsel_split_repair(
             m = row * BM + start % BM + tl.arange(0, _PATCH)
             n = column * BN + piece * (BN // PIECES) + start // BM * _PATCH + tl.arange(0, _PATCH)
             inside = (m < M)[:, None] & (n < N)[None, :]
-            written = tl.load(out + (matrix * M + m[:, None]) * N + n[None, :], inside, 0.0)
+            written = tl.load(out + _offsets(matrix, m, n, strides), inside, 0.0)
             if tl.max((written != written).to(tl.int32)) != 0:
                 rows = a + indexing.offset(matrix, batch_sizes, a_batch) + m[:, None] * a_row
                 columns = b + indexing.offset(matrix, batch_sizes, b_batch) + n[None, :] * b_row
@@ -180,7 +188,7 @@ def hwsel_split_repair(
                     right = tl.load(columns + k[:, None] * b_k, (k < K)[:, None] & (n < N)[None, :], 0.0)
                     total = tl.fma(tl.dot(left, right, input_precision="ieee"), 1.0, total)
                 result = (out, pre, bias, alpha, beta)
-                _write(total, matrix, m, n, result, M, N, bias_strides, ACTIVATION, ROW_BIAS)
+                _write(total, matrix, m, n, result, M, N, strides, ACTIVATION, ROW_BIAS)
 
 
 def wins(chip: Target, matrices: int, m: int, n: int, k: int, rival: str = "cublas") -> bool:
@@ -201,14 +209,15 @@ def _splits(tiles: int, blocks: int, multiprocessors: int) -> int:
 
 
 def plan(
-    p: Problem, finish: Epilogue, bias_strides: tuple[int, int, int] | None = None, tile: Tile = TILE
+    p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None
 ) -> Plan:
     """Returns `run(a, b, bias, alpha, beta, out)`, for activation(alpha * a @ b + beta * bias).
 
-    `bias_strides` step over matrices, rows and columns. `out` is contiguous and aliases no input.
+    Strides step over matrices, rows and columns. `out` aliases no input, and is contiguous by default.
     """
     matrices, m, n, k = p.sizes
     bias_strides = bias_strides or (0, 0, finish.bias_stride or 0)
+    strides, tile = (*(out_strides or (m * n, n, 1)), *bias_strides), _TILE
     tiles = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
     blocks = layout.cdiv(k, DEPTH.value)
     splits = _splits(tiles, blocks, target.of(p.device).multiprocessors)
@@ -216,12 +225,12 @@ def plan(
     pieces = tile.pieces if splits == 1 else tile.n // _PATCH.value
     shared = (finish.formula(p.dtype), bias_strides[1] == 0, tile.m, tile.n, pieces)
     product = Launch(
-        hwsel_split_matmul, p.device, tiles * splits, sizes, bias_strides, matrices, layout.cdiv(blocks, splits),
+        hwsel_split_matmul, p.device, tiles * splits, sizes, strides, matrices, layout.cdiv(blocks, splits),
         *shared, warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
-    join = Launch(hwsel_split_join, p.device, tiles * pieces, sizes, bias_strides, tiles, splits, *shared)
+    join = Launch(hwsel_split_join, p.device, tiles * pieces, sizes, strides, tiles, splits, *shared)
     repair = Launch(
-        hwsel_split_repair, p.device, tiles * pieces, sizes, bias_strides, *p.a[1:], *p.b[1:], p.batch_sizes,
+        hwsel_split_repair, p.device, tiles * pieces, sizes, strides, *p.a[1:], *p.b[1:], p.batch_sizes,
         *shared, stages=2,
     )  # fmt: skip
     halve_a, halve_b = halving.plan(p, p.a), halving.plan(p, p.b)

@@ -121,9 +121,7 @@ def _source(p: Problem, x: Operand, rows: int, depth: int) -> Callable[[torch.Te
         if direct is not None and not tensor.data_ptr() & 15:
             return direct(tensor)
         if repack is None:
-            repack = pointwise.plan(
-                formulas.identity, tensor.as_strided(sizes, steps), result_strides=packed_steps
-            )
+            repack = pointwise.plan(formulas.identity, tensor.as_strided(sizes, steps), result_strides=packed_steps)
         return packed(repack(tensor))
 
     return describe
