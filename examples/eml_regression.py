@@ -85,7 +85,10 @@ def read_csv(path: Path, target: str | None) -> tuple[list[str], torch.Tensor, t
         header=None,
     )
     table = table.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all").dropna(how="all", axis=1)
-    names, table = [str(name) for name in table.iloc[0]], table.iloc[1:]
+    numeric = table.iloc[1:].apply(pandas.to_numeric, errors="coerce").notna().any()
+    for name in table.iloc[0][~numeric] if numeric.any() else ():
+        print(f"leaving out the column {name!r}, which has no numbers")
+    names, table = [str(name) for name in table.iloc[0][numeric]], table.iloc[1:].loc[:, numeric]
     if len(names) < 2 or table.empty or all(LEAF.fullmatch(name) and name[0] != "x" for name in names):
         raise ValueError("it needs a first line of column names, at least two columns, and a row of data")
     numbers = torch.tensor(table.apply(pandas.to_numeric, errors="coerce").to_numpy("float32"))
@@ -99,6 +102,7 @@ def read_csv(path: Path, target: str | None) -> tuple[list[str], torch.Tensor, t
         raise ValueError(f"there is no column {target!r}, only {', '.join(names)}")
     column = len(names) - 1 if target is None else lowered.index(target.strip().lower())
     others = [i for i in range(len(names)) if i != column]
+    print(f"predicting {names[column]} from {', '.join(names[i] for i in others)}")
     return [names[i] for i in others], numbers[:, others], numbers[:, column]
 
 
@@ -116,6 +120,8 @@ def main() -> None:
     if options.csv:
         try:
             problems = {options.csv.name: read_csv(options.csv, options.target)}
+        except pandas.errors.ParserError as error:
+            parser.error(f"{options.csv} must start with its column names, and have that many on each line: {error}")
         except (OSError, ValueError) as error:
             parser.error(f"cannot use {options.csv}: {error}")
     else:

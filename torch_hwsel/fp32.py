@@ -1,6 +1,7 @@
 """`fast_fp32`: send torch's own float32 matrix products through the split kernel."""
 
 import itertools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -17,6 +18,7 @@ _RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 _DISPATCH_KEY = "CUDA"
 # Most products are turned away on size alone, before anything slower is asked.
 _SMALLEST_OPERAND = 256 * 256
+_LARGEST_SLAB = 768 << 20
 _MOST_PLANS = 4096
 
 _lock = threading.Lock()
@@ -136,9 +138,37 @@ def _plan(
     problem = toolchain.kernels("matmul").describe(a, b, fold=False)
     if not split.wins(toolchain.kernels("target").of(a.device), *problem.sizes):
         return None
+    if slabs := _in_slabs(a, b):
+        return slabs
     strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]
     out_strides = None if out is None else (0, *out.stride())[-3:]  # compiled code pads its rows
     return split.plan(problem, toolchain.kernels("epilogue").Epilogue(), strides, out_strides)
+
+
+def _in_slabs(a: torch.Tensor, b: torch.Tensor) -> Callable[..., Any] | None:
+    """An operand's halves are as large as it is, so a huge one goes through in slabs, if it can."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    dim = -3 if a.dim() == 3 and len(a) > 1 else -2 if a.nbytes >= b.nbytes else -1
+    parts, unit = math.ceil(max(a.nbytes, b.nbytes) / _LARGEST_SLAB), 1 if dim == -3 else 128
+    step = math.ceil(shape[dim] / parts / unit) * unit
+    if step >= shape[dim]:
+        return None
+    plain, biased = (torch.mm, torch.addmm) if a.dim() == 2 else (torch.bmm, torch.baddbmm)
+
+    def run(a: torch.Tensor, b: torch.Tensor, bias: Any, alpha: float, beta: float, out: Any) -> tuple[torch.Tensor]:
+        out = a.new_empty(shape) if out is None else out
+        for start in range(0, shape[dim], step):
+            cut = (dim, start, min(step, shape[dim] - start))
+            left, right = a if dim == -1 else a.narrow(*cut), b if dim == -2 else b.narrow(*cut)
+            part = out.narrow(*cut)
+            if bias is None and alpha == 1:
+                plain(left, right, out=part)
+            else:
+                added = a.new_empty(()) if bias is None else bias.expand(shape).narrow(*cut)
+                biased(added, left, right, beta=beta, alpha=alpha, out=part)
+        return (out,)
+
+    return run
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

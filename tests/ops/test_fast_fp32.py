@@ -137,6 +137,18 @@ def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
     assert len(taken) == 3
 
 
+@pytest.mark.parametrize(("a", "b"), [((200, 64), (64, 30)), ((30, 64), (64, 200)), ((2, 100, 64), (2, 64, 30))])
+@pytest.mark.parametrize("scales", [None, {"alpha": 2, "beta": 3}, {"alpha": 2, "beta": 0}])
+def test_a_huge_operand_goes_through_in_slabs(a, b, scales, hopper, taken, monkeypatch):
+    monkeypatch.setattr(fp32, "_LARGEST_SLAB", 128 * 64 * 4)
+    args = [torch.randn(shape, device=hopper, requires_grad=True) for shape in (b[-1:], a, b)][scales is None :]
+    function = [[torch.mm, torch.bmm], [torch.addmm, torch.baddbmm]][scales is not None][len(a) - 2]
+    with hw.fast_fp32():
+        ours = function(*args, **scales or {})
+    exact = function(*(t.double() for t in args), **scales or {})
+    assert len(taken) == 2 and ours.requires_grad and (ours - exact).norm() / exact.norm() < 5e-7
+
+
 def test_linear_fuses_into_the_split(hopper, taken):
     x, weight, bias = (torch.randn(s, device=hopper, requires_grad=True) for s in ((70, 90), (40, 90), (40,)))
     exact = torch.nn.functional.gelu(x.double() @ weight.double().T + bias.double())

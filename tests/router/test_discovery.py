@@ -47,6 +47,16 @@ def test_masks(mask, shown, nvidia, monkeypatch):
     assert not hw.explain().warnings
 
 
+def test_an_initialised_cuda_keeps_its_numbering_in_forks_whatever_the_mask(nvidia, monkeypatch):
+    nvidia(card("A"), card("B", free=9))
+    second = {"index": 0, "name": "B", "uuid": listed()["cuda:1"].uuid, "arch": "sm_80"}
+    monkeypatch.setattr(discovery.cuda, "_numbered_by_torch", lambda: {"devices": [second]})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for initialised in (True, False):  # torch says False in a fork
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda answer=initialised: answer)
+        assert (list(devices := listed()), devices["cuda:0"].free_memory) == (["cuda:0", "hidden A"], 9 << 30)
+
+
 def test_mig_memory_belongs_to_the_slice(nvidia, monkeypatch):
     nvidia(card("small", 90, 16, 10, kind="slice"), card("large", 90, 60, 40, free=30, kind="slice"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a1")

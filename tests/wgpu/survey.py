@@ -7,11 +7,11 @@ Prints a line for each op, then the counts. Exits with 1 if any op returned a wr
 
 import argparse
 import collections
+import os
 import sys
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_hwsel as hw
@@ -103,6 +103,9 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--shard", default="0/1")
     options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # importing the database would initialise CUDA, which rules wgpu out
+    from torch.testing._internal.common_methods_invocations import op_db
+
     first, step = map(int, options.shard.split("/"))
     device, counts = hw.resolve("wgpu:0"), collections.Counter()
     warnings.simplefilter("ignore")

@@ -31,7 +31,8 @@ def test_ordinary_code():
 
 def test_the_op_suite():
     files = [f"tests/ops/test_{name}.py" for name in ("opinfo", "layouts", "integration", "errors", "nn", "eml")]
-    assert " passed" in python("-m", "pytest", "-q", *files, "-k", "wgpu", HWSEL_TEST_WGPU=1, timeout=1800).stdout
+    variables = {"HWSEL_TEST_WGPU": 1, "CUDA_VISIBLE_DEVICES": ""}  # torch's test inputs would initialise CUDA
+    assert " passed" in python("-m", "pytest", "-q", *files, "-k", "wgpu", timeout=1800, **variables).stdout
 
 
 def test_digits_in_strict_mode():

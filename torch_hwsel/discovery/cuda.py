@@ -15,7 +15,8 @@ from . import child, sysfs
 
 _VENDOR = 0x10DE
 # What libcuda said, for each setting of the variables that it reads. Only load changes between calls.
-_numberings: dict[tuple[str | None, ...], dict[str, Any]] = {}
+# Under None is torch's own numbering: once CUDA is initialised that holds, here and in forks, whatever the mask.
+_numberings: dict[tuple[str | None, ...] | None, dict[str, Any]] = {}
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
@@ -23,7 +24,10 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     if not (cards or _driver_may_exist()):
         return []
     settings = tuple(map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")))
-    numbering = None if settings in _numberings or _torch_has_numbered() else child.Probe("libcuda")
+    if torch.version.cuda and torch.cuda.is_initialized():
+        _numberings[None] = _numbered_by_torch()
+    known = _numberings.get(None) or _numberings.get(settings)
+    numbering = None if known else child.Probe("libcuda")
     monitor = child.Probe("nvml", str(os.getpid()))
     _prepare_meanwhile()
     try:
@@ -32,13 +36,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         watched = {"devices": []}
         notes.append(f"the load on NVIDIA GPUs is unknown: {error}")
     try:
-        driver = (
-            numbering.answer()
-            if numbering
-            else _numbered_by_torch()
-            if _torch_has_numbered()
-            else _numberings[settings]
-        )
+        driver: Any = numbering.answer() if numbering else known
     except child.ProbeError as error:
         driver = {"devices": [], "fault": str(error)}
     if numbering and driver["devices"]:
@@ -78,11 +76,6 @@ def _driver_may_exist() -> bool:
     return sysfs.any_exists("dev/nvidiactl", "dev/dxg", "dev/nvgpu", "dev/nvhost-gpu") or any(
         os.path.exists(os.path.join(folder, "libcuda.so.1")) for folder in folders
     )
-
-
-def _torch_has_numbered() -> bool:
-    """Once CUDA is initialised its numbering is fixed, whatever the mask says by now."""
-    return bool(torch.version.cuda) and torch.cuda.is_initialized()
 
 
 def _numbered_by_torch() -> dict[str, Any]:
