@@ -107,6 +107,7 @@ def race(benchmark, device):
         sets = timing.rotation(args)
         modes = ["eager", "replayed"] if replay and device.type == "cuda" else ["eager"]
         seconds = 0.05 if device.type == "cpu" else 0.008
+        rounds *= 5 if device.type == "cpu" else 1  # page faults make a CPU's times far noisier
         for mode in modes:
             batches = {n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()}
             samples = {name: [] for name in contenders}

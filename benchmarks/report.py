@@ -51,12 +51,12 @@ def row(result: Result) -> dict[str, str]:
         cells["error"] = " / ".join(f"{error:.1e}" for error in errors.values())
     if peaks := result.get("peaks"):
         cells["peak memory"] = f"{peaks['hwsel'] / peaks['float32']:.2f}x"
-    return cells | {"first call": duration(result["first_call"])}
+    return cells | ({"first call": duration(result["first_call"])} if "first_call" in result else {})
 
 
 def table(results: list[Result]) -> list[str]:
     rows = [row(result) for result in results]
-    if len(rows) > 4:
+    if len(rows) > 4 and mean_ratios(results):
         rows.append(
             {"case": "geometric mean"} | {f"vs {peer}": f"**{r:.2f}x**" for peer, r in mean_ratios(results).items()}
         )

@@ -56,6 +56,7 @@ def test_full_trees(job, device, race, kernel):
     def ours():
         return finished(lambda _: forest(x) if job == "forward" else forest.mse(x, y), constants)
 
+    first_call = timing.Batch(lambda: (ours(), timing.synchronize(device)), 1).seconds()
     # Nested exponentials overflow float32 in some trees and amplify rounding in others, so the check
     # is value by value: ours must be close to float64 about as often as eager float32 is.
     exact = finished(theirs, constants.detach().double().requires_grad_())
@@ -77,6 +78,7 @@ def test_full_trees(job, device, race, kernel):
         peers,
         work={"special": special},
         replay=False,
+        first_call=first_call,
     )
 
 

@@ -41,13 +41,15 @@ def doubles(args):
 
 @pytest.fixture
 def race_op(race, kernel):
-    def run(name, group, case, peers, args, kwargs=None, *, flops=0, **options):
+    def run(name, group, case, peers, args, kwargs=None, *, flops=None, **options):
         ours = functools.partial(getattr(hwsel, name), **kwargs) if kwargs else getattr(hwsel, name)
         assert hw.kernel_for(name, *args, **kwargs or {}) == kernel
         exact = next(iter(peers.values()))(*doubles(args))
         moved = sum(a.nbytes for a in args) + exact.numel() * args[0].itemsize
+        # A product has a share of the limit only where its tensor-core work is known.
+        work = {"bytes": moved, "flops": flops or 0} if flops or name not in ("matmul", "linear", "conv2d") else None
         options.setdefault("within", WITHIN[args[0].dtype])
-        race(group, case, ours, peers, args, exact=exact, work={"bytes": moved, "flops": flops}, **options)
+        race(group, case, ours, peers, args, exact=exact, work=work, **options)
 
     return run
 

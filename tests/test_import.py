@@ -10,9 +10,10 @@ from .children import python
 
 def test_importing_only_registers_the_ops():
     script = """
-import sys, torch
+import gc, sys, torch
 before = set(sys.modules)
 import torch_hwsel
+assert gc.isenabled()
 heavy = {"triton", "hwsel_kernels", "pynvml", "wgpu", "torch._dynamo", "psutil", "filelock", "sympy"}
 assert not heavy & (set(sys.modules) - before) and not torch.cuda.is_initialized()
 assert torch.ops.hwsel.relu(torch.tensor([-1.0, 2.0], requires_grad=True)).tolist() == [0, 2]
