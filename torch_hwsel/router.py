@@ -77,11 +77,11 @@ def best_devices(
     return [device.torch_device for device in acquire(asked, verify, request.parse_wait(wait))]
 
 
-class _UnknownArgument(UnknownBackendError, argparse.ArgumentTypeError):
+class _UnknownBackendError(UnknownBackendError, argparse.ArgumentTypeError):
     """argparse shows the message of this class of error, where it would hide any other's."""
 
 
-class _MissingArgument(NoDeviceError, argparse.ArgumentTypeError):
+class _NoDeviceError(NoDeviceError, argparse.ArgumentTypeError):
     pass
 
 
@@ -100,9 +100,9 @@ def resolve(device: "str | int | torch.device | Backend | DeviceInfo") -> torch.
             asked = pinned
         return acquire(asked, verify=False, wait=0)[0].torch_device
     except UnknownBackendError as error:
-        raise _UnknownArgument(error) from None
+        raise _UnknownBackendError(error) from None
     except NoDeviceError as error:
-        raise _MissingArgument(error) from None
+        raise _NoDeviceError(error) from None
 
 
 def _within(inner: Selector, outer: Selector) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import threading
 
 import pytest
@@ -135,6 +136,21 @@ print(state["2.weight"].tolist(), state["mask"].tolist(), state["2.weight"].is_s
     assert torch.equal(torch.load(tmp_path / "model.pt")["2.bias"], state["2.bias"])
     torch.save(torch.ones(2), saved := io.BytesIO())
     assert torch.load(io.BytesIO(saved.getvalue()), map_location=device).device == device
+
+
+def test_pickling(device):
+    x = torch.arange(7, device=device)[1:] > 3
+    assert torch.equal(pickle.loads(pickle.dumps(x)), x)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(layer, device):
+    model, x, results = layer(3, 5, 2), torch.randn(4, 2, 3), []
+    for each, inputs in ((copy.deepcopy(model).to(device), x.to(device)), (model.double(), x.double())):
+        out = each(inputs)[0]
+        results.append([out, *torch.autograd.grad(out.square().sum(), list(each.parameters()))])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, slack=4)
 
 
 def resnet18():

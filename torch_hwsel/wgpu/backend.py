@@ -44,19 +44,15 @@ def _module() -> types.ModuleType:
     return module
 
 
-def _copy_of(storage: Any, device: torch.device) -> torch.UntypedStorage:
-    return tensors.empty(device, (storage.nbytes(),), torch.uint8).untyped_storage().copy_(storage)
-
-
 def _route_storage_allocation() -> None:
     """`deepcopy` and `torch.load` ask for storage from a C++ allocator, which a Python backend lacks."""
     clone = torch.UntypedStorage.clone
     torch.UntypedStorage.clone = (  # type: ignore[method-assign]
-        lambda self: _copy_of(self, self.device) if self.device.type == "wgpu" else clone(self)
+        lambda self: tensors.storage_like(self, self.device) if self.device.type == "wgpu" else clone(self)
     )
 
     def restore(storage: Any, location: str) -> Any:
-        return _copy_of(storage, torch.device(location)) if location.startswith("wgpu") else None
+        return tensors.storage_like(storage, torch.device(location)) if location.startswith("wgpu") else None
 
     torch.serialization.register_package(9, lambda storage: None, restore)
 
@@ -74,13 +70,9 @@ def register() -> None:
         library.impl(name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True)
     for key in ("Conjugate", "Negative"):  # resolving such a view is a copy, so the copy must see it as it is
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
-    # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
     for key in (_KEY, f"Autograd{_KEY}"):
-        library.impl(
-            "_has_compatible_shallow_copy_type",
-            lambda a, b: {a.device.type, b.device.type} <= {"cpu", "wgpu"},
-            key,
-        )
+        for op, function in dispatch.COMPOSITES.items():
+            library.impl(op, function, key)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning

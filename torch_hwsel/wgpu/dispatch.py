@@ -16,6 +16,7 @@ from .shader import Unsupported
 
 Kernel = Callable[..., Any]
 KERNELS: dict[OpOverload, Kernel] = {}
+COMPOSITES: dict[OpOverload, Kernel] = {}  # written in other ops, which autograd then follows
 aten: Any = torch.ops.aten
 
 

@@ -22,7 +22,7 @@ _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage
 class Block:
     """A pooled buffer, on loan to one storage."""
 
-    __slots__ = ("buffer", "pool", "runtime")
+    __slots__ = ("__weakref__", "buffer", "pool", "runtime")
 
     def __init__(self, runtime: "Runtime", buffer: Any, pool: list[Any]) -> None:
         self.runtime, self.buffer, self.pool = runtime, buffer, pool

@@ -5,7 +5,9 @@ the storage object, and holds the same bytes that the CPU would.
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -16,6 +18,7 @@ from .runtime import Block
 
 # Far enough apart that torch's overlap checks see separate storages, and never a mapped address.
 _addresses = itertools.cycle(range(1 << 62, 1 << 63, 1 << 32))
+_by_address: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -41,7 +44,15 @@ def empty(
 
 
 def block_of(tensor: torch.Tensor) -> Block:
-    return tensor.untyped_storage().block  # type: ignore[attr-defined]
+    storage = tensor.untyped_storage()
+    return getattr(storage, "block", None) or _by_address[storage.data_ptr()]
+
+
+def storage_like(storage: Any, device: torch.device) -> torch.UntypedStorage:
+    """A copy of `storage` on `device`. Unpickling then fills it through its bare address."""
+    tensor = empty(device, (storage.nbytes(),), torch.uint8)
+    _by_address[tensor.data_ptr()] = block_of(tensor)
+    return tensor.untyped_storage().copy_(storage)
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from hwsel_kernels import layout
 
 from .. import pointwise, shader, tensors
-from ..dispatch import aten, kernel, on_cpu
+from ..dispatch import COMPOSITES, aten, kernel, on_cpu
 from ..pointwise import Formula
 
 _ORDERS = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
@@ -116,6 +116,12 @@ def copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> torch.Tensor:
     """torch's own would ask for pinned memory when `non_blocking`."""
     return torch.empty_like(x, **options).copy_(x)
+
+
+# With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
+COMPOSITES[aten._has_compatible_shallow_copy_type.default] = lambda *pair: (
+    {t.device.type for t in pair} <= {"cpu", "wgpu"}
+)
 
 
 @kernel(aten._local_scalar_dense.default)
