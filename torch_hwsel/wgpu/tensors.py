@@ -18,6 +18,7 @@ from .runtime import Block
 
 # Far enough apart that torch's overlap checks see separate storages, and never a mapped address.
 _addresses = itertools.cycle(range(1 << 62, 1 << 63, 1 << 32))
+# Pickling reaches a storage through its bare address.
 _by_address: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 
 
@@ -38,7 +39,8 @@ def empty(
         raise RuntimeError(f"cannot create a tensor of shape {tuple(shape)} and strides {tuple(strides)}")
     owner = runtime.of(device.index)
     block = owner.allocate(span(shape, strides) * dtype.itemsize)
-    tensor = _private.tensor_at(next(_addresses), owner.index, shape, strides, dtype)
+    _by_address[address := next(_addresses)] = block
+    tensor = _private.tensor_at(address, owner.index, shape, strides, dtype)
     tensor.untyped_storage().block = block  # type: ignore[attr-defined]
     return tensor
 
@@ -49,10 +51,8 @@ def block_of(tensor: torch.Tensor) -> Block:
 
 
 def storage_like(storage: Any, device: torch.device) -> torch.UntypedStorage:
-    """A copy of `storage` on `device`. Unpickling then fills it through its bare address."""
-    tensor = empty(device, (storage.nbytes(),), torch.uint8)
-    _by_address[tensor.data_ptr()] = block_of(tensor)
-    return tensor.untyped_storage().copy_(storage)
+    """A copy of `storage` on `device`."""
+    return empty(device, (storage.nbytes(),), torch.uint8).untyped_storage().copy_(storage)
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
