@@ -50,8 +50,8 @@ def best_device(
 
     >>> model = torch.nn.Linear(4, 2).to(best_device(min_memory="1MB"))
     """
-    key = (tuple(prefer) if type(prefer) is list else prefer, min_memory, dtype, fallback, verify, wait)
-    key = (*key, os.environ.get("HWSEL_DEVICE"))  # type: ignore[assignment]
+    names = tuple(prefer) if type(prefer) is list else prefer
+    key = (names, min_memory, dtype, fallback, verify, wait, os.environ.get("HWSEL_DEVICE"))
     try:
         return _shortcuts[key]
     except (KeyError, TypeError):
