@@ -1,4 +1,4 @@
-"""Time candidate tiles on this GPU, and write its table for hwsel_kernels/tables.
+"""Time candidate tiles on this GPU, and write its table for hwsel_kernels/runtime/tables.
 
 python -m benchmarks.tune [--kinds WORD ...] [--output FILE]
 """
@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from hwsel_kernels import conv, matmul, target, tiles
-from hwsel_kernels.epilogue import Epilogue
-from hwsel_kernels.tiles import Tile
+from hwsel_kernels import conv, matmul
+from hwsel_kernels.blocks.epilogue import Epilogue
+from hwsel_kernels.runtime import target, tiles
+from hwsel_kernels.runtime.tiles import Tile
 
 from . import timing
 

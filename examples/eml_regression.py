@@ -1,15 +1,16 @@
 """Find a formula for noisy data: search over EML trees, and fit each one's constants by gradient descent.
 
 python examples/eml_regression.py                    # recovers exp(x0) - ln(x1) and ln(x0)
-python examples/eml_regression.py data.csv [--target COLUMN]
+python examples/eml_regression.py data.csv [--target COLUMN] [--decimal ,]
 """
 
 import argparse
+import csv
+import itertools
 import random
 import re
 from pathlib import Path
 
-import pandas
 import sympy
 import torch
 from matplotlib.figure import Figure
@@ -38,6 +39,21 @@ def scores(forest: Forest, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return errors.log() + 0.03 * torch.tensor(sizes)
 
 
+def meets_a_guard(tree: str, x: torch.Tensor) -> bool:
+    """Whether, on some row, eml clamps an operand. The printed formula would then not be the fitted one."""
+    forest = Forest.parse(tree)
+    constants, stack = iter(forest.constants.detach()), []
+    for token in forest.program.tolist():
+        if token == -1:
+            right, left = stack.pop(), stack.pop()
+            if not ((left.abs() <= 50) & (right >= 1e-12)).all():
+                return True
+            stack.append(left.exp() - right.log())
+        else:
+            stack.append(next(constants) if token == -2 else x[:, token].cpu())
+    return False
+
+
 def fit(trees: list[str], x: torch.Tensor, y: torch.Tensor) -> list[str]:
     forest = Forest.parse(trees).to(x.device)
     optimizer = torch.optim.Adam(forest.parameters(), lr=0.05)
@@ -55,48 +71,79 @@ def mutate(tree: str, sprouts: list[str]) -> str:
 
 
 def search(x: torch.Tensor, y: torch.Tensor, generations: int, label: str) -> str:
-    best: list[str] = []
-    features = x.shape[1]
+    best, features = ["x0"], x.shape[1]
     for _ in (progress := trange(generations, desc=label)):
         fresh = list(dict.fromkeys(map(shape_of, Forest.random(8 * POPULATION, features, 3).expressions())))
         sprouts = [tree for depth in (0, 1, 2) for tree in Forest.random(50, features, depth).expressions()]
-        children = [mutate(random.choice(best), sprouts) for _ in range(POPULATION // 2 if best else 0)]
+        children = [mutate(random.choice(best), sprouts) for _ in range(POPULATION // 2 if len(best) > 1 else 0)]
         trees = best + children + fresh[: POPULATION - len(children)]
         rows = torch.randperm(len(x))[:SEARCH_ROWS].to(x.device)
         trees = list(dict.fromkeys(trees + fit(trees, x[rows], y[rows])))
         ranked = [trees[i] for i in scores(Forest.parse(trees).to(x.device), x, y).argsort().tolist()]
-        by_shape = {shape_of(tree): tree for tree in reversed(ranked)}
-        best = [tree for tree in ranked if by_shape[shape_of(tree)] == tree][:SURVIVORS]
+        by_shape: dict[str, str] = {}
+        for tree in itertools.takewhile(lambda _, found=by_shape: len(found) < SURVIVORS, ranked):
+            if shape_of(tree) not in by_shape and not meets_a_guard(tree, x):
+                by_shape[shape_of(tree)] = tree
+        best = list(by_shape.values())
         progress.set_postfix_str(best[0][:50])
     return best[0]
 
 
-def read_csv(path: Path, target: str | None) -> tuple[list[str], torch.Tensor, torch.Tensor]:
+def number(cell: str, decimal: str) -> float | None:
+    """The cell's value, if it is a number with this decimal mark. The other mark, or a space, may group thousands."""
+    grouping = rf"[{',' if decimal == '.' else '.'}\s']"
+    whole = rf"(\d*|[1-9]\d{{0,2}}({grouping}\d{{3}})+)"
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    if not re.fullmatch(rf"[-+]?(?=[.,]?\d){whole}([{decimal}]\d*)?([eE][-+]?\d+)?", cell):
+        return None
+    value = float(re.sub(grouping, "", cell).replace(",", "."))
+    return value if abs(value) <= torch.finfo(torch.float32).max else None
+
+
+def is_number(cell: str) -> bool:
+    return any(number(cell, mark) is not None for mark in ".,")
+
+
+def read_table(path: Path) -> tuple[list[str], dict[int, list[str]]]:
+    """The column names, and by line the rows below them. Titles above the names are skipped."""
+    lines = path.read_text("utf-8-sig").splitlines(keepends=True)
+    filled = [line for line in lines if line.strip()][-20:]
+    # Commas come last, since beside another separator they are in the numbers.
+    separator = next((mark for mark in "\t;|" if 2 * sum(mark in line for line in filled) > len(filled)), ",")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = {reader.line_num: cells for row in reader if any(cells := [cell.strip() for cell in row])}  # noqa: B035
+    for (_, names), (start, below) in itertools.pairwise(rows.items()):
+        if sum(map(is_number, below)) > 1:
+            if sum(bool(name) and not is_number(name) for name in names) < 2:
+                break
+            data = {line: row + [""] * (len(names) - len(row)) for line, row in rows.items() if line >= start}
+            for line in (line for line, row in data.items() if any(row[len(names) :])):
+                raise ValueError(f"line {line} has more cells than there are column names")
+            return names, data
+    raise ValueError("it needs a line of column names, then rows with at least two numbers")
+
+
+def read_csv(
+    path: Path, target: str | None, decimal: str | None = None
+) -> tuple[list[str], torch.Tensor, torch.Tensor]:
     """The features' names, the features, and the target column."""
-    header = next((line for line in path.read_text("utf-8-sig").splitlines() if line.strip()), "")
-    separator = max(",;\t|", key=header.count)
-    table = pandas.read_csv(
-        path,
-        sep=separator,
-        dtype=str,
-        skipinitialspace=True,
-        index_col=False,
-        skip_blank_lines=False,
-        header=None,
-    )
-    table = table.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all").dropna(how="all", axis=1)
-    numeric = table.iloc[1:].apply(pandas.to_numeric, errors="coerce").notna().any()
-    for name in table.iloc[0][~numeric] if numeric.any() else ():
+    header, rows = read_table(path)
+    columns = [i for i in range(len(header)) if any(is_number(row[i]) for row in rows.values())]
+    for name in (name for i, name in enumerate(header) if name and i not in columns):
         print(f"leaving out the column {name!r}, which has no numbers")
-    names, table = [str(name) for name in table.iloc[0][numeric]], table.iloc[1:].loc[:, numeric]
-    if len(names) < 2 or table.empty or all(LEAF.fullmatch(name) and name[0] != "x" for name in names):
-        raise ValueError("it needs a first line of column names, at least two columns, and a row of data")
-    numbers = torch.tensor(table.apply(pandas.to_numeric, errors="coerce").to_numpy("float32"))
-    for row, column in (~numbers.isfinite()).nonzero()[:1].tolist():
-        raise ValueError(
-            f"line {table.index[row] + 1}, column {names[column]!r}: {table.iat[row, column]!r} is not a number. "
-            "Fill or remove the row, and write numbers as in 1234.5"
-        )
+    names = [header[i] for i in columns]
+    cells = [(f"line {line}, column {header[i]!r}", row[i]) for line, row in rows.items() for i in columns]
+    if decimal is None:
+        points, commas = (sum(number(cell, mark) is not None for _, cell in cells) for mark in ".,")
+        decimal = "," if commas > points else "."
+        for place, cell in cells if points == commas == len(cells) else ():
+            if "," in cell:
+                raise ValueError(f"{place}: the comma in {cell!r} could mark decimals or thousands. Give --decimal")
+    values = [number(cell, decimal) for _, cell in cells]
+    if None in values:
+        place, cell = cells[values.index(None)]
+        raise ValueError(f"{place}: {cell!r} is not a number like 1234{decimal}5 that fits float32. Mend or remove it")
+    numbers = torch.tensor(values).view(len(rows), len(columns))
     lowered = [name.lower() for name in names]
     if target is not None and target.strip().lower() not in lowered:
         raise ValueError(f"there is no column {target!r}, only {', '.join(names)}")
@@ -110,6 +157,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("csv", nargs="?", type=Path, help="numbers, under a line of column names")
     parser.add_argument("--target", metavar="COLUMN", help="the column to predict (default: the last)")
+    parser.add_argument("--decimal", choices=".,", help="the decimal mark, where the numbers leave it in doubt")
     parser.add_argument("--generations", type=int, default=4)
     parser.add_argument("--plot", type=Path, default=Path("eml_regression.png"))
     options = parser.parse_args()
@@ -119,10 +167,8 @@ def main() -> None:
     random.seed(0)
     if options.csv:
         try:
-            problems = {options.csv.name: read_csv(options.csv, options.target)}
-        except pandas.errors.ParserError as error:
-            parser.error(f"{options.csv} must start with its column names, and have that many on each line: {error}")
-        except (OSError, ValueError) as error:
+            problems = {options.csv.name: read_csv(options.csv, options.target, options.decimal)}
+        except (OSError, ValueError, csv.Error) as error:
             parser.error(f"cannot use {options.csv}: {error}")
     else:
         x, noise = 0.2 + 2.8 * torch.rand(512, 2), 0.02 * torch.randn(512)

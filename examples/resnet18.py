@@ -4,6 +4,7 @@ python examples/resnet18.py [--model NAME_OR_FOLDER]
 """
 
 import argparse
+import collections
 import copy
 
 import torch
@@ -30,6 +31,24 @@ def swap_layers(model: torch.nn.Module) -> int:
     return swapped
 
 
+def watch_kernels(model: torch.nn.Module) -> collections.Counter[str]:
+    """Counts, as `model` runs, the op and kernel of each of our layers."""
+    counts: collections.Counter[str] = collections.Counter()
+
+    def count(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        args = (*inputs, layer.weight, layer.bias)
+        if isinstance(layer, hw.nn.Conv2d):
+            kernel = hw.kernel_for("conv2d", *args, layer.stride, layer.padding, layer.dilation, layer.groups)
+            counts[f"conv2d in {kernel}"] += 1
+        else:
+            counts[f"linear in {hw.kernel_for('linear', *args)}"] += 1
+
+    for layer in model.modules():
+        if isinstance(layer, hw.nn.Conv2d | hw.nn.Linear):
+            layer.register_forward_pre_hook(count)
+    return counts
+
+
 def photographs() -> torch.Tensor:
     """scikit-learn's two sample photographs, normalised as for ImageNet."""
     images = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(0, 3, 1, 2) / 255
@@ -49,10 +68,11 @@ def main() -> None:
     original = ResNetForImageClassification.from_pretrained(name).eval()
     ours = copy.deepcopy(original)
     count = swap_layers(ours)
+    kernels = watch_kernels(ours)
     images = photographs().to(device)
     with torch.no_grad():
         expected, logits = (model.to(device)(images).logits.cpu() for model in (original, ours))
-    print(f"{count} layers swapped, running {hw.kernel_for('relu', images)} on {device}")
+    print(f"{count} layers swapped, on {device}:", ", ".join(f"{n} {kernel}" for kernel, n in kernels.items()))
     print("predictions:", "; ".join(original.config.id2label[i] for i in logits.argmax(1).tolist()))
     print(f"largest difference in logits: {(logits - expected).abs().max():.1e}")
     torch.testing.assert_close(logits, expected, rtol=1e-5, atol=1e-5 * expected.abs().max().item())

@@ -12,7 +12,7 @@ HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
-from torch_hwsel.ops import op  # noqa: E402
+from torch_hwsel.ops import plans, toolchain  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20,
@@ -50,12 +50,20 @@ def _full_float32():
     torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
+def forget():
+    """Drop every cached choice of kernel, and read the environment again."""
+    plans.CACHE.clear()
+    for cached in vars(toolchain).values():
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
+
+
 def _enter(name, monkeypatch):
     monkeypatch.setenv("HWSEL_KERNELS", "triton" if name == "interpreter" else "auto")
     torch.manual_seed(0)
-    op.forget()
+    forget()
     yield PLACES[name]
-    op.forget()
+    forget()
 
 
 @pytest.fixture(params=PLACES)
@@ -72,13 +80,23 @@ def triton_device(request, monkeypatch):
 @pytest.fixture
 def hopper(triton_device, monkeypatch):
     """A device on which the Hopper kernels run: a real one, or the interpreter posing as a small one."""
-    from hwsel_kernels import target
+    from hwsel_kernels.runtime import target
 
     if triton_device.type == "cpu":
         monkeypatch.setattr(target, "of", lambda device: target.Target("sm_90", 4))
     elif target.of(triton_device).arch != "sm_90":
         pytest.skip("needs a Hopper GPU")
     return triton_device
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Lists the name of each kernel that is launched."""
+    from hwsel_kernels.runtime.launch import Launch
+
+    names, call = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda self, *args: (names.append(self.kernel.__name__), call(self, *args)))
+    return names
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,14 @@
 import os
 import re
+import runpy
+import types
 
 import pytest
 import torch
 
-from .children import python
+import torch_hwsel as hw
+
+from .children import ROOT, python
 
 pytestmark = pytest.mark.slow
 downloads = pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="downloads a pretrained model")
@@ -31,7 +35,8 @@ def test_digits_runs_our_kernels_forward_and_backward():
 @downloads
 def test_pretrained_resnet18_keeps_its_logits():
     output = python("examples/resnet18.py").stdout
-    assert f"21 layers swapped, running {'triton' if torch.cuda.device_count() else 'aten'}" in output
+    kernel = "triton" if torch.cuda.device_count() else "aten"
+    assert "21 layers swapped" in output and f": 20 conv2d in {kernel}, 1 linear in {kernel}\n" in output
 
 
 @downloads
@@ -51,16 +56,61 @@ def test_eml_regression_recovers_both_formulas(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_eml_regression_reads_a_csv_as_people_save_it(tmp_path):
+@pytest.fixture(scope="module")
+def regression():
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "eml_regression.py")))
+
+
+def test_eml_regression_on_a_csv(tmp_path):
     rows = "".join(f"{torch.tensor(i / 9).exp().item():.6f} ; {i / 9:.6f};\r\n;;\r\n" for i in range(20))
-    (tmp_path / "data.csv").write_text(f" Size ; time;\r\n{rows}", "utf-8-sig")
-    command = [
-        "examples/eml_regression.py",
-        tmp_path / "data.csv",
-        "--generations=1",
-        "--plot",
-        tmp_path / "plot.png",
-    ]
+    (tmp_path / "data.csv").write_text(f"Growth\r\n Size ; time;\r\n{rows.replace('.', ',')}", "utf-8-sig")
+    command = ["examples/eml_regression.py", tmp_path / "data.csv", "--generations=1", "--plot", tmp_path / "plot.png"]
     assert "found exp(time)\n" in python(*command, "--target=size", HWSEL_DEVICE="cpu").stdout
-    (tmp_path / "data.csv").write_text("a;b\n1;2\n\n1,5;3\n")
-    assert "line 4, column 'a': '1,5' is not a number" in python(*command, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b\n1.5,-2\n1234.25,0.5\n",
+        "a;b\n1,5;-2\n1234,25;0,5\n",
+        "a;b\n1,5;-2\n1.234,25;5E-1\n",
+        "a\tb\n1,5\t\N{MINUS SIGN}2\n1\N{NO-BREAK SPACE}234,25\t0,5\n",
+        'a,b\n1.5,-2\n"1,234.25",.5\n',
+        'a,b\n"1,5",-2\n"1234,25","0,5"\n',
+        "Results, 2026; final\n\na,b\n1.5,-2\n1234.25,0.5\n",
+        "Results;;\nYear;2026;\n;;\n a ;note;b\n1,5;x, y;-2\n;;\n1234,25;;0,5\n",
+    ],
+)
+def test_a_csv_as_people_save_it(text, regression, tmp_path):
+    (tmp_path / "data.csv").write_text(text, "utf-8")
+    names, x, y = regression.read_csv(tmp_path / "data.csv", None)
+    assert (names, x.tolist(), y.tolist()) == (["a"], [[1.5], [1234.25]], [-2, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a;b\n1,234;2\n", "line 2, column 'a': the comma in '1,234' could mark decimals or thousands"),
+        ("a;b\n1.5;2.5\n\n1,5;3\n", "line 4, column 'a': '1,5' is not a number"),
+        ("a,b\n1,2\n3,\n", "line 3, column 'b': '' is not a number"),
+        ("a,b\n1,2\n1e39,2\n", "'1e39' is not a number"),
+        ("a,b\n1,2\n3,4,5\n", "line 3 has more cells"),
+        ("1,2\n3,4\n", "column names"),
+        ("Title\n1,2\n3,4\n", "column names"),
+    ],
+)
+def test_a_csv_that_cannot_be_read_for_certain(text, words, regression, tmp_path):
+    (tmp_path / "data.csv").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=words):
+        regression.read_csv(tmp_path / "data.csv", None)
+
+
+def test_the_search_keeps_clear_of_the_guards(regression):
+    x = torch.linspace(-1, 1, 64)[:, None]
+    leaning = hw.eml.Forest.parse("eml(x0, -0.25)")
+    found = hw.eml.Forest.parse(regression.search(x, leaning(x)[0].detach(), 1, ""))
+    (formula,) = found.to_sympy()
+    assert [complex(formula.subs("x0", v)) for v in (-1, 0, 1)] == pytest.approx(
+        found(x.new_tensor([[-1], [0], [1]]))[0].tolist(), 1e-3
+    )
+    assert regression.meets_a_guard(str(leaning), x) and not regression.meets_a_guard("eml(x0, 0.25)", x)

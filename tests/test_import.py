@@ -6,6 +6,7 @@ import importlib
 import pytest
 
 from .children import python
+from .sources import MODULES
 
 
 def test_importing_only_registers_the_ops():
@@ -39,9 +40,8 @@ assert [w.category for w in caught] == [hw.HwselWarning], caught
     python("-c", script, CC="/no/such/compiler", TRITON_CACHE_DIR=tmp_path)
 
 
-@pytest.mark.parametrize(
-    "module", ["backend", "eml.forest", "wgpu", "fp32", "inventory", "machine", "nn", "ops", "router"]
-)
+@pytest.mark.parametrize("module", [name for name, path in MODULES.items() if ">>> " in path.read_text("utf-8")])
 def test_docstring_examples(module):
-    results = doctest.testmod(importlib.import_module(f"torch_hwsel.{module}"))
-    assert results.attempted and not results.failed
+    tests = doctest.DocTestFinder().find(importlib.import_module(module))
+    assert sum(len(test.examples) for test in tests) == MODULES[module].read_text("utf-8").count(">>> ")
+    assert not [test.name for test in tests if doctest.DocTestRunner().run(test).failed]

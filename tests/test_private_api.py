@@ -32,6 +32,21 @@ def test_key_sets_and_versions():
     assert private.version(torch.ones(1).add_(1)) == 1
 
 
+def test_schemas_and_transforms():
+    arguments = private.arguments("op(Tensor(a!)? x, SymInt[] shape, *, Scalar alpha=1, float p=0.5) -> ()")
+    assert [(a.name, str(a.type), a.is_write, a.kwarg_only) for a in arguments] == [
+        ("x", "Optional[Tensor]", True, False), ("shape", "List[int]", False, False),
+        ("alpha", "number", False, True), ("p", "float", False, True),
+    ]  # fmt: skip
+
+    def reads_a_new_tensor(x):
+        with private.outside_transforms():
+            number = torch.ones(1).numpy().item()
+        return x * number
+
+    assert torch.func.grad(reads_a_new_tensor)(torch.zeros(())) == 1
+
+
 def test_what_the_bridge_needs():
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as setup
 
@@ -44,7 +59,7 @@ def test_what_the_bridge_needs():
 
 def test_what_a_cached_launch_needs():
     triton = pytest.importorskip("triton")
-    from hwsel_kernels import launch
+    from hwsel_kernels.runtime import launch
 
     source = " ".join(inspect.getsource(triton.compiler.CompiledKernel.__getitem__).split())
     assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in source

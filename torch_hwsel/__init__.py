@@ -11,16 +11,16 @@ import gc
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    from . import eml, nn, wgpu
-    from .backend import Backend
-    from .distributed import init_distributed
+    from . import _moved, eml, nn, wgpu  # noqa: F401
+    from .devices.backend import Backend
+    from .devices.distributed import init_distributed
+    from .devices.inventory import available_backends, device_count, device_info, list_devices
+    from .devices.machine import DeviceInfo, Machine
+    from .devices.policy import Decision
+    from .devices.router import best_device, best_devices, explain, release, resolve
     from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
-    from .fp32 import fast_fp32
-    from .inventory import available_backends, device_count, device_info, list_devices
-    from .machine import DeviceInfo, Machine
     from .ops import kernel_for
-    from .policy import Decision
-    from .router import best_device, best_devices, explain, release, resolve
+    from .overrides.switch import fast_fp32
 finally:
     if _collecting:
         gc.enable()

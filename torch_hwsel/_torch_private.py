@@ -1,5 +1,8 @@
 """Every use of private torch API by the ops and the router. tests/test_private_api.py pins them."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,13 +12,22 @@ _c: Any = torch._C
 
 any_requires_grad = _c._any_requires_grad
 below_autograd = _c._AutoDispatchBelowAutograd
-AFTER_AUTOGRAD = _c._after_autograd_keyset
+_AFTER_AUTOGRAD = _c._after_autograd_keyset
 _DENSE_BACKENDS = (_c.DispatchKey.CPU, _c.DispatchKey.CUDA, _c.DispatchKey.XPU)
 
 
 def goes_straight_to_backend(keyset: Any) -> bool:
     """Whether no subclass, mode or transform stands between autograd and a dense backend."""
-    return (keyset & AFTER_AUTOGRAD).highestPriorityTypeId() in _DENSE_BACKENDS
+    return (keyset & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DENSE_BACKENDS
+
+
+def redispatch(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    """Go on to the kernels below autograd."""
+    return overload.redispatch(keyset & _AFTER_AUTOGRAD, *args, **kwargs)
+
+
+def arguments(schema: str) -> list[Any]:
+    return list(_c.parse_schema(schema).arguments)
 
 
 def forward_ad_active() -> bool:
@@ -24,6 +36,13 @@ def forward_ad_active() -> bool:
 
 def functorch_active() -> bool:
     return bool(_c._are_functorch_transforms_active())
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Tensors made here are plain ones, which may outlive `torch.func`'s transforms and inference mode."""
+    with _c._DisableFuncTorch(), torch.inference_mode(False):
+        yield
 
 
 def matmul_allows_tf32() -> bool:
@@ -35,6 +54,14 @@ def conv_allows_tf32() -> bool:
     if not torch.backends.cudnn.enabled:
         return matmul_allows_tf32()
     return bool(_c._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
+@contextlib.contextmanager
+def overriding_kernels() -> Iterator[None]:
+    """Replace torch's own kernels without its warning about that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
 
 
 def unregister(library: torch.library.Library) -> None:

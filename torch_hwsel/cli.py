@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import jobs, policy, request, router, rules, snapshot
+from .devices import jobs, policy, request, router, rules, snapshot
+from .devices.machine import DeviceInfo, Machine, torch_name
 from .errors import NoDeviceError
-from .machine import DeviceInfo, Machine, torch_name
 
 
 def _parser() -> argparse.ArgumentParser:

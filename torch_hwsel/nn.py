@@ -1,16 +1,63 @@
 """Layers that run `torch.ops.hwsel`. Their state dicts interchange with those of `torch.nn`."""
 
+import functools
+import inspect
+import traceback
+import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from .errors import HwselWarning
 from .ops import activations
 
 __all__ = ["Conv2d", "Linear"]
 
 
-class Linear(torch.nn.Linear):
+class _Activated(torch.nn.Module):
+    """A layer that ends in an activation. Tools that know only torch's class take it for a linear map."""
+
+    activation: str
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activation":
+            _watch_for_adapters()
+        elif name == "weight" and _called_from("torch.nn.utils.fusion"):
+            self._warn_if_activated("folding a batch norm into it moves that norm ahead of the activation")
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _watch_for_adapters()
+        super().__setstate__(state)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={self.activation}"
+
+    def _warn_if_activated(self, harm: str) -> None:
+        if self.activation != "none":
+            warnings.warn(
+                f"this hw.nn.{type(self).__name__} ends in {self.activation}, so {harm}. "
+                'Give it activation="none", and put the activation in a module of its own.',
+                HwselWarning,
+                stacklevel=4,
+            )
+
+
+def _called_from(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+@functools.cache
+def _watch_for_adapters() -> None:
+    def on_adoption(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        if name == "base_layer" and isinstance(child, _Activated):  # as PEFT calls the layer that it adapts
+            child._warn_if_activated("an adapter's update lands after the activation, and merging changes the output")
+
+    torch.nn.modules.module.register_module_module_registration_hook(on_adoption)
+
+
+class Linear(_Activated, torch.nn.Linear):
     """`torch.nn.Linear`, followed by `activation` in the same kernel.
 
     >>> Linear(8, 4, activation="gelu")(torch.ones(2, 8)).shape
@@ -24,11 +71,8 @@ class Linear(torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return torch.ops.hwsel.linear(input, self.weight, self.bias, self.activation)
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation}"
 
-
-class Conv2d(torch.nn.Conv2d):
+class Conv2d(_Activated, torch.nn.Conv2d):
     """`torch.nn.Conv2d`, followed by `activation` in the same kernel.
 
     >>> Conv2d(3, 8, 3, padding="same", activation="relu")(torch.ones(1, 3, 5, 5)).shape
@@ -39,31 +83,20 @@ class Conv2d(torch.nn.Conv2d):
         super().__init__(*args, **kwargs)
         self.activation = activations.canonical(activation, "hw.nn.Conv2d")
 
-    def _margins(self) -> list[int]:
-        """Padding on the left, right, top and bottom."""
-        if not isinstance(self.padding, str):
-            return [self.padding[1]] * 2 + [self.padding[0]] * 2
-        totals = [
-            gap * (taps - 1) if self.padding == "same" else 0
-            for gap, taps in zip(self.dilation, self.kernel_size, strict=True)
-        ]
-        return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    def _margins(self, dim: int) -> tuple[int, int]:
+        """The padding before and after the rows (0) or the columns (1)."""
+        if isinstance(self.padding, str):
+            total = self.dilation[dim] * (self.kernel_size[dim] - 1) if self.padding == "same" else 0
+            return total // 2, total - total // 2
+        else:  # TorchScript compiles only the branch that the type selects
+            return self.padding[dim], self.padding[dim]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        left, right, top, bottom = margins = self._margins()
+        (top, bottom), (left, right) = self._margins(0), self._margins(1)
         if self.padding_mode != "zeros" or left != right or top != bottom:
-            input = F.pad(input, margins, "constant" if self.padding_mode == "zeros" else self.padding_mode)
-            top = left = 0
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            input = F.pad(input, [left, right, top, bottom], mode)
+            top, left = 0, 0
         return torch.ops.hwsel.conv2d(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            (top, left),
-            self.dilation,
-            self.groups,
-            self.activation,
+            input, self.weight, self.bias, self.stride, (top, left), self.dilation, self.groups, self.activation
         )
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation}"

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.ops import op
+
+from ..conftest import forget
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -68,9 +69,9 @@ def test_unknown_op():
 def test_kernels_variable(triton_device, monkeypatch):
     x = torch.ones(2, device=triton_device)
     monkeypatch.setenv("HWSEL_KERNELS", " ATen ")
-    op.forget()
+    forget()
     assert hw.kernel_for("relu", x) == "aten"
     monkeypatch.setenv("HWSEL_KERNELS", "cuda")
-    op.forget()
+    forget()
     with pytest.raises(ValueError, match="HWSEL_KERNELS is 'cuda'"):
         torch.ops.hwsel.relu(x)

@@ -38,11 +38,31 @@ def with_gradients(name, args, kwargs):
     return out, *torch.autograd.grad(out, wanted, torch.ones_like(out))
 
 
+def enlarge_blocks_of_large_tensors(monkeypatch):
+    """The interpreter's time goes by programs, not elements."""
+    from hwsel_kernels import pointwise
+
+    plan, block = pointwise.plan, pointwise._block
+
+    def enlarged(*args):
+        width, elements, warps = block(*args)
+        return 8 * width, 64 * elements, warps
+
+    def planned(formula, *inputs):
+        large = torch.broadcast_shapes(*(t.shape for t in inputs)).numel() > 2**17
+        monkeypatch.setattr(pointwise, "_block", enlarged if large else block)
+        return plan(formula, *inputs)
+
+    monkeypatch.setattr(pointwise, "plan", planned)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["add", "mul", "relu", "sigmoid", "tanh"])
-def test_pointwise(name, dtype, place):
+def test_pointwise(name, dtype, place, monkeypatch):
     """These inputs hold extreme values, so the reference is torch in the same dtype, value by value."""
+    if (place.device.type, place.kernel) == ("cpu", "triton"):
+        enlarge_blocks_of_large_tensors(monkeypatch)
     on_kernel = 0
     for args, kwargs in samples(name, dtype, place.device):
         if any(a.is_complex() for a in args):

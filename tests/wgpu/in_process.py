@@ -209,6 +209,13 @@ def test_errors_are_clear(device):
     assert x.sum().item() == 4
 
 
+def test_the_released_functions_of_torch_wgpu(device):
+    x = torch.ones(1024, device=device)
+    torch.wgpu.synchronize(), torch.wgpu.empty_cache()
+    assert torch.wgpu.memory_reserved() >= torch.wgpu.memory_allocated() >= x.nbytes
+    assert torch.wgpu.device_count() > torch.wgpu.current_device() == 0
+
+
 def test_backward_on_another_thread(device):
     x = torch.ones(2, device=device, requires_grad=True)
     thread = threading.Thread(target=lambda: (x * x).sum().backward())

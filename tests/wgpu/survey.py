@@ -1,15 +1,18 @@
 """Run torch's whole OpInfo database on wgpu in float32, and compare each result with the CPU's.
 
-    python -m tests.wgpu.survey [--shard I/N] [NAME ...]
+    python -m tests.wgpu.survey [--shard I/N] [--update] [NAME ...]
 
-Prints a line for each op, then the counts. Exits with 1 if any op returned a wrong value.
+Prints a line for each op, then the counts. Exits with 1 if a verdict is not the one in verdicts.json.
+`--update` stores the verdicts that it finds, but never "wrong".
 """
 
 import argparse
 import collections
+import json
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -18,6 +21,7 @@ import torch_hwsel as hw
 
 from ..ops.twins import move
 
+VERDICTS = Path(__file__).with_name("verdicts.json")
 # Their values are random or uninitialised by definition, so only shapes and dtypes are compared.
 UNPREDICTABLE = (
     "empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential",
@@ -58,7 +62,7 @@ def compare(info, sample, actual, expected):
 
 
 def survey(info, device):
-    """One of native, fallback, refused, wrong or untested, with the reason."""
+    """One of native, fallback, refused with its error's class, wrong or untested, and the reason."""
     before, ran, refusal = hw.wgpu.fallback_counts(), 0, None
     torch.manual_seed(0)
     try:
@@ -90,7 +94,7 @@ def survey(info, device):
         ran += 1
     fallen = [name for name, count in hw.wgpu.fallback_counts().items() if count != before.get(name)]
     if refusal:
-        return "refused", repr(refusal)
+        return f"refused with {type(refusal).__name__}", str(refusal)
     return (
         ("untested", "no float32 samples on the CPU")
         if not ran
@@ -98,10 +102,16 @@ def survey(info, device):
     )
 
 
+def is_expected(verdict, stored, same_torch):
+    """Another torch has other ops and decompositions, so there an op need only keep running, and be right."""
+    return verdict == stored or (not same_torch and verdict in ("native", "fallback", "untested"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--shard", default="0/1")
+    parser.add_argument("--update", action="store_true")
     options = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # importing the database would initialise CUDA, which rules wgpu out
     from torch.testing._internal.common_methods_invocations import op_db
@@ -109,13 +119,24 @@ def main():
     first, step = map(int, options.shard.split("/"))
     device, counts = hw.resolve("wgpu:0"), collections.Counter()
     warnings.simplefilter("ignore")
+    stored, version, surprises = json.loads(VERDICTS.read_text()), ".".join(torch.__version__.split(".")[:2]), {}
     for info in op_db[first::step]:
         if not options.names or info.name in options.names:
             verdict, reason = survey(info, device)
-            counts[verdict] += 1
+            counts[verdict.split()[0]] += 1
             print(verdict, info.full_name, " ".join(reason.split())[:400], flush=True)
+            if not is_expected(verdict, stored["ops"].get(info.full_name), stored["torch"] == version):
+                surprises[info.full_name] = verdict
+    for name, verdict in surprises.items():
+        print(f"{name} is {verdict}, not {stored['ops'].get(name, 'listed')}")
     print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
-    return 1 if counts["wrong"] else 0
+    if options.update and stored["torch"] != version:
+        parser.error(f"the stored verdicts are for torch {stored['torch']}")
+    if options.update and not counts["wrong"]:
+        stored["ops"] = json.loads(VERDICTS.read_text())["ops"] | surprises  # as other shards have left it
+        VERDICTS.write_text(json.dumps(stored, indent=0, sort_keys=True) + "\n")
+        return 0
+    return 1 if surprises or not counts else 0
 
 
 if __name__ == "__main__":

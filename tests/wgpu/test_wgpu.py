@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 import pytest
 
@@ -25,14 +26,23 @@ def _needs_an_adapter():
         (pytest.fail if os.environ.get("HWSEL_TEST_NEEDS_WGPU") else pytest.skip)(reason)
 
 
+def outcomes(*arguments, **variables):
+    """Run pytest. Returns its counts, which hold no failure."""
+    summary = python("-m", "pytest", "-q", *arguments, timeout=1800, **variables).stdout.splitlines()[-1]
+    return {word: int(count) for count, word in re.findall(r"(\d+) (passed|skipped)", summary)}
+
+
 def test_ordinary_code():
-    assert " passed" in python("-m", "pytest", "-q", "tests/wgpu/in_process.py", timeout=1800).stdout
+    assert outcomes("tests/wgpu/in_process.py").keys() == {"passed"}
 
 
-def test_the_op_suite():
-    files = [f"tests/ops/test_{name}.py" for name in ("opinfo", "layouts", "integration", "errors", "nn", "eml")]
+@pytest.mark.parametrize(
+    "files", ["ops/test_opinfo", "ops/test_layouts", "ops/test_integration ops/test_errors ops/test_nn eml/test_eml"]
+)
+def test_the_op_suite(files):
     variables = {"HWSEL_TEST_WGPU": 1, "CUDA_VISIBLE_DEVICES": ""}  # torch's test inputs would initialise CUDA
-    assert " passed" in python("-m", "pytest", "-q", *files, "-k", "wgpu", timeout=1800, **variables).stdout
+    counts = outcomes(*(f"tests/{file}.py" for file in files.split()), "-k", "wgpu", **variables)
+    assert counts["passed"] > 3 * counts.get("skipped", 5)
 
 
 def test_digits_in_strict_mode():
@@ -40,8 +50,22 @@ def test_digits_in_strict_mode():
     assert "device: wgpu:0" in output and "kernels: wgsl" in output and accuracy(output) >= 97
 
 
-def test_no_op_in_torchs_database_returns_a_wrong_value():
-    assert "native" in python("-m", "tests.wgpu.survey", timeout=3000).stdout.splitlines()[-1]
+@pytest.mark.parametrize("shard", ["0/3", "1/3", "2/3"])
+def test_each_op_in_torchs_database_gets_its_stored_verdict(shard):
+    output = python("-m", "tests.wgpu.survey", "--shard", shard, timeout=3000).stdout
+    assert int(re.search(r"(\d+) native", output.splitlines()[-1])[1]) > 120
+
+
+def test_the_survey_fails_when_a_kernel_crashes():
+    script = """
+import sys, torch
+from tests.wgpu import survey
+from torch_hwsel.wgpu import aten, dispatch
+dispatch.KERNELS[torch.ops.aten.tanh.default] = lambda x: 1 / 0
+sys.exit(survey.main())
+"""
+    done = python("-c", script, "tanh", check=False)
+    assert done.returncode == 1 and "tanh is refused with ZeroDivisionError, not native" in done.stdout
 
 
 def test_it_registers_only_once_chosen_even_after_a_backward():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from . import program as programs
-from . import text
+from . import terms, text
 from .program import CONSTANT, MOST_DEPTH, OPERATOR
 
 FORMAT = 1
@@ -51,7 +51,10 @@ class Forest(torch.nn.Module):
         eml(x0, 1.5)
         """
         lines = [line for line in trees.splitlines() if line.strip()] if isinstance(trees, str) else trees
-        parsed = [text.parse(line, number) for number, line in enumerate(lines)]
+        dtype = dtype or torch.get_default_dtype()
+        if not dtype.is_floating_point:
+            raise ValueError(f"a forest's constants need a floating-point dtype, not {dtype}")
+        parsed = [text.parse(line, number, dtype) for number, line in enumerate(lines)]
         constants = torch.tensor([value for _, values in parsed for value in values], dtype=dtype)
         return cls._of(
             [token for tokens, _ in parsed for token in tokens],
@@ -132,22 +135,27 @@ class Forest(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"trees={len(self)}, constants={len(self.constants)}"
 
-    def to_sympy(self) -> list[Any]:
-        """Each tree as a SymPy expression over the symbols x0, x1, ..., without the guards.
+    def to_sympy(self, *, guards: bool = False) -> list[Any]:
+        """Each tree as a SymPy expression over the symbols x0, x1, ...
+
+        Only with `guards` does it equal the tree on data that takes an exp past 50, or a log below 1e-12.
 
         >>> Forest.parse("eml(x0, x1)").to_sympy()
         [exp(x0) - log(x1)]
+        >>> Forest.parse("eml(0, x1)").to_sympy(guards=True)
+        [1 - log(Max(1.0e-12, x1))]
         """
         import sympy
 
+        def eml(a: Any, b: Any) -> Any:
+            if guards and sympy.nan not in (a, b):
+                limit = int(terms.LARGEST_EXPONENT)
+                a, b = sympy.Min(limit, sympy.Max(-limit, a)), sympy.Max(terms.SMALLEST_ARGUMENT, b)
+            return sympy.exp(a) - sympy.log(b)
+
         programs.compiled(self.program, self.offsets)
         numbers = (sympy.Integer(int(v)) if v.is_integer() else sympy.Float(v) for v in self.constants.tolist())
-        return text.fold(
-            self.program.tolist(),
-            numbers,
-            lambda j: sympy.Symbol(f"x{j}"),
-            lambda a, b: sympy.exp(a) - sympy.log(b),
-        )
+        return text.fold(self.program.tolist(), numbers, lambda j: sympy.Symbol(f"x{j}"), eml)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take the saved forest's sizes, once it has proved sound."""
@@ -162,5 +170,6 @@ class Forest(torch.nn.Module):
                 setattr(self, name, getattr(self, name).new_empty(value.shape))  # type: ignore[union-attr]
             wider = torch.promote_types(self.constants.dtype, constants.dtype)  # a float64 forest opens whole
             if (self.constants.shape, self.constants.dtype) != (constants.shape, wider):
-                self.constants = torch.nn.Parameter(self.constants.new_empty(constants.shape, dtype=wider))
+                resized = self.constants.new_empty(constants.shape, dtype=wider)
+                self.constants = torch.nn.Parameter(resized, self.constants.requires_grad)
         super()._load_from_state_dict(state_dict, prefix, *args)

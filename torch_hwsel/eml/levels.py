@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .. import _torch_private as private
 from . import terms
 from .program import FROM_CONSTANT, ROOT, Compiled
 
@@ -73,7 +74,8 @@ def _chunks(
     if key not in forest.derived:
         cuts = np.unique(np.searchsorted(forest.starts, np.arange(0, forest.starts[-1], _GROUP))).tolist()
         spans = itertools.pairwise(sorted({*cuts, len(forest.starts) - 1}))
-        forest.derived[key] = [_group(forest, first, end, x.device) for first, end in spans]
+        with private.outside_transforms():
+            forest.derived[key] = [_group(forest, first, end, x.device) for first, end in spans]
     variable_terms = terms.of_variables(x[:, : forest.variables])
     for group in forest.derived[key]:
         count = group.steps[-1].nodes.stop
@@ -91,9 +93,17 @@ def _chunks(
             yield group, rows, table[group.roots], slopes
 
 
-def evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
+def walk(
+    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
+) -> torch.Tensor:
+    return _evaluate(forest, constants, x, y) if grad is None else _gradient(forest, constants, x, y, grad)
+
+
+def _evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
     """Each tree's values or, given `y`, its mean squared error."""
     trees = len(forest.starts) - 1
+    if private.functorch_active():  # so that what is made from x is mapped whenever an input is
+        x = x + sum(t[:0].sum() for t in (constants, x if y is None else y))
     out = x.new_empty(trees, len(x)) if y is None else x.new_zeros(trees)
     constant_terms, _ = terms.of_constants(constants, forest.on(x.device)[2])
     for group, rows, values, _ in _chunks(forest, constant_terms, x, with_slopes=False):
@@ -104,10 +114,10 @@ def evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torc
     return out if y is None else out / len(x)
 
 
-def gradient(
+def _gradient(
     forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor
 ) -> torch.Tensor:
-    """The constants' gradient, from that of `evaluate`'s result."""
+    """The constants' gradient, from that of `_evaluate`'s result."""
     constant_terms, constant_slopes = terms.of_constants(constants, forest.on(x.device)[2])
     sums = torch.zeros_like(constant_terms)
     for group, rows, values, slopes in _chunks(forest, constant_terms, x, with_slopes=True):

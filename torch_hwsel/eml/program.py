@@ -6,7 +6,7 @@ A token is OPERATOR, CONSTANT (the next entry of `constants`) or a variable's nu
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,7 +52,8 @@ class Compiled:
         """The instructions, starts and roles, as int32 tensors."""
         if device not in self.derived:
             arrays = (self.instructions, self.starts, self.roles)
-            self.derived[device] = tuple(torch.from_numpy(a.astype(np.int32)).to(device) for a in arrays)
+            with private.outside_transforms():
+                self.derived[device] = tuple(torch.from_numpy(a.astype(np.int32)).to(device) for a in arrays)
         return self.derived[device]
 
 
@@ -135,22 +136,32 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
     )
 
 
+class _Known(NamedTuple):
+    offsets: torch.Tensor
+    stamps: list[int | torch.Tensor]
+    compiled: Compiled
+
+
 _cache = WeakIdKeyDictionary()
+
+
+def _stamp(tensor: torch.Tensor) -> int | torch.Tensor:
+    """What shows a later change. Tensors made in inference mode count none, so theirs is a copy."""
+    return tensor.clone() if tensor.is_inference() else private.version(tensor)
+
+
+def _is_unchanged(tensor: torch.Tensor, stamp: int | torch.Tensor) -> bool:
+    return torch.equal(tensor, stamp) if isinstance(stamp, torch.Tensor) else private.version(tensor) == stamp
 
 
 def compiled(program: torch.Tensor, offsets: torch.Tensor) -> Compiled:
     """Checked and built once for each state of the two tensors. Kernels never read them directly."""
-    stamp = (
-        None
-        if program.is_inference() or offsets.is_inference()
-        else (private.version(program), private.version(offsets))
-    )
-    known = _cache.get(program)
-    if known is None or stamp is None or known[0] is not offsets or known[1] != stamp:
-        known = _cache[program] = (
-            offsets,
-            stamp,
-            build(*(t.cpu().numpy().astype(np.int64) for t in (program, offsets))),
-        )
-    result: Compiled = known[2]
-    return result
+    parts = program, offsets = torch.func.debug_unwrap(program), torch.func.debug_unwrap(offsets)
+    if program.dim() > 1 or offsets.dim() > 1:
+        raise _malformed("with a gradient transform, vmap can run over a forest's constants and data, not its trees")
+    with private.outside_transforms():
+        known: _Known | None = _cache.get(program)
+        if known is None or known.offsets is not offsets or not all(map(_is_unchanged, parts, known.stamps)):
+            built = build(*(t.cpu().numpy().astype(np.int64) for t in parts))
+            known = _cache[program] = _Known(offsets, [_stamp(t) for t in parts], built)
+    return known.compiled

@@ -2,15 +2,24 @@
 
 import torch
 
+from .. import _torch_private as private
 from .program import EXP, LOG, ROOT
 
 LARGEST_EXPONENT, SMALLEST_ARGUMENT = 50.0, 1e-12
 
 
+def _guarded(value: torch.Tensor, low: float, high: float | None) -> torch.Tensor:
+    if not (value.requires_grad or private.forward_ad_active()):
+        return value.clamp(low, high)
+    # Exactly at a bound, clamp's slope is 1 in some versions of torch and 0 in others. Ours is 1.
+    clamped = value.detach().clamp(low, high)
+    return torch.where(value == clamped, value, clamped)
+
+
 def term(value: torch.Tensor, role: int) -> torch.Tensor:
     if role == EXP:
-        return value.clamp(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp()
-    return value.clamp(min=SMALLEST_ARGUMENT).log() if role == LOG else value
+        return _guarded(value, -LARGEST_EXPONENT, LARGEST_EXPONENT).exp()
+    return _guarded(value, SMALLEST_ARGUMENT, None).log() if role == LOG else value
 
 
 def slope(value: torch.Tensor, role: int) -> torch.Tensor:
@@ -18,7 +27,7 @@ def slope(value: torch.Tensor, role: int) -> torch.Tensor:
     if role == EXP:
         return torch.where(value.abs() <= LARGEST_EXPONENT, term(value, EXP), 0)
     if role == LOG:
-        return torch.where(value >= SMALLEST_ARGUMENT, -1 / value.clamp(min=SMALLEST_ARGUMENT), 0)
+        return torch.where(value >= SMALLEST_ARGUMENT, -1 / _guarded(value, SMALLEST_ARGUMENT, None), 0)
     return torch.ones_like(value)
 
 

@@ -1,8 +1,11 @@
 """Trees as text, such as `eml(x0, 1.5)`."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
+
+import torch
 
 from .program import CONSTANT, MOST_DEPTH, MOST_OPERATORS, MOST_VARIABLES, OPERATOR
 
@@ -20,11 +23,12 @@ _EXPECTED = {
 }  # fmt: skip
 
 
-def parse(text: str, tree: int) -> tuple[list[int], list[float]]:
+def parse(text: str, tree: int, dtype: torch.dtype) -> tuple[list[int], list[float]]:
     """The tokens, in postfix order, and the constants. `tree` numbers it in error messages."""
     tokens: list[int] = []
     constants: list[float] = []
     expected, depth, operators = ["end", "operand"], 0, 0
+    largest = torch.finfo(dtype).max
     for found in _TOKEN.finditer(text):
         kind, wanted, problem = found.lastgroup, expected.pop(), None
         if wanted != ("operand" if kind in ("open", "variable", "number") else kind):
@@ -43,6 +47,10 @@ def parse(text: str, tree: int) -> tuple[list[int], list[float]]:
         elif kind == "number":
             tokens.append(CONSTANT)
             constants.append(float(found[kind].replace("\N{MINUS SIGN}", "-")))
+            # Up to half a step past the largest value rounds down to it.
+            if abs(constants[-1]) > largest and "inf" not in found[kind].lower():
+                rounded = torch.tensor(constants[-1], dtype=torch.float64, device="cpu").to(dtype).item()
+                problem = f"too large for {dtype}, which ends at {largest:.4g}" if math.isinf(rounded) else None
         if problem:
             at = found.end() - len(found[0].lstrip())
             raise ValueError(

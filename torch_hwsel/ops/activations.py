@@ -1,9 +1,15 @@
-"""The activations by name, as ATen computes them."""
+"""relu, sigmoid and tanh, and the activations that layers take by name."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from .op import Gradients
+from .pointwise import Pointwise
+from .registry import register
 
 FORWARD: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
@@ -40,3 +46,60 @@ def canonical(name: str, asker: str) -> str:
     if spelt not in FORWARD:
         raise ValueError(f"{asker}: unknown activation {name!r}. Use one of {', '.join(FORWARD)}")
     return spelt
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Activation(Pointwise):
+    """The activation that has the op's name."""
+
+    x: torch.Tensor
+
+    def twin(self) -> torch.Tensor:
+        return FORWARD[self.name](self.x)
+
+    def formula(self) -> Any:
+        from hwsel_kernels.blocks import formulas
+
+        return formulas.activation(self.name, self.x.itemsize)
+
+    def forward(self, ctx: Any) -> torch.Tensor:
+        y = self.call()
+        ctx.save_for_backward(y)
+        return y
+
+    @classmethod
+    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
+        (y,) = ctx.saved_tensors
+        return {"x": ActivationBackward(grad, y, cls.name).call()}
+
+
+@register("relu(Tensor x) -> Tensor")
+class Relu(Activation):
+    pass
+
+
+@register("sigmoid(Tensor x) -> Tensor")
+class Sigmoid(Activation):
+    pass
+
+
+@register("tanh(Tensor x) -> Tensor")
+class Tanh(Activation):
+    pass
+
+
+@register("_activation_backward(Tensor grad, Tensor saved, str activation) -> Tensor")
+class ActivationBackward(Pointwise):
+    grad: torch.Tensor
+    saved: torch.Tensor  # the activation's input if it `NEEDS_INPUT`, or else its output
+    activation: str
+
+    has_backward = False
+
+    def twin(self) -> torch.Tensor:
+        return BACKWARD[self.activation](self.grad, self.saved)
+
+    def formula(self) -> Any:
+        from hwsel_kernels.blocks import formulas
+
+        return formulas.activation_backward(self.activation)

@@ -1,90 +1,78 @@
-"""What linear and conv2d share: a bias and an activation, fused into the product's kernel.
+"""What linear and conv2d share: a bias and an activation, fused into the product's kernel."""
 
-Their arguments are (x, weight, bias, ..., activation).
-"""
-
-from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from . import activations
-from .op import Op, Plan
-from .pointwise import ACTIVATION_BACKWARD
-from .toolchain import kernels
+from .op import Gradients, Op
+
+if TYPE_CHECKING:
+    from hwsel_kernels.blocks.epilogue import Epilogue, Plan
 
 
 class Layer(Op):
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    activation: str
+
     autocasts = True
+    # True for a layer's second op, which also returns the activation's input.
+    keeps_input: ClassVar[bool] = False
 
-    allows_tf32: Callable[[], bool]
+    def before_activation(self) -> torch.Tensor:
+        """The product and the bias, in ATen."""
+        raise NotImplementedError
 
-    plan_fused: Callable[..., Plan]
-    """From the epilogue and the arguments, `run(x, weight, bias)`, which returns a tuple."""
+    def new_result(self) -> torch.Tensor:
+        raise NotImplementedError
 
-    gradients: Callable[..., tuple[torch.Tensor | None, ...]]
-    """From the needed gradients, that of the activation's input and the arguments, the first three's."""
+    def keeping_input(self) -> "Layer":
+        """This call, of the op that `keeps_input`."""
+        raise NotImplementedError
 
-    def __init__(self, name: str, parameters: str) -> None:
-        super().__init__(name, f"({parameters}) -> Tensor")
-        self._keeping = _KeepingInput(self, parameters)
+    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
+        """From the gradient of the activation's input."""
+        raise NotImplementedError
 
-    def activation(self, name: str) -> str:
-        return activations.canonical(name, f"hwsel.{self.name}")
+    def canonical_activation(self) -> str:
+        return activations.canonical(self.activation, f"hwsel.{self.name}")
 
-    def key(self, *args: Any) -> Hashable:
-        return super().key(*args), self.allows_tf32()
+    def epilogue(self) -> "Epilogue":
+        from hwsel_kernels.blocks.epilogue import Epilogue
 
-    def planned(self, args: tuple[Any, ...], keep_input: bool) -> Plan:
-        bias = args[2]
-        stride = None if bias is None else bias.stride(0) if bias.numel() > 1 else 0
-        return self.plan_fused(kernels("epilogue").Epilogue(stride, self.activation(args[-1]), keep_input), *args)
+        stride = None if self.bias is None else self.bias.stride(0) if self.bias.numel() > 1 else 0
+        return Epilogue(stride, self.canonical_activation(), self.keeps_input)
 
-    def plan(self, *args: Any) -> Plan:
-        run = self.planned(args, keep_input=False)
-        return lambda x, weight, bias, *settings: run(x, weight, bias)[0]
+    def twin(self) -> Any:
+        before = self.before_activation()
+        after = activations.FORWARD[self.canonical_activation()](before)
+        return (after, before) if self.keeps_input else after
 
-    def forward(self, ctx: Any, *args: Any) -> torch.Tensor:
-        ctx.settings, ctx.activation = args[3:-1], self.activation(args[-1])
-        if ctx.activation in activations.NEEDS_INPUT:
-            out, saved = self._keeping.call(*args)
+    def run(self, plan: "Plan") -> Any:
+        results = plan(self.x, self.weight, self.bias)
+        return results if self.keeps_input else results[0]
+
+    def allocate(self) -> Any:
+        return (self.new_result(), self.new_result()) if self.keeps_input else self.new_result()
+
+    def forward(self, ctx: Any) -> torch.Tensor:
+        activation = self.canonical_activation()
+        if activation in activations.NEEDS_INPUT:
+            out, saved = self.keeping_input().call()
         else:
-            out = self.call(*args)
-            saved = None if ctx.activation == "none" else out
-        ctx.save_for_backward(*args[:3], saved)
+            out = self.call()
+            saved = None if activation == "none" else out
+        self.save(ctx, saved)
         return out
 
-    def backward(self, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *tensors, saved = ctx.saved_tensors
-        if ctx.activation in activations.NEEDS_INPUT and torch.is_grad_enabled():
-            saved = self.call(*tensors, *ctx.settings, "none")  # a second derivative needs its graph
+    @classmethod
+    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
+        layer, (saved,) = cls.restore(ctx)
+        activation = layer.canonical_activation()
+        if activation in activations.NEEDS_INPUT and torch.is_grad_enabled():
+            saved = layer.replace(activation="none").call()  # a second derivative needs its graph
         if saved is not None:
-            grad = ACTIVATION_BACKWARD.call(grad, saved, ctx.activation)
-        return self.gradients(ctx.needs_input_grad[:3], grad, *tensors, *ctx.settings)
-
-
-class _KeepingInput(Op):
-    """A layer that also returns its activation's input."""
-
-    has_backward = False
-
-    def __init__(self, layer: Layer, parameters: str) -> None:
-        self._layer = layer
-        super().__init__(f"_{layer.name}_keeping_input", f"({parameters}) -> (Tensor, Tensor)")
-
-    def defaults(self) -> tuple[Any, ...]:
-        return self._layer.defaults()
-
-    def twin(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        before = self._layer.twin(*args[:-1], "none")
-        return activations.FORWARD[self._layer.activation(args[-1])](before), before
-
-    def key(self, *args: Any) -> Hashable:
-        return self._layer.key(*args)
-
-    def allocate(self, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._layer.allocate(*args), self._layer.allocate(*args)
-
-    def plan(self, *args: Any) -> Plan:
-        run = self._layer.planned(args, keep_input=True)
-        return lambda x, weight, bias, *settings: run(x, weight, bias)
+            grad = activations.ActivationBackward(grad, saved, activation).call()
+        return layer.gradients(ctx.needs, grad)

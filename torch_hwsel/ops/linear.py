@@ -1,34 +1,38 @@
 """linear."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 
 from .. import _torch_private as private
-from . import activations
 from .layer import Layer
-from .matmul import MATMUL
-from .op import Plan
-from .pointwise import broadcastable, sum_to
-from .toolchain import covers, kernels
+from .matmul import Matmul
+from .op import Dims, Gradients
+from .pointwise import broadcastable
+from .registry import register
+from .sum_to import sum_to
+
+if TYPE_CHECKING:
+    from hwsel_kernels.blocks import epilogue
+
+_ARGUMENTS = 'Tensor x, Tensor weight, Tensor? bias=None, str activation="none"'
 
 
+@register(f"linear({_ARGUMENTS}) -> Tensor")
 class Linear(Layer):
-    allows_tf32 = staticmethod(private.matmul_allows_tf32)
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    activation: str = "none"
 
-    def twin(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None = None,
-        activation: str = "none",
-    ) -> torch.Tensor:
-        return activations.FORWARD[self.activation(activation)](F.linear(x, weight, bias))
+    def before_activation(self) -> torch.Tensor:
+        return F.linear(self.x, self.weight, self.bias)
 
-    def check(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str) -> None:
-        self.activation(activation)
+    def check(self) -> None:
+        self.canonical_activation()
+        x, weight, bias = self.x, self.weight, self.bias
         if x.dim() == 0 or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
             raise self.error(
                 f"expected x of shape (..., in) and weight of shape (out, in), "
@@ -37,42 +41,43 @@ class Linear(Layer):
         shape = (*x.shape[:-1], *weight.shape[:-1])
         if bias is not None and not broadcastable(bias.shape, shape):
             raise self.error(f"bias of shape {tuple(bias.shape)} does not fit a result of shape {shape}")
-        self.check_alike(x=x, weight=weight, bias=bias)
+        self.check_alike("x", "weight", "bias")
 
-    def covered(self, *args: Any) -> bool:
-        x, weight, bias, _ = args
-        plain_bias = bias is None or bias.shape in (weight.shape[:1], (1,), ())
-        return weight.dim() == 2 and plain_bias and covers(x, weight, bias)
+    def covered(self) -> bool:
+        plain_bias = self.bias is None or self.bias.shape in (self.weight.shape[:1], (1,), ())
+        return self.weight.dim() == 2 and plain_bias and super().covered()
 
-    def allocate(self, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
-        return x.new_empty((*x.shape[:-1], weight.shape[0]))
+    def key(self) -> Hashable:
+        return super().key(), private.matmul_allows_tf32()
 
-    def plan_fused(self, finish: Any, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Plan:
-        return kernels("matmul").plan(x, weight.T, finish, self.allows_tf32())
+    def plan(self) -> "epilogue.Plan":
+        from hwsel_kernels import matmul
 
-    def gradients(
-        self,
-        needed: Sequence[bool],
-        grad: torch.Tensor,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-    ) -> tuple[torch.Tensor | None, ...]:
-        return (
-            MATMUL.call(grad, weight) if needed[0] else None,
-            MATMUL.call(_rows(grad).T, _rows(x)) if needed[1] else None,
-            sum_to(grad, bias.shape) if needed[2] else None,
-        )
+        return matmul.plan(self.x, self.weight.T, self.epilogue(), private.matmul_allows_tf32())
 
-    def batch(self, size: int, dims: tuple[int | None, ...], *args: Any) -> torch.Tensor:
-        x, *rest = args
-        if dims[1] is None and dims[2] is None and x.dim() > 1:
-            return self.call(x.movedim(dims[0] or 0, 0), *rest)
-        return super().batch(size, dims, *args)
+    def new_result(self) -> torch.Tensor:
+        return self.x.new_empty((*self.x.shape[:-1], self.weight.shape[0]))
+
+    def keeping_input(self) -> Layer:
+        return LinearKeepingInput(**vars(self))
+
+    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
+        return {
+            "x": Matmul(grad, self.weight).call() if "x" in needs else None,
+            "weight": Matmul(_rows(grad).T, _rows(self.x)).call() if "weight" in needs else None,
+            "bias": sum_to(grad, self.bias.shape) if "bias" in needs and self.bias is not None else None,
+        }
+
+    def batch(self, size: int, dims: Dims) -> torch.Tensor:
+        if dims["weight"] is None and dims["bias"] is None and self.x.dim() > 1:
+            return self.replace(x=self.x.movedim(dims["x"] or 0, 0)).call()
+        return super().batch(size, dims)
+
+
+@register(f"_linear_keeping_input({_ARGUMENTS}) -> (Tensor, Tensor)")
+class LinearKeepingInput(Linear):
+    keeps_input, has_backward, autocasts = True, False, False
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unsqueeze(0).flatten(0, -2)
-
-
-Linear("linear", 'Tensor x, Tensor weight, Tensor? bias=None, str activation="none"')

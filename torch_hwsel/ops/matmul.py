@@ -1,25 +1,34 @@
 """matmul."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _torch_private as private
-from . import batching
-from .op import Op, Plan
-from .pointwise import broadcastable, save_for_product, sum_to
-from .toolchain import kernels
+from . import batching, plans
+from .mul import save_factors
+from .op import Dims, Gradients, Op
+from .pointwise import broadcastable
+from .registry import register
+from .sum_to import sum_to
+
+if TYPE_CHECKING:
+    from hwsel_kernels.blocks import epilogue
 
 
+@register("matmul(Tensor a, Tensor b) -> Tensor")
 class Matmul(Op):
+    a: torch.Tensor
+    b: torch.Tensor
+
     autocasts = True
 
-    def twin(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return torch.matmul(a, b)
+    def twin(self) -> torch.Tensor:
+        return torch.matmul(self.a, self.b)
 
-    def check(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        problem = None
+    def check(self) -> None:
+        a, b, problem = self.a, self.b, None
         if a.dim() == 0 or b.dim() == 0:
             problem = "both need at least one dimension"
         elif a.shape[-1] != b.shape[-min(b.dim(), 2)]:
@@ -28,48 +37,53 @@ class Matmul(Op):
             problem = "their batch dimensions do not broadcast"
         if problem:
             raise self.error(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}: {problem}")
-        self.check_alike(a=a, b=b)
+        self.check_alike("a", "b")
 
-    def key(self, *args: Any) -> Hashable:
-        return super().key(*args), private.matmul_allows_tf32()
+    def key(self) -> Hashable:
+        return plans.layout(self.a), plans.layout(self.b), private.matmul_allows_tf32()
 
-    def allocate(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return a.new_empty(kernels("matmul").result_shape(a, b))
+    def plan(self) -> "epilogue.Plan":
+        from hwsel_kernels import matmul
+        from hwsel_kernels.blocks.epilogue import Epilogue
 
-    def plan(self, a: torch.Tensor, b: torch.Tensor) -> Plan:
-        run = kernels("matmul").plan(a, b, kernels("epilogue").Epilogue(), private.matmul_allows_tf32())
-        return lambda a, b: run(a, b)[0]
+        return matmul.plan(self.a, self.b, Epilogue(), private.matmul_allows_tf32())
 
-    def forward(self, ctx: Any, *args: Any) -> torch.Tensor:
-        save_for_product(ctx, *args)
-        return self.call(*args)
+    def run(self, plan: "epilogue.Plan") -> torch.Tensor:
+        return plan(self.a, self.b, None)[0]
 
-    def backward(self, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+    def allocate(self) -> torch.Tensor:
+        from hwsel_kernels import matmul
+
+        return self.a.new_empty(matmul.result_shape(self.a, self.b))
+
+    def forward(self, ctx: Any) -> torch.Tensor:
+        save_factors(ctx, self.a, self.b)
+        return self.call()
+
+    @classmethod
+    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
+        (a, b), a_shape, b_shape = ctx.saved_tensors, ctx.a_shape, ctx.b_shape
         # Treat vectors as matrices of one row or one column.
         if len(b_shape) == 1:
             grad, b = grad.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
         if len(a_shape) == 1:
             grad, a = grad.unsqueeze(-2), None if a is None else a.unsqueeze(0)
-        grad_a = grad_b = None
-        if b is not None:
-            grad_a = _summed_product(grad, b.mT, a_shape[:-2]).reshape(a_shape)
-        if a is not None:
-            grad_b = _summed_product(a.mT, grad, b_shape[:-2]).reshape(b_shape)
-        return grad_a, grad_b
+        return {
+            "a": None if b is None else _summed_product(grad, b.mT, a_shape[:-2]).reshape(a_shape),
+            "b": None if a is None else _summed_product(a.mT, grad, b_shape[:-2]).reshape(b_shape),
+        }
 
-    def batch(self, size: int, dims: tuple[int | None, ...], *args: Any) -> torch.Tensor:
-        a, b = args
-        a_rank, b_rank = batching.rank(a, dims[0]), batching.rank(b, dims[1])
+    def batch(self, size: int, dims: Dims) -> torch.Tensor:
+        a_rank, b_rank = batching.rank(self.a, dims["a"]), batching.rank(self.b, dims["b"])
         if 0 in (a_rank, b_rank):
             raise self.error("both arguments need at least one dimension besides the mapped one")
-        a, b = batching.in_front(a, dims[0], a_rank), batching.in_front(b, dims[1], b_rank)
+        a, b = batching.in_front(self.a, dims["a"], a_rank), batching.in_front(self.b, dims["b"], b_rank)
         a, b = a.unsqueeze(-2) if a_rank == 1 else a, b.unsqueeze(-1) if b_rank == 1 else b
         a, b = (
             batching.in_front(t, None if dim is None else 0, max(a_rank, b_rank, 2))
-            for t, dim in zip((a, b), dims, strict=True)
+            for t, dim in ((a, dims["a"]), (b, dims["b"]))
         )
-        out = self.call(a, b)
+        out = Matmul(a, b).call()
         out = out.squeeze(-2) if a_rank == 1 else out
         return out.squeeze(-1) if b_rank == 1 else out
 
@@ -78,9 +92,6 @@ def _summed_product(a: torch.Tensor, b: torch.Tensor, batch: torch.Size) -> torc
     """`a @ b`, summed down to the batch shape `batch`."""
     if not batch and a.dim() > 2 and a.shape[:-2] == b.shape[:-2]:
         # A sum over the whole batch is one product with a longer K, and needs no stack of results.
-        return MATMUL.call(a.mT.flatten(0, -2).mT, b.flatten(0, -2))
-    product = MATMUL.call(a, b)
+        return Matmul(a.mT.flatten(0, -2).mT, b.flatten(0, -2)).call()
+    product = Matmul(a, b).call()
     return sum_to(product, (*batch, *product.shape[-2:]))
-
-
-MATMUL = Matmul("matmul", "(Tensor a, Tensor b) -> Tensor")

@@ -1,10 +1,8 @@
 """Whether Triton can run here, and on which tensors."""
 
 import functools
-import importlib
 import os
 import warnings
-from typing import Any
 
 import torch
 
@@ -22,9 +20,10 @@ def _mode() -> str:
     return mode
 
 
-def kernels(name: str) -> Any:
-    """A module of `hwsel_kernels`. They import Triton, so they load on first use."""
-    return importlib.import_module(f"hwsel_kernels.{name}")
+def _interprets() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
 
 
 @functools.cache
@@ -32,12 +31,11 @@ def _triton_runs_on(device_type: str) -> bool:
     if _mode() == "aten" or device_type not in ("cuda", "xpu", "cpu"):
         return False
     if device_type == "cpu":
-        return _mode() == "triton" and bool(importlib.import_module("triton").knobs.runtime.interpret)
+        return _mode() == "triton" and _interprets()
     try:
-        # Starting Triton's driver builds a C extension, so this tries the compiler as well.
-        importlib.import_module("triton").runtime.driver.active.get_current_target()
-        kernels("launch")
-        kernels("toolchain").build_a_launcher()
+        from hwsel_kernels.runtime import toolchain
+
+        toolchain.build_a_launcher(device_type)
     except Exception as error:
         warnings.warn(
             f"torch.ops.hwsel runs ATen on {device_type}, because Triton cannot start: {error}. "
@@ -58,10 +56,11 @@ def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERN
         return False
     if not _triton_runs_on(device.type):
         return False
-    return all(t.dtype != torch.bfloat16 for t in present) or kernels("target").of(device).has_bfloat16
+    return all(t.dtype != torch.bfloat16 for t in present) or _has_bfloat16(device)
 
 
-def forget() -> None:
-    """Read the environment again at the next call."""
-    _mode.cache_clear()
-    _triton_runs_on.cache_clear()
+@functools.cache
+def _has_bfloat16(device: torch.device) -> bool:
+    from hwsel_kernels.runtime import target
+
+    return target.of(device).has_bfloat16

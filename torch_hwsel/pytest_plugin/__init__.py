@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @functools.cache
 def _devices(names: str) -> list[Any]:
-    from torch_hwsel.inventory import devices_named
+    from torch_hwsel.devices.inventory import devices_named
 
     try:
         return devices_named(names)

@@ -1,26 +1,16 @@
 """The bridge that makes `wgpu:N` a torch device. It registers itself only once such a device is chosen."""
 
-import collections
 import threading
 
 import torch
 
 from ..errors import NoDeviceError
+from .fallbacks import fallback_counts
 
 __all__ = ["fallback_counts"]
 
 _lock = threading.Lock()
 _active = False
-_fallbacks: collections.Counter[str] = collections.Counter()
-
-
-def fallback_counts() -> dict[str, int]:
-    """How many times each op that has no WGSL kernel has run on the CPU.
-
-    >>> fallback_counts()
-    {}
-    """
-    return dict(_fallbacks)
 
 
 def is_active() -> bool:

@@ -66,11 +66,11 @@ def claim_slot(module: object) -> None:
     backend_registration._setup_privateuseone_for_python_backend("wgpu", module)
 
 
-def print_from_the_cpu() -> None:
-    """torch's formatter would compute in float64 on the device."""
+def before_printing(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Pass every tensor through `convert` before torch formats its values."""
     formatting: Any = torch._tensor_str
     original = formatting._tensor_str
-    formatting._tensor_str = lambda t, indent: original(t.cpu() if t.device.type == "wgpu" else t, indent)
+    formatting._tensor_str = lambda tensor, indent: original(convert(tensor), indent)
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:

@@ -2,12 +2,11 @@
 
 import contextlib
 import types
-import warnings
 from typing import Any
 
 import torch
 
-from . import _private, dispatch, runtime, tensors
+from . import _private, dispatch, patches, runtime
 
 _KEY = "PrivateUse1"
 # These only change a tensor's metadata, so the CPU's kernels serve.
@@ -44,19 +43,6 @@ def _module() -> types.ModuleType:
     return module
 
 
-def _route_storage_allocation() -> None:
-    """`deepcopy` and `torch.load` ask for storage from a C++ allocator, which a Python backend lacks."""
-    clone = torch.UntypedStorage.clone
-    torch.UntypedStorage.clone = (  # type: ignore[method-assign]
-        lambda self: tensors.storage_like(self, self.device) if self.device.type == "wgpu" else clone(self)
-    )
-
-    def restore(storage: Any, location: str) -> Any:
-        return tensors.storage_like(storage, torch.device(location)) if location.startswith("wgpu") else None
-
-    torch.serialization.register_package(9, lambda storage: None, restore)
-
-
 def register() -> None:
     from . import aten  # noqa: F401  fills dispatch.KERNELS
 
@@ -73,8 +59,4 @@ def register() -> None:
     for key in (_KEY, f"Autograd{_KEY}"):
         for op, function in dispatch.COMPOSITES.items():
             library.impl(op, function, key)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
-    _route_storage_allocation()
-    _private.print_from_the_cpu()
+    patches.apply(library)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ..errors import HwselWarning
-from . import _fallbacks, _private
+from . import _private, fallbacks
 from ._private import OpOverload
-from .shader import Unsupported
+from .shaders.shader import Unsupported
 
 Kernel = Callable[..., Any]
 KERNELS: dict[OpOverload, Kernel] = {}
@@ -165,8 +165,8 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         raise NoKernelError(
             f"{name} has no wgpu kernel for {dtypes}, and HWSEL_WGPU_STRICT forbids running it on the CPU"
         )
-    _fallbacks[name] += 1
-    if _fallbacks[name] == 1:
+    fallbacks.COUNTS[name] += 1
+    if fallbacks.COUNTS[name] == 1:
         warnings.warn(f"{name} has no wgpu kernel for {dtypes}, so it runs on the CPU", HwselWarning, stacklevel=2)
 
     written: set[int] = set()
@@ -181,12 +181,12 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return _private.map_leaves(back, results)
 
 
-def runs_natively(function: Callable[..., Any], *args: Any) -> bool:
-    """Whether `function(*args)` needs no CPU fallback, found by running it."""
+def runs_natively(function: Callable[[], Any]) -> bool:
+    """Whether `function()` needs no CPU fallback, found by running it."""
     _thread.strict = True
     try:
         with torch.no_grad():
-            function(*args)
+            function()
     except NoKernelError:
         return False
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import wgpu
 
-from ..discovery.probes.adapters import adapters
+from .adapters import adapters
 
 PARAMETER_WORDS = 128
 _SLOT_BYTES = 4 * PARAMETER_WORDS

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hwsel_kernels import layout
+from hwsel_kernels.runtime import layout
 
 from . import _private, runtime
 from .runtime import Block

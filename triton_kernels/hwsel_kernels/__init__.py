@@ -1,5 +1,5 @@
 """Triton kernels and their launchers. Private to torch-hwsel: call them through `torch.ops.hwsel`.
 
-Each op has a `plan` function. It reads shapes, strides and dtypes once, and returns a callable
-that only allocates and launches, for any tensors laid out the same way.
+Each kernel has a `plan` function. It reads shapes, strides and dtypes once, and returns a `Plan`:
+a function that only allocates and launches, for any tensors laid out the same way.
 """

@@ -1,17 +1,19 @@
-"""One kernel that evaluates and differentiates any forest. `torch_hwsel.eml.program` defines its instructions.
+"""eml's formulas, and one kernel that evaluates and differentiates any forest.
 
-A program is one warp, which walks one tree's instructions over a block of rows at a time. Every
-branch is uniform. Only the first slots live in registers; deep trees keep the rest in scratch memory.
+`torch_hwsel.eml.program` defines the instructions. A program is one warp, which walks one tree's
+instructions over a block of rows at a time. Every branch is uniform. Only the first slots live in
+registers; deep trees keep the rest in scratch memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from . import formulas, layout, target
-from .launch import Launch, Plan, allocator
+from .runtime import layout, target
+from .runtime.launch import Launch
 
 BLOCK = tl.constexpr(256)
 _MOST_SCRATCH = 256 << 20
@@ -19,11 +21,54 @@ _EXP, _LOG, _ROOT = (tl.constexpr(role) for role in range(3))
 _CONSTANT, _VARIABLE, _PREVIOUS, _SLOT = (tl.constexpr(source) for source in range(4))
 
 
+class Forest(NamedTuple):
+    code: torch.Tensor
+    starts: torch.Tensor
+    roles: torch.Tensor
+    variables: int
+    slots: int
+    longest: int
+
+
+# From a forest, its constants, x, and y and grad, which are contiguous or None.
+Plan = Callable[[Forest, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
+
+
+@triton.jit
+def _guarded_exp(x: tl.tensor) -> tl.tensor:
+    x = tl.minimum(tl.maximum(x, -50.0, tl.PropagateNan.ALL), 50.0, tl.PropagateNan.ALL)
+    if x.dtype == tl.float64:
+        result = tl.exp(x)
+    else:
+        # The hardware's exp loses a bit for each doubling of x, so take a power of two out first.
+        # Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+        shifted = x * 1.4426950408889634 + 12582912.0
+        whole = shifted - 12582912.0
+        rest = (x - whole * 0.693359375) + whole * 2.1219444005e-4
+        result = tl.exp(rest) * ((shifted.to(tl.int32, bitcast=True) + 127) << 23).to(tl.float32, bitcast=True)
+    return result
+
+
+@triton.jit
+def eml(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return _guarded_exp(x) - tl.log(tl.maximum(y, 1e-12, tl.PropagateNan.ALL))
+
+
+@triton.jit
+def x_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) <= 50, grad * _guarded_exp(x), 0.0)
+
+
+@triton.jit
+def y_backward(grad: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(y >= 1e-12, -grad / y, 0.0)
+
+
 @triton.jit
 def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl.tuple:
     term, slope = value, tl.full(value.shape, 1, value.dtype)
     if role == _EXP:
-        term = formulas.guarded_exp(value)
+        term = _guarded_exp(value)
         slope = tl.where(tl.abs(value) <= 50, term, 0.0)
     elif role == _LOG:
         floor = tl.full((), 1e-12, value.dtype)
@@ -37,11 +82,11 @@ def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl
     return term, slope
 
 
-@triton.jit(do_not_specialize=["count", "variables", "blocks"])
+@triton.jit
 def hwsel_eml_leaves(
     table: tl.tensor, leaves: tl.tensor, x: tl.tensor, constants: tl.tensor, roles: tl.tensor,
-    rows: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, constant_stride: tl.tensor,
-    count: tl.tensor, variables: tl.tensor, blocks: tl.tensor,
+    row_stride: tl.tensor, column_stride: tl.tensor, constant_stride: tl.tensor,
+    count: tl.tensor, variables: tl.tensor, blocks: tl.tensor, rows: tl.tensor,
 ) -> None:  # fmt: skip
     """Take each leaf's exp or log once. `leaves` gets the constants' terms, a zero, and their slopes."""
     number, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -117,17 +162,17 @@ def _instruction(code: tl.tensor, at: tl.tensor) -> tl.tuple:
     )
 
 
-@triton.jit(do_not_specialize=["trees", "count", "blocks", "chunks", "slot_count", "scratch_blocks"])
+@triton.jit
 def hwsel_eml_forest(
     out: tl.tensor, scratch: tl.tensor, table: tl.tensor, leaves: tl.tensor, code: tl.tensor, starts: tl.tensor,
-    y: tl.tensor, grad: tl.tensor, rows: tl.tensor,
-    trees: tl.tensor, count: tl.tensor, blocks: tl.tensor, chunks: tl.tensor, slot_count: tl.tensor,
-    scratch_blocks: tl.tensor, FAST: tl.constexpr,
+    y: tl.tensor, grad: tl.tensor, trees: tl.tensor, count: tl.tensor, blocks: tl.tensor, chunks: tl.tensor,
+    slot_count: tl.tensor, scratch_blocks: tl.tensor, rows: tl.tensor, FAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `grad`, `out` gets the values or, given `y`, each chunk's sum of squared errors.
 
     With `grad`, which is that result's, `out` gathers each chunk's gradient for each constant's term.
     """
+    trees, count, blocks, chunks = trees.to(tl.int32), count.to(tl.int32), blocks.to(tl.int32), chunks.to(tl.int32)
     lane, pitch = tl.arange(0, BLOCK), blocks.to(tl.int64) * BLOCK
     spill = scratch + tl.program_id(0).to(tl.int64) * scratch_blocks * BLOCK + lane
     tape = spill + slot_count * BLOCK
@@ -190,56 +235,36 @@ def hwsel_eml_forest(
             tl.store(out + chunk.to(tl.int64) * trees + tree, tl.sum(errors) / rows)
 
 
-def plan(
-    forest: Sequence[torch.Tensor], variables: int, slots: int, longest: int, constants: torch.Tensor,
-    x: torch.Tensor, differentiates: bool,
-) -> Plan:  # fmt: skip
-    """Returns `run(constants, x, y, grad)`, where `y` and `grad` are contiguous or None.
-
-    `forest` is the instructions, starts and roles.
-    """
-    code, starts, roles = forest
-    trees, count, rows, device, dtype = len(starts) - 1, len(constants), len(x), x.device, x.dtype
+def plan(rows: int, dtype: torch.dtype, device: torch.device) -> Plan:
+    """It serves forests of every size, so a new generation costs no plan and no compile."""
     chip, blocks = target.of(device), layout.cdiv(rows, BLOCK.value)
-    scratch_blocks = slots + longest * differentiates
-    programs = max(
-        1, min(32 * chip.multiprocessors, _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * x.itemsize, 1))
-    )
-    chunks = max(1, min(blocks, layout.cdiv(8 * programs, trees)))  # enough pieces of work to even out ragged trees
-    programs = min(programs, trees * chunks)
-    prepare = Launch(
-        hwsel_eml_leaves, device, variables * blocks + layout.cdiv(count + 1, BLOCK.value),
-        rows, *x.stride(), constants.stride(0), count, variables, blocks,
-    )  # fmt: skip
     fast = dtype == torch.float32 and chip.arch.startswith("sm_")
-    walk = Launch(
-        hwsel_eml_forest,
-        device,
-        programs,
-        rows,
-        trees,
-        count,
-        blocks,
-        chunks,
-        slots,
-        scratch_blocks,
-        fast,
-        warps=1,
-    )
-    new_table = allocator(device, (3 * variables, blocks * BLOCK.value), dtype)
-    new_leaves = allocator(device, (2 * count + 1,), dtype)
-    new_scratch = allocator(device, (programs, scratch_blocks, BLOCK.value), dtype)
+    prepare = Launch(hwsel_eml_leaves, device, rows)
+    walk = Launch(hwsel_eml_forest, device, rows, fast, warps=1)
 
     def run(
-        constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
+        forest: Forest, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
     ) -> torch.Tensor:
-        table, leaves = new_table(), new_leaves()
-        prepare(table, leaves, x, constants, roles)
+        trees, count = forest.starts.shape[0] - 1, constants.shape[0]
+        table, leaves = x.new_empty(3 * forest.variables, blocks * BLOCK.value), x.new_empty(2 * count + 1)
+        prepare(
+            forest.variables * blocks + layout.cdiv(count + 1, BLOCK.value), table, leaves, x, constants, forest.roles,
+            *x.stride(), constants.stride(0), count, forest.variables, blocks,
+        )  # fmt: skip
+
+        scratch_blocks = forest.slots + forest.longest * (grad is not None)
+        fitting = _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * dtype.itemsize, 1)
+        programs = max(1, min(32 * chip.multiprocessors, fitting))
+        chunks = max(1, min(blocks, layout.cdiv(8 * programs, trees)))  # enough pieces of work to even out ragged trees
+        programs = min(programs, trees * chunks)
         if grad is not None:
             out = x.new_zeros(chunks, count + 1)
         else:
             out = x.new_empty((trees, rows) if y is None else (chunks, trees))
-        walk(out, new_scratch(), table, leaves, code, starts, y, grad)
+        walk(
+            programs, out, x.new_empty(programs, scratch_blocks, BLOCK.value), table, leaves, forest.code,
+            forest.starts, y, grad, trees, count, blocks, chunks, forest.slots, scratch_blocks,
+        )  # fmt: skip
         if grad is None:
             return out if y is None else out.sum(0)
         slopes = leaves[count + 1 :]

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import triton
 import triton.language as tl
 
-from . import indexing, layout
-from .launch import Launch, Plan, allocator
+from .blocks import indexing
+from .runtime import layout
+from .runtime.launch import Launch, allocator
+
+
+class Plan(Protocol):
+    def __call__(self, a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
+        """The formula gets those that are not None."""
 
 
 @triton.jit
@@ -47,7 +54,6 @@ def hwsel_pointwise(
 
 
 def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None) -> Plan:
-    """Returns `run(a, b=None, scalar=None)`, which passes `formula` those that are not None."""
     shape, strides, dtype = layout.pointwise_result(*inputs)
     strides = tuple(result_strides or strides)
     device = inputs[0].device
@@ -64,26 +70,27 @@ def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Seq
     crossing = [i for i, axis in enumerate(axes) if i and 1 in axis.strides and _jumps(axes[0], axis)]
     if crossing:
         axes.insert(1, axes.pop(crossing[0]))
-        width, elements, warps = 64, 4096, 2 * dtype.itemsize
-    else:
-        elements, warps = 4096 // dtype.itemsize, 4  # two 16-byte accesses a thread
-        width = elements
-    if device.type == "cpu" and math.prod(shape) > 2**17:
-        width, elements = width * 8, elements * 64  # the interpreter's time goes by programs, not elements
+    width, elements, warps = _block(dtype, bool(crossing))
     x = elements if flat else layout.power_of_two(axes[0].size, 4, width)
     y = elements // x
     programs = layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
-    launch = Launch(
-        hwsel_pointwise, device, programs, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps
-    ).for_four()
+    launch = Launch(hwsel_pointwise, device, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps)
 
     def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
         out = new()
-        launch(out, a, b, None if scalar is None else float(scalar))
+        launch(programs, out, a, b, None if scalar is None else float(scalar))
         return out
 
     return run
+
+
+def _block(dtype: torch.dtype, crossing: bool) -> tuple[int, int, int]:
+    """A tile's greatest width, its elements and its warps."""
+    if crossing:
+        return 64, 4096, 2 * dtype.itemsize
+    elements = 4096 // dtype.itemsize  # two 16-byte accesses a thread
+    return elements, elements, 4
 
 
 def _jumps(first: layout.Axis, other: layout.Axis) -> bool:

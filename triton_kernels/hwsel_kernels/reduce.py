@@ -1,14 +1,18 @@
 """Sum a tensor down to a shape that it was broadcast from: the backward of broadcasting."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from . import indexing, layout, target
-from .launch import Launch, Plan, allocator
+from .blocks import indexing
+from .runtime import layout, target
+from .runtime.launch import Launch, allocator
+
+Plan = Callable[[torch.Tensor], torch.Tensor]
 
 
 @triton.jit
@@ -58,7 +62,7 @@ def plan(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Plan:
 
 def _stage(
     device: torch.device, kept: list[layout.Axis], summed: list[layout.Axis], wide: bool, may_split: bool
-) -> tuple[Launch, int]:
+) -> tuple[Callable[[torch.Tensor, torch.Tensor], None], int]:
     outputs, terms = math.prod(a.size for a in kept), math.prod(a.size for a in summed)
     along_kept = bool(kept) and (not summed or kept[0].strides < summed[0].strides)
     block_kept = 64 if along_kept else 2048 // layout.power_of_two(terms, 32, 2048)
@@ -68,7 +72,7 @@ def _stage(
     parts = max(1, min(wanted, steps // 4))
     chunk = layout.cdiv(steps, parts) * block_summed
     launch = Launch(
-        hwsel_sum, device, blocks * parts, outputs, terms, chunk,
+        hwsel_sum, device, outputs, terms, chunk,
         *layout.columns(kept, 1), *layout.columns(summed, 1), block_kept, block_summed, wide,
     )  # fmt: skip
-    return launch, parts
+    return functools.partial(launch, blocks * parts), parts

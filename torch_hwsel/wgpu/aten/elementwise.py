@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import pointwise, shader
 from ..dispatch import KERNELS, aten
-from ..pointwise import Formula
-from ..shader import Unsupported
+from ..shaders import pointwise, shader
+from ..shaders.pointwise import Formula
+from ..shaders.shader import Unsupported
 from .memory import apart_from, check_writable
 
 PROMOTES = "promotes"  # integers become the default float type

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import pointwise, shader, tensors
+from .. import tensors
 from ..dispatch import KERNELS, aten, kernel
-from ..pointwise import Formula
-from ..shader import Unsupported
+from ..shaders import pointwise, shader
+from ..shaders.pointwise import Formula
+from ..shaders.shader import Unsupported
 from .memory import check_writable
 from .reductions import wrapped
 

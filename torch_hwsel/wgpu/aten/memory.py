@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from hwsel_kernels import layout
+from hwsel_kernels.runtime import layout
 
-from .. import pointwise, shader, tensors
+from .. import tensors
 from ..dispatch import COMPOSITES, aten, kernel, on_cpu
-from ..pointwise import Formula
+from ..shaders import pointwise, shader
+from ..shaders.pointwise import Formula
 
 _ORDERS = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
 

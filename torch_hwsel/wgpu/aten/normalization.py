@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import pointwise, tensors
+from .. import tensors
 from ..dispatch import aten, kernel
-from ..pointwise import Formula
-from ..reduction import reduce
-from ..shader import Unsupported
+from ..shaders import pointwise
+from ..shaders.pointwise import Formula
+from ..shaders.reduction import reduce
+from ..shaders.shader import Unsupported
 from .reductions import moments, terms, wrapped
 
 Optional = torch.Tensor | None

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from .. import pointwise, tensors
+from .. import tensors
 from ..dispatch import aten, kernel
-from ..pointwise import Formula
-from ..shader import Unsupported
+from ..shaders import pointwise
+from ..shaders.pointwise import Formula
+from ..shaders.shader import Unsupported
 
 Pair = Sequence[int]
 _MOST_TAPS = 16384  # software adapters cut longer loops off

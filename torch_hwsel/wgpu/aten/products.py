@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hwsel_kernels import layout
+from hwsel_kernels.runtime import layout
 
-from .. import gemm, pointwise
 from ..dispatch import aten, kernel
-from ..pointwise import Formula
-from ..shader import Unsupported
+from ..shaders import gemm, pointwise
+from ..shaders.pointwise import Formula
+from ..shaders.shader import Unsupported
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor, rank: int) -> torch.Tensor:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from .. import pointwise
 from ..dispatch import aten, kernel
-from ..pointwise import Formula
-from ..shader import Unsupported
+from ..shaders import pointwise
+from ..shaders.pointwise import Formula
+from ..shaders.shader import Unsupported
 
 _UNIFORM = "unit_interval(random_words(i, a).x)"
 

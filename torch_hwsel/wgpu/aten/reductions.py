@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import shader
 from ..dispatch import KERNELS, aten, kernel
-from ..pointwise import Formula
-from ..reduction import reduce
-from ..shader import Unsupported
+from ..shaders import shader
+from ..shaders.pointwise import Formula
+from ..shaders.reduction import reduce
+from ..shaders.shader import Unsupported
 
 Dims = int | Sequence[int] | None
 

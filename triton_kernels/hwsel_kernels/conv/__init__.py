@@ -4,14 +4,13 @@ import math
 
 import torch
 
-from .. import layout, target, tiles
-from ..epilogue import Epilogue
-from ..launch import Plan
-from ..tiles import Tile
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout, target, tiles
+from ..runtime.tiles import Tile
 from . import portable, tma
 from .problem import Problem, describe
 
-__all__ = ["describe", "kind_of", "plan"]
+__all__ = ["Problem", "describe", "kind_of", "plan"]
 
 
 def kind_of(p: Problem, precision: str) -> str:
@@ -28,7 +27,6 @@ def plan(
     allow_tf32: bool,
     tile: Tile | None = None,
 ) -> Plan:
-    """Returns `run(x, weight, bias)`, which gives the result and, if kept, the activation's input."""
     chip = target.of(p.device)
     precision = chip.precision(p.dtype, allow_tf32)
     wide = layout.needs_int64(x, weight, counts=[math.prod(p.out_shape)])

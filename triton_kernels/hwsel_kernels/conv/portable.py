@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import epilogue, formulas, indexing, layout
-from ..epilogue import Epilogue
-from ..launch import Launch, Plan, allocator
-from ..tiles import Tile
+from ..blocks import epilogue, formulas, indexing
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout
+from ..runtime.launch import Launch, allocator
+from ..runtime.tiles import Tile
 from .problem import Problem
 
 
@@ -68,17 +69,18 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, wide: bool) -
     by_tap = channels >= 16
     block_n = layout.power_of_two(n, 16, tile.n)
     block_k = layout.power_of_two(channels, 16, tile.k) if by_tap else 16
+    programs = groups * layout.cdiv(m, tile.m) * layout.cdiv(n, block_n)
     launch = Launch(
-        hwsel_conv2d, p.device, groups * layout.cdiv(m, tile.m) * layout.cdiv(n, block_n),
-        m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:], p.x_strides, p.w_strides,
-        p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:], finish.formula(p.dtype), precision,
-        tile.m, block_n, block_k, by_tap, wide, warps=tile.warps, stages=tile.stages,
+        hwsel_conv2d, p.device, m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:],
+        p.x_strides, p.w_strides, p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:],
+        finish.formula(p.dtype), precision, tile.m, block_n, block_k, by_tap, wide,
+        warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         out, pre = finish.outputs(new)
-        launch(out, pre, x, weight, bias)
+        launch(programs, out, pre, x, weight, bias)
         return (out,) if pre is None else (out, pre)
 
     return run

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import layout
+from ..runtime import layout
 
 
 @dataclass(frozen=True)

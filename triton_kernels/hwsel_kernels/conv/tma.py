@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import epilogue, formulas, indexing, layout, target
-from ..epilogue import Epilogue
-from ..launch import Launch, Plan, allocator, describer
-from ..tiles import Tile
+from ..blocks import epilogue, formulas, indexing
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout, target
+from ..runtime.launch import Launch, allocator, describer
+from ..runtime.tiles import Tile
 from .problem import Problem
 
 
@@ -67,10 +68,10 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
     sides = itertools.product([2**i for i in range(9)], repeat=3)
     box = min((s for s in sides if math.prod(s) == tile.m), key=lambda s: math.prod(boxes(s)))
     tiles = math.prod(boxes(box)) * layout.cdiv(n, tile.n)
+    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
     launch = Launch(
-        hwsel_conv2d_tma, p.device, min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles),
-        n, p.w_shape[1], tiles, finish.bias_stride, boxes(box), p.padding, p.dilation, *p.w_shape[2:],
-        finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.resident > 0,
+        hwsel_conv2d_tma, p.device, n, p.w_shape[1], tiles, finish.bias_stride, boxes(box), p.padding, p.dilation,
+        *p.w_shape[2:], finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.resident > 0,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     pixels = describer(_nhwc(p.x_shape), _nhwc(p.x_strides), (*box, tile.k), p.dtype)
@@ -80,7 +81,7 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         out, pre = finish.outputs(new)
-        launch(sink(out), None if pre is None else sink(pre), pixels(x), weights(weight), bias)
+        launch(programs, sink(out), None if pre is None else sink(pre), pixels(x), weights(weight), bias)
         return (out,) if pre is None else (out, pre)
 
     return run

@@ -2,14 +2,13 @@
 
 import torch
 
-from .. import target, tiles
-from ..epilogue import Epilogue
-from ..launch import Plan
-from ..tiles import Tile
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import target, tiles
+from ..runtime.tiles import Tile
 from . import portable, split, tma
 from .problem import Problem, describe, result_shape
 
-__all__ = ["describe", "kind_of", "plan", "plan_problem", "result_shape"]
+__all__ = ["describe", "kind_of", "plan", "result_shape"]
 
 
 def kind_of(p: Problem, finish: Epilogue, precision: str) -> str:
@@ -21,16 +20,12 @@ def kind_of(p: Problem, finish: Epilogue, precision: str) -> str:
     return "matmul half nt" if p.b.k_stride == 1 else "matmul half nn"
 
 
-def plan_problem(p: Problem, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None) -> Plan:
-    chip = target.of(p.device)
+def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None) -> Plan:
+    """`tile` overrules the table, for the tuner."""
+    p, chip = describe(a, b), target.of(a.device)
     precision = chip.precision(p.dtype, allow_tf32)
     if tile is None:
         if p.dtype == torch.float32 and precision == "ieee" and split.wins(chip, *p.sizes, "portable"):
             return split.plan(p, finish)
         tile = tiles.choose(chip, kind_of(p, finish, precision), p.sizes, p.dtype.itemsize, tma.suits(p))
     return (tma if tile.tma else portable).plan(p, finish, tile, precision)
-
-
-def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, tile: Tile | None = None) -> Plan:
-    """Returns `run(a, b, bias=None)`, which gives the result and, if kept, the activation's input."""
-    return plan_problem(describe(a, b), finish, allow_tf32, tile)

@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import epilogue, formulas, indexing, layout
-from ..epilogue import Epilogue
-from ..launch import Launch, Plan, allocator
-from ..tiles import Tile
+from ..blocks import epilogue, formulas, indexing
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout
+from ..runtime.launch import Launch, allocator
+from ..runtime.tiles import Tile
 from .problem import Problem
 
 
@@ -59,34 +60,25 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
     count, blocks = math.prod(p.shape), layout.cdiv(k, tile.k)
     splits = 1 if layout.needs_int64(counts=[count * tile.splits]) else max(1, min(tile.splits, blocks))
     activation = finish.formula(p.dtype)
+    tiles, joins = splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n), layout.cdiv(count, 512)
     product = Launch(
-        hwsel_matmul, p.device, splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n),
-        m, n, k, matrices, layout.cdiv(blocks, splits), finish.bias_stride, *p.a[1:], *p.b[1:], p.batch_sizes,
+        hwsel_matmul, p.device, m, n, k, matrices, layout.cdiv(blocks, splits), finish.bias_stride,
+        *p.a.strides, *p.b.strides, p.batch_sizes,
         activation if splits == 1 else formulas.identity, precision, tile.m, tile.n, tile.k, p.wide,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
-    join = Launch(
-        hwsel_matmul_join,
-        p.device,
-        layout.cdiv(count, 512),
-        count,
-        n,
-        splits,
-        finish.bias_stride,
-        activation,
-        512,
-    )
+    join = Launch(hwsel_matmul_join, p.device, count, n, splits, finish.bias_stride, activation, 512)
     new = allocator(p.device, p.shape, p.dtype)
     new_parts = allocator(p.device, (splits, count), torch.float32)
 
     def run(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
         out, pre = finish.outputs(new)
         if splits == 1:
-            product(out, pre, a, b, bias)
+            product(tiles, out, pre, a, b, bias)
         else:
             parts = new_parts()
-            product(parts, None, a, b, None)
-            join(out, pre, parts, bias)
+            product(tiles, parts, None, a, b, None)
+            join(joins, out, pre, parts, bias)
         return (out,) if pre is None else (out, pre)
 
     return run

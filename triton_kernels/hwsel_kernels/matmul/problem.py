@@ -2,26 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from .. import layout
-
-
-class Operand(NamedTuple):
-    """A stack of matrices seen as [rows, K]: A as it is, and B transposed."""
-
-    rows: int
-    row_stride: int
-    k_stride: int
-    batch_strides: tuple[int, ...]
+from ..runtime import layout
+from ..runtime.layout import Operand
 
 
 @dataclass(frozen=True)
 class Problem:
     a: Operand
-    b: Operand
+    b: Operand  # transposed
     k: int
     batch_sizes: tuple[int, ...]  # fastest first
     shape: tuple[int, ...]  # of the contiguous result

@@ -7,23 +7,31 @@ in plain float32. That also puts true NaNs and infinities where torch does. Noth
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import triton
 import triton.language as tl
 
-from .. import epilogue, indexing, layout, target
-from ..epilogue import Epilogue
-from ..launch import Launch, Plan, allocator, describer
-from ..target import Target
-from ..tiles import Tile
-from . import halving
-from .halving import DEPTH, LOSSY, NONZERO
+from ..blocks import epilogue, halving, indexing
+from ..blocks.epilogue import Epilogue
+from ..blocks.halving import DEPTH, LOSSY, NONZERO
+from ..runtime import layout, target
+from ..runtime.launch import Launch, allocator, describer
+from ..runtime.target import Target
 from .problem import Problem
 
 # Three accumulators of this size fill the registers, and three stages fill the shared memory.
-_TILE = Tile(128, 128, 64, warps=8, stages=3, tma=True, resident=0, pieces=2)
+_SIDE, _WARPS, _STAGES = 128, 8, 3
 _PATCH = tl.constexpr(32)  # side of the squares that are recomputed
+
+
+class Plan(Protocol):
+    def __call__(
+        self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+        alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, ...]:  # fmt: skip
+        """activation(alpha * a @ b + beta * bias), and the activation's input if it is kept. `out` aliases no input."""
 
 
 @triton.jit
@@ -211,36 +219,33 @@ def _splits(tiles: int, blocks: int, multiprocessors: int) -> int:
 def plan(
     p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None
 ) -> Plan:
-    """Returns `run(a, b, bias, alpha, beta, out)`, for activation(alpha * a @ b + beta * bias).
-
-    Strides step over matrices, rows and columns. `out` aliases no input, and is contiguous by default.
-    """
+    """Strides step over matrices, rows and columns. The result is contiguous by default."""
     matrices, m, n, k = p.sizes
     bias_strides = bias_strides or (0, 0, finish.bias_stride or 0)
-    strides, tile = (*(out_strides or (m * n, n, 1)), *bias_strides), _TILE
-    tiles = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
+    strides = (*(out_strides or (m * n, n, 1)), *bias_strides)
+    tiles = matrices * layout.cdiv(m, _SIDE) * layout.cdiv(n, _SIDE)
     blocks = layout.cdiv(k, DEPTH.value)
     splits = _splits(tiles, blocks, target.of(p.device).multiprocessors)
     sizes = (m, n, k, m * any(p.a.batch_strides), n * any(p.b.batch_strides))
-    pieces = tile.pieces if splits == 1 else tile.n // _PATCH.value
-    shared = (finish.formula(p.dtype), bias_strides[1] == 0, tile.m, tile.n, pieces)
+    pieces = 2 if splits == 1 else _SIDE // _PATCH.value
+    shared = (finish.formula(p.dtype), bias_strides[1] == 0, _SIDE, _SIDE, pieces)
     product = Launch(
-        hwsel_split_matmul, p.device, tiles * splits, sizes, strides, matrices, layout.cdiv(blocks, splits),
-        *shared, warps=tile.warps, stages=tile.stages,
+        hwsel_split_matmul, p.device, sizes, strides, matrices, layout.cdiv(blocks, splits),
+        *shared, warps=_WARPS, stages=_STAGES,
     )  # fmt: skip
-    join = Launch(hwsel_split_join, p.device, tiles * pieces, sizes, strides, tiles, splits, *shared)
+    join = Launch(hwsel_split_join, p.device, sizes, strides, tiles, splits, *shared)
     repair = Launch(
-        hwsel_split_repair, p.device, tiles * pieces, sizes, strides, *p.a[1:], *p.b[1:], p.batch_sizes,
+        hwsel_split_repair, p.device, sizes, strides, *p.a.strides, *p.b.strides, p.batch_sizes,
         *shared, stages=2,
     )  # fmt: skip
-    halve_a, halve_b = halving.plan(p, p.a), halving.plan(p, p.b)
+    halve_a, halve_b = (halving.plan(x, k, p.batch_sizes, p.device, p.wide) for x in (p.a, p.b))
     left, right = (
-        describer(shape, (shape[1], 1), (rows, DEPTH.value), torch.float16)
-        for shape, rows in ((halving.shape(p, p.a), tile.m), (halving.shape(p, p.b), tile.n))
+        describer(shape, (shape[1], 1), (_SIDE, DEPTH.value), torch.float16)
+        for shape in (halving.shape(x, k, p.batch_sizes) for x in (p.a, p.b))
     )
     new = allocator(p.device, p.shape, p.dtype)
     new_flags = allocator(p.device, (tiles * pieces,), torch.int32)
-    new_parts = allocator(p.device, (math.prod((splits, tiles, tile.m, tile.n)),), torch.float32)
+    new_parts = allocator(p.device, (math.prod((splits, tiles, _SIDE, _SIDE)),), torch.float32)
 
     def run(
         a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
@@ -250,10 +255,10 @@ def plan(
         out, pre = finish.outputs(new) if out is None else (out, None)
         result = (out, pre, bias, alpha, beta, new_flags())
         parts = new_parts() if splits > 1 else None
-        product(*result, a_notes, b_notes, parts, left(a_halves), right(b_halves))
+        product(tiles * splits, *result, a_notes, b_notes, parts, left(a_halves), right(b_halves))
         if parts is not None:
-            join(*result, a_notes, b_notes, parts)
-        repair(*result, a, b)
+            join(tiles * pieces, *result, a_notes, b_notes, parts)
+        repair(tiles * pieces, *result, a, b)
         return (out,) if pre is None else (out, pre)
 
     return run

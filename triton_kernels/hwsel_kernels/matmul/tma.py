@@ -7,11 +7,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import epilogue, formulas, indexing, layout, pointwise, target
-from ..epilogue import Epilogue
-from ..launch import Launch, Plan, allocator, describer
-from ..tiles import Tile
-from .problem import Operand, Problem
+from .. import pointwise
+from ..blocks import epilogue, formulas, indexing
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout, target
+from ..runtime.launch import Launch, allocator, describer
+from ..runtime.layout import Operand
+from ..runtime.tiles import Tile
+from .problem import Problem
 
 # Below this many multiply-adds, copying an operand into alignment costs more than TMA gains.
 _WORTH_REPACKING = 2**29
@@ -74,7 +77,7 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
     # Pointer stores need shared memory of their own to change layout, so they go in small slices.
     pieces = tile.pieces if store_blocks else max(tile.pieces, min(tile.n // 64, 4))
     launch = Launch(
-        hwsel_matmul_tma, p.device, programs, m, n, k, tiles, finish.bias_stride,
+        hwsel_matmul_tma, p.device, m, n, k, tiles, finish.bias_stride,
         int(p.a.batch_strides[0] != 0), int(p.b.batch_strides[0] != 0), _along_k(p.a), _along_k(p.b),
         finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
         warps=tile.warps, stages=tile.stages,
@@ -87,7 +90,7 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
 
     def run(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
         out, pre = finish.outputs(new)
-        launch(sink(out), None if pre is None else sink(pre), left(a), right(b), bias)
+        launch(programs, sink(out), None if pre is None else sink(pre), left(a), right(b), bias)
         return (out,) if pre is None else (out, pre)
 
     return run
@@ -114,7 +117,7 @@ def _source(p: Problem, x: Operand, rows: int, depth: int) -> Callable[[torch.Te
     pitch = layout.cdiv(shape[1], 64) * 64
     packed_steps = (shape[0] * pitch, pitch, 1)
     packed = describer(sizes, packed_steps, (1, *block), p.dtype)
-    repack: Plan | None = None
+    repack: pointwise.Plan | None = None
 
     def describe(tensor: torch.Tensor) -> TensorDescriptor:
         nonlocal repack

@@ -1,0 +1,121 @@
+"""Compile kernels for a chip that is not here: `python -m tests.kernels.compile_ahead ARCH JOB`.
+
+The real launchers run on meta tensors, so kernels are specialised as they would be on that chip.
+Prints the name of each that is compiled, and the shared memory that it needs.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hwsel_kernels import conv, eml, matmul, pointwise, reduce
+from hwsel_kernels.blocks import formulas
+from hwsel_kernels.blocks.epilogue import Epilogue
+from hwsel_kernels.runtime import launch, target, tiles, toolchain
+from hwsel_kernels.runtime.tiles import Tile
+
+META = torch.device("meta")
+
+
+class AbsentDriver:
+    def __init__(self, arch):
+        nvidia = arch.startswith("sm_")
+        self.target = (
+            GPUTarget("cuda", int(arch[3:]), 32) if nvidia else GPUTarget("hip", arch, 64 if "gfx9" in arch else 32)
+        )
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def pretend(arch, report):
+    """From here on, a launch compiles its kernel for `arch`, and passes it to `report` if it is new."""
+    chip, seen = target.Target(arch, 132), set()
+
+    def compile_only(self, programs, *args):
+        if (kernel := self.compile(*args)) not in seen:
+            seen.add(kernel)
+            report(kernel)
+
+    triton.runtime.driver.set_active(AbsentDriver(arch))
+    target.of = lambda device: chip
+    launch.Launch.__call__ = compile_only
+    return chip
+
+
+def new(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def run_product(kind, tile, dtype):
+    finish, bias, tf32 = Epilogue(1, "gelu" if "activated" in kind else "relu"), new(dtype, 1024), "tf32" in kind
+    if kind.startswith("matmul"):
+        a, b = new(dtype, 1024, 1024), new(dtype, 1024, 1024)
+        b = b if kind.endswith("nn") else b.T
+        matmul.plan(a, b, finish, tf32, tile)(a, b, bias)
+    else:
+        order = torch.channels_last if "nhwc" in kind else torch.contiguous_format
+        x, w = (t.to(memory_format=order) for t in (new(dtype, 8, 128, 16, 16), new(dtype, 1024, 128, 3, 3)))
+        conv.plan(conv.describe(x, w, (1, 1), (1, 1), (1, 1), 1), x, w, finish, tf32, tile)(x, w, bias)
+
+
+def halves(chip):
+    return [torch.float16, torch.bfloat16][: 1 + chip.has_bfloat16]
+
+
+def shipped_tiles(chip, shard="0/1"):
+    """Every tile that this chip can be given, or with `I/N` every Nth."""
+    shipped = {(kind, tile) for kind, rows in tiles.table(chip.arch).items() for _, best in rows for tile in best}
+    if not shipped:
+        kinds = {2: ["matmul half nt", "conv half nhwc"], 4: ["matmul ieee", "conv tf32 nchw"]}
+        shipped = {(kind, tile) for size, some in tiles.PORTABLE.items() for kind in kinds[size] for tile in some}
+    first, step = map(int, shard.split("/"))
+    for turn, (kind, tile) in list(enumerate(sorted(shipped)))[first::step]:
+        run_product(kind, tile, halves(chip)[turn % len(halves(chip))] if "half" in kind else torch.float32)
+
+
+def each_kernel(chip):
+    """Every kernel that this chip runs."""
+    half = halves(chip)[-1]
+    launch.Launch(toolchain.hwsel_trial, META)(1, new(torch.float32, 1))
+    run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
+    run_product("conv half nhwc", tiles.PORTABLE[2][-1], half)
+    for dtype in (half, torch.float32):
+        x = new(dtype, 1024, 1024)
+        pointwise.plan(formulas.tanh, x)(x)
+        pointwise.plan(formulas.gelu_backward, x, x.T)(x, x.T)
+        pointwise.plan(eml.eml, x, x)(x, x)
+        reduce.plan(x, (1024,), dtype)(x)
+    for dtype, differentiates in ((torch.float32, False), (torch.float32, True), (torch.float64, True)):
+        run_forest(dtype, differentiates, 1024, 4, 5, 31)
+    if chip.arch == "sm_90":
+        for kind in ("matmul half nt", "conv half nhwc"):
+            run_product(kind, Tile(128, 128, 64, 4, 3, tma=True, resident=1), half)
+    if chip.splits_float32:
+        for m, k in ((4096, 4096), (512, 16384)):
+            a, b = new(torch.float32, m, k), new(torch.float32, k, m)
+            matmul.plan(a, b, Epilogue(1, "gelu", keep_input=True), False)(a, b, b[0])
+
+
+def run_forest(dtype, differentiates, words, variables, slots, longest):
+    forest = eml.Forest(*[new(torch.int32, words)] * 3, variables, slots, longest)
+    row = new(dtype, 1024) if differentiates else None
+    eml.plan(1024, dtype, META)(forest, new(dtype, words), new(dtype, 1024, variables), row, row)
+
+
+def forests_of_many_sizes(chip):
+    for size in (2, 1, 16, 17, 33):
+        run_forest(torch.float32, False, size + 1, size, size, size)
+
+
+if __name__ == "__main__":
+    arch, job, *arguments = sys.argv[1:]
+    globals()[job](pretend(arch, lambda kernel: print(kernel.name, kernel.metadata.shared, flush=True)), *arguments)

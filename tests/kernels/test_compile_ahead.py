@@ -1,0 +1,45 @@
+import re
+
+import pytest
+
+from ..children import python
+from ..sources import KERNELS
+
+pytest.importorskip("triton")
+
+# KiB that one block may use, from each vendor's table of limits.
+SHARED_MEMORY = {
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64,
+}  # fmt: skip
+
+
+HOPPER_ONLY = {name for name in KERNELS if re.search("_tma|_split_|_halve", name)}
+
+
+def compiled(arch, *job):
+    """The names of the kernels that `job` compiles, each of which must fit."""
+    done = python("-m", "tests.kernels.compile_ahead", arch, *job, timeout=1800)
+    kernels = [line.split() for line in done.stdout.splitlines()]
+    assert not [kernel for kernel in kernels if int(kernel[1]) > SHARED_MEMORY[arch] * 1024]
+    assert "fusion" not in done.stderr
+    return [name for name, _ in kernels]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_each_kernel_compiles(arch):
+    assert set(compiled(arch, "each_kernel")) == (KERNELS if arch == "sm_90" else KERNELS - HOPPER_ONLY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "shard"),
+    [(arch, f"{i}/{n}") for arch in SHARED_MEMORY for n in [4 if arch == "sm_90" else 1] for i in range(n)],
+)
+def test_every_shipped_tile_compiles_within_shared_memory(arch, shard):
+    assert {"hwsel_matmul", "hwsel_conv2d"} <= set(compiled(arch, "shipped_tiles", shard))
+
+
+@pytest.mark.slow
+def test_sizes_given_at_the_call_compile_nothing_new():
+    assert compiled("sm_90", "forests_of_many_sizes") == ["hwsel_eml_leaves", "hwsel_eml_forest"]

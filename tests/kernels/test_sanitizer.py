@@ -1,0 +1,62 @@
+"""compute-sanitizer watches every kernel on ragged shapes."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ..children import ROOT, environment
+from ..sources import KERNELS
+
+RAGGED = """
+import torch, torch_hwsel as hw
+from hwsel_kernels.matmul import split
+from hwsel_kernels.runtime import launch, toolchain
+
+call = launch.Launch.__call__
+launch.Launch.__call__ = lambda self, *args: (print("launched", self.kernel.__name__), call(self, *args))
+
+def run(name, dtype, *shapes, view=lambda t: t, **kwargs):
+    args = [view(torch.randn(s, device="cuda", dtype=dtype)).requires_grad_(name != "conv2d") for s in shapes]
+    assert hw.kernel_for(name, *args, **kwargs) == "triton"
+    out = getattr(torch.ops.hwsel, name)(*args, **kwargs)
+    if out.requires_grad:
+        out.backward(torch.ones_like(out))
+
+half, single = torch.float16, torch.float32
+run("add", half, (4099, 67), (67,), alpha=2)
+run("mul", single, (3, 65, 131), (3, 65, 1), view=lambda t: t.mT)
+run("tanh", half, (10007,))
+run("matmul", single, (2, 1, 33, 67), (3, 67, 35))
+run("matmul", half, (1031, 1027), (1027, 1033))
+run("linear", half, (13, 4099), (1021, 4099), (1021,), activation="gelu")
+run("linear", half, (1000, 520), (1032, 520), (1032,), activation="relu")
+run("conv2d", single, (3, 6, 13, 11), (10, 3, 3, 2), (10,), padding=2, stride=2, dilation=2, groups=2)
+run("conv2d", half, (3, 17, 13, 11), (19, 17, 3, 3), padding=1)
+run("conv2d", half, (3, 64, 13, 11), (72, 64, 3, 3), padding=1, view=lambda t: t.to(memory_format=torch.channels_last))
+split.wins = lambda chip, *sizes: chip.splits_float32
+run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
+forest, x = hw.eml.Forest.random(7, 3, 9).cuda(), torch.rand(301, 3, device="cuda")
+(forest(x).sum() + forest.mse(x, x[:, 0]).sum()).backward()
+torch.cuda.synchronize()
+# Last, a fault on purpose, to show that the sanitizer is watching.
+launch.Launch(toolchain.hwsel_trial, x.device)(1, x.new_empty(0))
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_no_access_is_out_of_bounds():
+    # torch's allocator would hide an overrun inside its own blocks.
+    env = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    command = ["compute-sanitizer", "--kernel-name", "kns=hwsel", sys.executable, "-u", "-c", RAGGED]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    log = done.stdout[-3000:] + done.stderr[-3000:]
+    assert set(re.findall(r"(?m)^=+ +at (hwsel_\w+)", done.stdout)) == {"hwsel_trial"}, log
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert set(re.findall(r"launched (\w+)", done.stdout)) == KERNELS, log

@@ -1,0 +1,240 @@
+"""The split float32 product: its accuracy on hard data, and how fast_fp32 takes over torch's ops."""
+
+import math
+
+import pytest
+import torch
+
+import torch_hwsel as hw
+from torch_hwsel.overrides import matmul, switch
+
+from ..conftest import forget
+
+pytest.importorskip("triton")
+
+from hwsel_kernels.matmul import split
+
+
+@pytest.fixture
+def taken(hopper, monkeypatch):
+    """Lets the split take products of any size. Lists the sizes of those that it runs."""
+    runs, plan = [], split.plan
+
+    def counted(problem, *args):
+        run = plan(problem, *args)
+        return lambda *a: (runs.append(problem.sizes), run(*a))[1]
+
+    monkeypatch.setattr(split, "plan", counted)
+    monkeypatch.setattr(split, "wins", lambda *sizes: True)
+    monkeypatch.setattr(switch, "_backends", lambda: [hopper.type.upper()])
+    monkeypatch.setattr(matmul, "_SMALLEST_OPERAND", 1)
+    yield runs
+    hw.fast_fp32(False)
+
+
+def decades(count, reach, like):
+    return 10 ** torch.linspace(-reach, reach, count, device=like.device)[torch.randperm(count)]
+
+
+def opposed(a, b, reach):
+    """Small entries carry the result: A's columns grow as B's rows shrink."""
+    scale = 2.0 ** torch.randint(-reach, reach + 1, (len(b),), device=a.device)
+    return a * scale, b / scale[:, None]
+
+
+def one_entry(a, b):
+    a[3], b[:, 5] = 0, 0
+    a[3, 0], a[3, 1], b[1, 5] = 1.0, 1.2345e-20, 1e20
+    return a, b
+
+
+HARD = {
+    "normal": lambda a, b: (a, b),
+    "positive": lambda a, b: (a.abs(), b.abs()),
+    "scaled rows": lambda a, b: (a * decades(len(a), 30, a)[:, None], b),
+    "scaled columns": lambda a, b: (a, b * decades(b.shape[1], 30, b)),
+    "huge times tiny": lambda a, b: (a * 1e30, b * 1e-30),
+    "tiny gradients": lambda a, b: (a * 1e-34, b),
+    "subnormal": lambda a, b: (a * 1e-40, b * 1e20),
+    "zero rows": lambda a, b: (a * (torch.arange(len(a), device=a.device) % 2)[:, None], b),
+    "softmax": lambda a, b: ((a * 10).softmax(1), b),
+    "one entry": one_entry,
+    **{f"opposed 2^{k}": lambda a, b, k=k: opposed(a, b, k) for k in (6, 12, 15, 18, 22, 40, 100)},
+}
+
+
+def sizes(device):
+    return [(70, 140, 300)] if device.type == "cpu" else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
+    for m, n, k in sizes(hopper):
+        a, b = HARD[case](torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper))
+        exact, weight = a.double() @ b.double(), a.double().abs() @ b.double().abs()
+        ours = torch.ops.hwsel.matmul(a, b)
+        assert taken.pop() == (1, m, n, k)
+        assert torch.equal(ours, torch.ops.hwsel.matmul(a, b))
+        bound = (32 + k / 64 + math.sqrt(k)) * 2**-24  # inside the bound that docs/fast_fp32.md states
+        assert ((ours - exact).abs() <= bound * weight + 2**-149).all()
+        error, torchs = (((c - exact) / weight.clamp_min(1e-300)).norm() for c in (ours, a @ b))
+        assert error <= (1 if case == "normal" else 2) * torchs
+
+
+def test_nan_and_infinity_land_where_torch_puts_them(hopper, taken):
+    m, n, k = sizes(hopper)[0]
+    a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
+    a[1, 2], a[3, 4], a[5, 6], b[4, 7], b[9, 130], a[40, 9] = math.nan, math.inf, -math.inf, 0, math.inf, 0
+    a[50], b[:, 50] = 1e30, 1e30
+    ours, torchs = torch.ops.hwsel.matmul(a, b), a @ b
+    assert taken
+    for kind in (torch.isnan, torch.isposinf, torch.isneginf):
+        assert torch.equal(kind(ours), kind(torchs))
+
+
+def products(device, m=130, n=67, k=700):
+    def new(*shape):
+        return torch.randn(shape, device=device)
+
+    return {
+        "mm": (torch.mm, (new(m, k), new(k, n)), {}),
+        "transposed": (torch.mm, (new(k, m).T, new(n, k).T), {}),
+        "sliced": (torch.mm, (new(m, 2 * k)[:, 1::2], new(k, n + 3)[:, 3:]), {}),
+        "long": (torch.mm, (new(4, 5000), new(5000, 9)), {}),
+        "addmm": (torch.addmm, (new(n), new(m, k), new(k, n)), {}),
+        "scaled": (torch.addmm, (new(m, n), new(m, k), new(k, n)), {"alpha": 0.5, "beta": -2}),
+        "column bias": (torch.addmm, (new(m, 1), new(m, k), new(k, n)), {}),
+        "ignored bias": (torch.addmm, (new(n) * math.nan, new(m, k), new(k, n)), {"beta": 0}),
+        "bmm": (torch.bmm, (new(3, m, 90), new(3, n, 90).mT), {}),
+        "shared": (torch.bmm, (new(3, m, 90), new(90, n).expand(3, 90, n)), {}),
+        "baddbmm": (torch.baddbmm, (new(3, 1, n), new(3, m, 90), new(3, 90, n)), {"alpha": 3}),
+    }
+
+
+@pytest.mark.parametrize("case", products("meta"))
+@pytest.mark.parametrize("out_form", [None, "padded"])
+def test_torchs_products_are_taken_over_and_given_back(case, out_form, hopper, taken):
+    function, args, kwargs = products(hopper)[case]
+    before, exact = function(*args, **kwargs), function(*(a.double() for a in args), **kwargs)
+    with hw.fast_fp32():
+        out = {"out": torch.nn.functional.pad(before * 0, (0, 5))[..., :-5]} if out_form else {}
+        ours = function(*args, **kwargs, **out)
+    assert ours is out.get("out", ours)
+    assert (ours - exact).norm() / exact.norm() < 5e-7
+    assert torch.equal(function(*args, **kwargs), before)
+    assert len(taken) == 1
+
+
+def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
+    layer, x = (
+        torch.nn.Linear(96, 80, device=hopper),
+        torch.randn(2, 40, 96, device=hopper, requires_grad=True),
+    )
+    hw.fast_fp32()
+    layer(x).square().sum().backward()
+    assert len(taken) == 3
+    hw.fast_fp32(False)
+    torch.testing.assert_close(x.grad, torch.autograd.grad(layer(x).square().sum(), x)[0])
+    assert len(taken) == 3
+
+
+@pytest.mark.parametrize(("a", "b"), [((200, 64), (64, 30)), ((30, 64), (64, 200)), ((2, 100, 64), (2, 64, 30))])
+@pytest.mark.parametrize("scales", [None, {"alpha": 2, "beta": 3}, {"alpha": 2, "beta": 0}])
+def test_a_huge_operand_goes_through_in_slabs(a, b, scales, hopper, taken, monkeypatch):
+    monkeypatch.setattr(matmul, "_LARGEST_SLAB", 128 * 64 * 4)
+    args = [torch.randn(shape, device=hopper, requires_grad=True) for shape in (b[-1:], a, b)][scales is None :]
+    function = [[torch.mm, torch.bmm], [torch.addmm, torch.baddbmm]][scales is not None][len(a) - 2]
+    with hw.fast_fp32():
+        ours = function(*args, **scales or {})
+    exact = function(*(t.double() for t in args), **scales or {})
+    assert len(taken) == 2 and ours.requires_grad and (ours - exact).norm() / exact.norm() < 5e-7
+
+
+def test_linear_fuses_into_the_split(hopper, taken):
+    x, weight, bias = (torch.randn(s, device=hopper, requires_grad=True) for s in ((70, 90), (40, 90), (40,)))
+    exact = torch.nn.functional.gelu(x.double() @ weight.double().T + bias.double())
+    ours = torch.ops.hwsel.linear(x, weight, bias, "gelu")
+    for actual, expected in zip(
+        *((y, *torch.autograd.grad(y.sum(), (x, weight, bias))) for y in (ours, exact)), strict=True
+    ):
+        assert (actual - expected).norm() / expected.norm() < 2e-6
+    assert len(taken) == 3
+
+
+def test_what_it_leaves_to_torch(hopper, taken):
+    a = torch.randn(64, 64, device=hopper)
+    expected = a + a @ a
+    with hw.fast_fp32():
+        torch.testing.assert_close(torch.addmm(c := a.clone(), a, a, out=c), expected)
+        assert torch.mm(a, a, out=a.new_empty(0)).shape == (64, 64)
+        with torch.autocast(hopper.type, torch.bfloat16):
+            assert (a @ a).dtype == torch.bfloat16
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            torch.mm(a, a[1:])
+        with pytest.raises(RuntimeError, match="expand"):
+            torch.addmm(a[:2], a[:1], a)
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        torch.mm(a, a)
+    assert not taken
+
+
+def test_nesting_and_decorating(hopper, taken):
+    a = torch.randn(8, 8, device=hopper)
+
+    @hw.fast_fp32()
+    def fast():
+        a @ a
+        with hw.fast_fp32(False):
+            a @ a
+        a @ a
+
+    a @ a
+    assert not taken
+    fast()
+    a @ a
+    assert len(taken) == 2
+
+
+@pytest.mark.parametrize(("cuda", "replaced"), [("13.0", ["CUDA"]), (None, [])])
+def test_it_replaces_the_kernels_of_a_cuda_build_and_never_the_cpus(cuda, replaced, monkeypatch):
+    backends = []
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(matmul, "install", lambda library, backend: backends.append(backend))
+    with hw.fast_fp32():
+        assert backends == replaced
+
+
+def test_it_changes_nothing_without_triton(hopper, taken, monkeypatch):
+    a = torch.randn(64, 64, device=hopper)
+    monkeypatch.setenv("HWSEL_KERNELS", "aten")
+    forget()
+    with hw.fast_fp32():
+        inside = a @ a
+    assert torch.equal(inside, a @ a) and not taken
+
+
+def test_the_cards_and_shapes_that_it_takes():
+    from hwsel_kernels.runtime.target import Target
+
+    assert split.wins(Target("sm_90", 132, "NVIDIA H200"), 1, 8192, 768, 768)
+    assert not split.wins(Target("sm_90", 132, "NVIDIA H200"), 1, 64, 256, 256)
+    assert not split.wins(Target("sm_90", 78, "NVIDIA H20"), 1, 8192, 768, 768)
+    assert not split.wins(Target("sm_89", 128, "NVIDIA GeForce RTX 4090"), 1, 8192, 768, 768)
+
+
+@pytest.mark.gpu
+def test_compiled_and_captured_without_a_host_sync(hopper, taken):
+    a, b = opposed(torch.randn(512, 512, device=hopper), torch.randn(512, 50257, device=hopper), 30)
+    with hw.fast_fp32():
+        function = torch.compile(lambda a, b: (a @ b).relu())
+        function(a, b)  # compiling times products of its own
+        taken.clear()
+        compiled = function(a, b)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # capture fails on any sync
+            captured = a @ b
+    graph.replay()
+    assert len(taken) == 2
+    exact = a.double() @ b.double()
+    assert (captured - exact).norm() / exact.norm() < 5e-7
+    assert (compiled - exact.relu()).norm() / exact.norm() < 5e-7

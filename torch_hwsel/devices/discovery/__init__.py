@@ -1,0 +1,94 @@
+"""The only code that asks hardware anything.
+
+Each backend has one module, with one function: `discover(notes) -> list[DeviceInfo]`. Whatever
+calls into a driver does so from a child process, through `child.Probe`.
+"""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+
+import torch
+
+from .. import ranks
+from ..backend import BRIDGED, MASKS, ORDER, Backend
+from ..machine import DeviceInfo, Machine, TorchBuild, torch_name
+from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
+
+_NATIVE = {
+    Backend.CUDA: cuda, Backend.ROCM: rocm, Backend.TPU: tpu, Backend.XPU: xpu, Backend.MPS: mps, Backend.CPU: cpu,
+}  # fmt: skip
+# All that a snapshot records of the environment.
+_VARIABLES = {
+    "HWSEL_DEVICE", "CUDA_DEVICE_ORDER", "HSA_OVERRIDE_GFX_VERSION",
+    *(name for names in MASKS.values() for name in names),
+    *(name for launcher in ranks.LAUNCHERS for name in launcher[:2]),
+}  # fmt: skip
+
+
+def native(only: Backend | None = None) -> Machine:
+    """This machine without its wgpu adapters, and without claims."""
+    notes: list[str] = []
+    devices: list[DeviceInfo] = []
+    for backend, module in _NATIVE.items():
+        if only in (None, backend):
+            try:
+                devices += module.discover(notes)
+            except child.ProbeError as error:
+                devices.append(_broken(backend, error))
+    if wgpu.is_active():
+        fault = "this process has registered the wgpu bridge, which breaks other GPUs' backward: use another process"
+        devices = [dataclasses.replace(d, fault=fault) if d.backend.is_gpu else d for d in devices]
+    devices.sort(key=lambda device: device.backend is not Backend.CPU)
+    env = {name: os.environ[name] for name in sorted(_VARIABLES) if name in os.environ}
+    return Machine(_build(devices, notes), tuple(devices), env, tuple(notes))
+
+
+def with_bridge(machine: Machine) -> Machine:
+    if Backend.WGPU not in machine.torch.backends:
+        return machine
+    notes = list(machine.notes)
+    try:
+        adapters = wgpu.discover(notes)
+    except child.ProbeError as error:
+        adapters = [_broken(Backend.WGPU, error)]
+    return dataclasses.replace(machine, devices=(*machine.devices, *adapters), notes=tuple(notes))
+
+
+def may_have_graphics() -> bool:
+    """False only where it is certain, and cheap to learn, that no adapter is real hardware."""
+    return sys.platform != "linux" or sysfs.any_exists("/dev/dri/renderD*", "/dev/nvidia*", "/dev/dxg", "/dev/mali*")
+
+
+def verify(device: DeviceInfo) -> str | None:
+    """Run a real kernel on `device` in a child process. Returns what went wrong, if anything did."""
+    try:
+        child.Probe("kernel", torch_name(device), imports_torch=True).answer()
+    except child.ProbeError as error:
+        return f"a trial kernel failed: {error}"
+    return None
+
+
+def _broken(backend: Backend, error: Exception) -> DeviceInfo:
+    return DeviceInfo(backend, f"{backend} driver", fault=str(error))
+
+
+def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
+    present = {device.backend for device in devices}
+    drives = {
+        Backend.CUDA: torch.version.cuda and not torch.version.hip,
+        Backend.ROCM: torch.version.hip,
+        Backend.XPU: torch.version.xpu,
+        Backend.MPS: torch.backends.mps.is_built(),
+        Backend.TPU: importlib.util.find_spec("torch_xla"),
+        **dict.fromkeys(BRIDGED, importlib.util.find_spec("wgpu")),
+    }
+    backends = tuple(sorted((backend for backend, built in drives.items() if built), key=ORDER.__getitem__))
+    archs = None
+    if present & {*backends} & {Backend.CUDA, Backend.ROCM}:
+        try:
+            archs = child.compiled_architectures()
+        except child.ProbeError as error:
+            notes.append(f"the architectures in this torch are unknown: {error}")
+    return TorchBuild(str(torch.__version__), backends, torch.version.hip or torch.version.cuda, archs)

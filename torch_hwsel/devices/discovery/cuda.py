@@ -1,0 +1,111 @@
+"""NVIDIA GPUs. libcuda numbers them as torch will, NVML knows their load, and UUIDs join the two."""
+
+import contextlib
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+
+from ... import _torch_private as private
+from ..backend import Backend
+from ..machine import DeviceInfo
+from . import child, sysfs
+
+_VENDOR = 0x10DE
+# What libcuda said, for each setting of the variables that it reads. Only load changes between calls.
+# Under None is torch's own numbering: once CUDA is initialised that holds, here and in forks, whatever the mask.
+_numberings: dict[tuple[str | None, ...] | None, dict[str, Any]] = {}
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu]
+    if not (cards or _driver_may_exist()):
+        return []
+    settings = tuple(map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")))
+    if torch.version.cuda and torch.cuda.is_initialized():
+        _numberings[None] = _numbered_by_torch()
+    known = _numberings.get(None) or _numberings.get(settings)
+    numbering = None if known else child.Probe("libcuda")
+    monitor = child.Probe("nvml", str(os.getpid()))
+    _prepare_meanwhile()
+    try:
+        watched = monitor.answer()
+    except child.ProbeError as error:
+        watched = {"devices": []}
+        notes.append(f"the load on NVIDIA GPUs is unknown: {error}")
+    try:
+        driver: Any = numbering.answer() if numbering else known
+    except child.ProbeError as error:
+        driver = {"devices": [], "fault": str(error)}
+    if numbering and driver["devices"]:
+        _numberings[settings] = driver
+
+    unlisted = {_bare(facts["uuid"]): facts for facts in watched["devices"] if facts.get("uuid")}
+    joined = [facts | _known(unlisted.pop(_bare(facts["uuid"]), {})) for facts in driver["devices"]]
+    fault = driver.get("fault")
+    masked = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not joined and not fault and masked is None:
+        fault = "the driver finds no device that it can open"
+    others = list(unlisted.values())
+    if not joined and not others:
+        others = [{"name": f"NVIDIA GPU {card.product:04x}"} for card in cards]
+        if not others and fault and not driver.get("absent") and "fault" in driver:
+            others = [{"name": "NVIDIA driver"}]
+    hidden = not fault or (masked is not None and masked.strip() in ("", "-1"))
+    joined += [facts | ({"index": None} if hidden else {"index": i, "fault": fault}) for i, facts in enumerate(others)]
+    version = driver.get("version") or watched.get("version")
+    return [child.device(Backend.CUDA, _finished(facts, version)) for facts in joined]
+
+
+def _prepare_meanwhile() -> None:
+    """Work that the rest of selection needs in any case, and that is free while the probes run."""
+    if torch.version.cuda:
+        with contextlib.suppress(child.ProbeError):
+            child.compiled_architectures()
+    for module in ("filelock", "psutil"):
+        importlib.import_module(module)
+
+
+def _driver_may_exist() -> bool:
+    """Spares a machine without NVIDIA hardware two child processes."""
+    if sys.platform != "linux":
+        return sys.platform == "win32"
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return sysfs.any_exists("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost-gpu") or any(
+        os.path.exists(os.path.join(folder, "libcuda.so.1")) for folder in folders
+    )
+
+
+def _numbered_by_torch() -> dict[str, Any]:
+    cards = private.initialised_cuda_devices()
+    return {
+        "devices": [
+            {
+                "index": index, "name": card.name, "uuid": f"GPU-{card.uuid}", "arch": f"sm_{card.major}{card.minor}",
+                "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
+                "kind": "integrated" if card.is_integrated else "discrete", "kilohertz": card.clock_rate,
+                "threads_per_block": card.max_threads_per_block, "in_use_here": private.cuda_has_context(index),
+            }
+            for index, card in enumerate(cards)
+        ]
+    }  # fmt: skip
+
+
+def _bare(uuid: str) -> str:
+    return uuid[4:].lower()  # libcuda does not say whether a UUID is a GPU's or a MIG slice's
+
+
+def _known(facts: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def _finished(facts: dict[str, Any], version: str | None) -> dict[str, Any]:
+    facts = facts | {"vendor": "nvidia", "driver": version}
+    if facts.get("in_use_here") and facts.get("processes") and not facts.get("lists_asker"):
+        facts["processes"] -= 1  # in a container, NVML lists this process under another number
+    if facts.get("multiprocessors") and facts.get("kilohertz"):
+        lanes = 64 if facts["arch"] in ("sm_60", "sm_70", "sm_72", "sm_75", "sm_80") else 128
+        facts["peak_flops"] = 2e3 * lanes * facts["multiprocessors"] * facts["kilohertz"]
+    return facts

@@ -1,0 +1,46 @@
+"""AMD GPUs. torch numbers them, and the PCI address joins that with the kernel driver's figures."""
+
+import os
+from typing import Any
+
+import torch
+
+from ..backend import MASKS, Backend
+from ..machine import DeviceInfo
+from . import child, sysfs
+from .probes import torch_devices
+
+_VENDOR = 0x1002
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    cards = {card.address: card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu}
+    listed: list[dict[str, Any]] = []
+    if torch.version.hip and (cards or sysfs.any_exists("/dev/kfd", "/dev/dxg") or os.name == "nt"):
+        in_process = torch.cuda.is_initialized()
+        listed = (
+            torch_devices.probe("rocm")
+            if in_process
+            else child.Probe("torch_devices", "rocm", imports_torch=True).answer()
+        )
+    addresses = [facts["address"] for facts in listed]
+    # The partitions of one card share its address, so its totals say nothing about any one of them.
+    devices = [
+        (_load(cards[a]) if (a := facts["address"]) in cards and addresses.count(a) == 1 else {}) | facts
+        for facts in listed
+    ]
+    masked = any(name in os.environ for name in MASKS[Backend.ROCM])
+    for address, card in cards.items():
+        if address not in addresses:
+            facts = {"name": card.text("product_name") or f"AMD GPU {card.product:04x}", **_load(card)}
+            facts["index"] = None if masked else len(devices)
+            if torch.version.hip:
+                facts["fault"] = "ROCm does not list it: check access to /dev/kfd, and ROCm's support for this card"
+            devices.append(facts)
+    return [child.device(Backend.ROCM, facts | {"vendor": "amd"}) for facts in devices]
+
+
+def _load(card: sysfs.PciDevice) -> dict[str, Any]:
+    total, used = card.number("mem_info_vram_total"), card.number("mem_info_vram_used")
+    free = None if total is None or used is None else max(0, total - used)
+    return {"total_memory": total, "free_memory": free, "utilization": card.number("gpu_busy_percent")}

@@ -1,0 +1,30 @@
+"""Vulkan, Metal and DirectX 12 adapters: the one place where devices meet the bridge.
+
+A Vulkan adapter is listed under both `vulkan` and `wgpu`.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from ... import wgpu as bridge
+from ..backend import Backend
+from ..machine import DeviceInfo
+from . import child
+
+activate, is_active = bridge.activate, bridge.is_active
+
+
+@functools.cache
+def _adapters() -> list[dict[str, Any]]:
+    return child.Probe("adapters", folder=Path(bridge.__file__).parent, imports_torch=True).answer()
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    fault = bridge.obstacle()
+    return [
+        child.device(backend, facts | {"fault": fault})
+        for backend in (Backend.VULKAN, Backend.WGPU)
+        for facts in _adapters()
+        if backend is Backend.WGPU or facts["arch"] == "Vulkan"
+    ]

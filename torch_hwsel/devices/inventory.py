@@ -1,0 +1,84 @@
+"""Questions about this machine that choose nothing and claim nothing."""
+
+import torch
+
+from ..errors import NoDeviceError
+from . import claims, discovery, request, rules
+from .backend import BRIDGED, Backend
+from .machine import DeviceInfo, Machine, torch_name
+from .request import Selector
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Every device, the CPU first, unusable ones too.
+
+    >>> str(list_devices()[0])
+    'cpu'
+    """
+    return list(Machine.current().devices)
+
+
+def available_backends() -> list[Backend]:
+    """The backends that have a usable device, best first.
+
+    >>> available_backends()[-1]
+    <Backend.CPU: 'cpu'>
+    """
+    machine = Machine.current()
+    found = {device.backend for device in usable(machine)}
+    return [backend for backend in Backend if backend in found]
+
+
+def device_count(backend: Backend | str) -> int:
+    """How many devices of `backend` torch can use.
+
+    >>> device_count("cpu")
+    1
+    """
+    selector = Selector(Backend.parse(backend))
+    machine = _machine_for(selector)
+    return len({d.index for d in usable(machine) if selector.matches(d, machine.torch)})
+
+
+def device_info(device: "torch.device | str | int | DeviceInfo") -> DeviceInfo:
+    """Fresh facts about one device. A backend alone, such as "cuda", means its current device.
+
+    >>> device_info("cpu").cores >= 1
+    True
+    """
+    selectors = request.parse_selectors(device)
+    if len(selectors) != 1:
+        raise ValueError(f"device_info needs one device, such as 'cuda:0', not {device!r:.80}")
+    selector = selectors[0]
+    if selector.index is None and selector.backend in (Backend.CUDA, Backend.ROCM) and torch.cuda.is_initialized():
+        selector = selector._replace(index=torch.cuda.current_device())
+    machine = _machine_for(selector)
+    found = [d for d in machine.devices if d.index is not None and selector.matches(d, machine.torch)]
+    if not found:
+        raise NoDeviceError(f"there is no {selector} here, only {', '.join(map(str, machine.devices))}")
+    return min(found, key=lambda d: d.backend is not selector.backend)
+
+
+def usable(machine: Machine) -> list[DeviceInfo]:
+    return [device for device in machine.devices if not rules.unusable(device, machine)]
+
+
+def _machine_for(selector: Selector) -> Machine:
+    if selector.backend is Backend.CPU:
+        return discovery.native(only=Backend.CPU)
+    return Machine.current() if selector.backend in BRIDGED else claims.counted(discovery.native())
+
+
+def devices_named(names: str) -> list[DeviceInfo]:
+    """The usable devices that `names` select, or all of them. wgpu, which excludes CUDA, must be named."""
+    selectors = request.parse_selectors(names)
+    bridged = any(selector.backend in BRIDGED for selector in selectors)
+    machine = Machine.current() if bridged else discovery.native()
+    found = [
+        device
+        for device in usable(machine)
+        if not rules.occupied(device) and (not selectors or any(s.matches(device, machine.torch) for s in selectors))
+    ]
+    if not found:
+        raise NoDeviceError(f"no usable device is {names}. `hwsel doctor` says why")
+    return list({torch_name(device): device for device in found}.values())

@@ -1,0 +1,118 @@
+"""Frozen facts about a machine. Unknown is None."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from . import dtypes
+from .backend import BRIDGED, TORCH_TYPES, Backend
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One device. docs/snapshots.md gives the meaning of each field.
+
+    >>> str(DeviceInfo(Backend.ROCM, "Instinct MI210", index=1))
+    'rocm:1'
+    """
+
+    backend: Backend
+    name: str
+    index: int | None = 0
+    uuid: str | None = None
+    vendor: str | None = None
+    arch: str | None = None
+    driver: str | None = None
+    kind: str = "discrete"
+    total_memory: int | None = None
+    free_memory: int | None = None
+    utilization: float | None = None
+    processes: int | None = None
+    claims: int | None = None
+    exclusive: bool | None = None
+    peak_flops: float | None = None
+    fault: str | None = None
+    dtypes: tuple[str, ...] = ()
+    threads_per_block: int | None = None
+    multiprocessors: int | None = None
+    vector_instructions: tuple[str, ...] | None = None
+    cores: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.dtypes:
+            object.__setattr__(self, "dtypes", dtypes.native(self.backend, self.arch))
+
+    def __str__(self) -> str:
+        if self.backend is Backend.CPU:
+            return "cpu"
+        return f"{self.backend}:{'hidden' if self.index is None else self.index}"
+
+    @property
+    def torch_device(self) -> "torch.device":
+        """The device as torch names it. For wgpu this registers the bridge, and for a TPU it imports torch_xla."""
+        import torch
+
+        if self.backend in BRIDGED and self.index is not None:
+            from .discovery.wgpu import activate
+
+            activate()
+        elif self.backend is Backend.TPU:
+            import torch_xla  # noqa: F401
+        return torch.device(torch_name(self))
+
+
+def torch_name(device: DeviceInfo) -> str:
+    if device.backend is Backend.CPU:
+        return "cpu"
+    if device.index is None:
+        raise ValueError(f"{device.name} has no torch device, because a visibility mask hides it")
+    return f"{TORCH_TYPES.get(device.backend, device.backend)}:{device.index}"
+
+
+def identity(device: DeviceInfo) -> str:
+    """What a claim is keyed by: the same in every process, whatever its mask."""
+    return device.uuid or str(device)
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str | None = None
+    backends: tuple[Backend, ...] = ()
+    runtime: str | None = None
+    archs: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Everything that a decision depends on.
+
+    >>> machine = Machine.current()
+    >>> Machine.from_json(machine.to_json()) == machine
+    True
+    """
+
+    torch: TorchBuild
+    devices: tuple[DeviceInfo, ...]
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    notes: tuple[str, ...] = ()  # what discovery could not learn, and why
+
+    @classmethod
+    def current(cls) -> "Machine":
+        from . import claims, discovery
+
+        return claims.counted(discovery.with_bridge(discovery.native()))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Machine":
+        """Read a snapshot. Raises ValueError, naming the cause, if it is malformed, too large or too new."""
+        from . import snapshot
+
+        return snapshot.read(text)
+
+    def to_json(self) -> str:
+        from . import snapshot
+
+        return snapshot.write(self)

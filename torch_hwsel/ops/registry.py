@@ -1,0 +1,155 @@
+"""Connect an `Op` to torch's dispatcher: its backends, autograd, autocast, tracing and vmap."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from typing_extensions import dataclass_transform
+
+from .. import _torch_private as private
+from . import plans
+from .op import Op
+
+_LIBRARY = torch.library.Library("hwsel", "DEF")  # its ops last as long as it does
+_BACKENDS = ("CPU", "CUDA", "XPU")
+_straight: dict[int, bool] = {}  # by key set
+
+OPS: dict[str, type[Op]] = {}
+AnOp = TypeVar("AnOp", bound=type[Op])
+
+
+@dataclass_transform(eq_default=False)
+def register(schema: str) -> Callable[[AnOp], AnOp]:
+    """Make a class the op with this schema. It becomes a dataclass, whose fields must be the schema's arguments."""
+
+    def define(op: AnOp) -> AnOp:
+        dataclasses.dataclass(op, eq=False, repr=False)
+        op.name, arguments = schema.partition("(")[0], private.arguments(schema)
+        if [a.name for a in arguments] != (fields := [field.name for field in dataclasses.fields(op)]):  # type: ignore[arg-type]
+            raise TypeError(f"{op.__name__} has the fields {fields}, which are not the arguments of {schema}")
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op.overload = getattr(torch.ops.hwsel, op.name).default
+        op.tensor_names = tuple(a.name for a in arguments if "Tensor" in str(a.type))
+        op.keyword_names = tuple(a.name for a in arguments if a.kwarg_only)
+        op.key_parts = tuple(_key_part(str(a.type)) for a in arguments)
+        _Kernels(op, tuple(a.name for a in arguments if a.is_write)).install()
+        OPS[op.name] = op
+        return op
+
+    return define
+
+
+def _key_part(kind: str) -> Callable[[Any], Hashable]:
+    if "Tensor" in kind:
+        return plans.layout
+    if "float" in kind or "number" in kind:
+        return type
+    return lambda value: tuple(value) if type(value) is list else value
+
+
+def _new_plan(key: Hashable, call: Op) -> Any:
+    plan = call.plan() if call.uses_triton() else None
+    return plan if private.forward_ad_active() else plans.keep(key, plan)  # that mode alone made it None
+
+
+def _is_opaque(call: Op) -> bool:
+    """Whether torch sees the op itself, and not the ATen ops of its twin."""
+    return call.uses_triton() or (call.always_own_backward and not private.forward_ad_active())
+
+
+class Hwsel(torch.autograd.Function):
+    """The node of every op. After the call come its arguments again, for autograd to see."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Op, *args: Any) -> Any:
+        ctx.op, ctx.names = type(call), tuple(vars(call))
+        ctx.needs = frozenset(itertools.compress(ctx.names, ctx.needs_input_grad[1:]))
+        return call.forward(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *map(ctx.op.backward(ctx, *grads).get, ctx.names)
+
+
+class _Kernels:
+    """What the dispatcher calls. It leaves out arguments that equal their defaults, which the fields supply."""
+
+    def __init__(self, op: type[Op], mutated: tuple[str, ...]) -> None:
+        self.op, self.mutated = op, mutated
+
+    def install(self) -> None:
+        name = self.op.name
+        _LIBRARY.impl(name, self.in_aten, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self.with_autograd, "Autograd", with_keyset=True)
+        for backend in _BACKENDS:
+            _LIBRARY.impl(name, lambda *args, **kwargs: self.execute(self.op(*args, **kwargs)), backend)
+            if self.op.autocasts:
+                _LIBRARY.impl(name, self.with_autocast, f"Autocast{backend}")
+        torch.library.register_fake(f"hwsel::{name}", self.traced, lib=_LIBRARY)
+        torch.library.register_vmap(f"hwsel::{name}", self.with_vmap, lib=_LIBRARY)
+
+    def execute(self, call: Op) -> Any:
+        key: Any = self.op, call.key()
+        try:
+            plan = plans.CACHE[key]
+        except KeyError:
+            plan = _new_plan(key, call)
+        if plan is None:
+            return call.twin()
+        if self.mutated:  # a kernel writes behind autograd's back
+            torch.autograd.graph.increment_version(self.written(call))
+        return call.run(plan)
+
+    def written(self, call: Op) -> list[torch.Tensor]:
+        return [t for name in self.mutated if (t := getattr(call, name)) is not None]
+
+    def differentiates(self, call: Op) -> bool:
+        """No backward of ours follows a write to a tensor that autograd tracks."""
+        return call.has_backward and not any(t.requires_grad for t in self.written(call))
+
+    def in_aten(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.op(*args, **kwargs)
+        call.uses_triton()  # for its checks
+        return call.twin()
+
+    def traced(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.op(*args, **kwargs)
+        return call.allocate() if _is_opaque(call) else call.twin()
+
+    def with_autograd(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        call = self.op(*args, **kwargs)
+        needs_grad = private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
+        if not (needs_grad or private.forward_ad_active()):
+            # A second trip from C++ into Python would cost as much as a small op.
+            is_straight = _straight.get(keyset.raw_repr())
+            if is_straight is None:
+                is_straight = _straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
+            if is_straight:
+                return self.execute(call)
+        if not _is_opaque(call) or private.functorch_active() or (needs_grad and not self.differentiates(call)):
+            return call.twin()  # above autograd, so that torch differentiates it
+        if needs_grad:
+            return Hwsel.apply(call, *vars(call).values())
+        with private.below_autograd():
+            return private.redispatch(self.op.overload, keyset, *args, **kwargs)
+
+    def with_autocast(self, *args: Any, **kwargs: Any) -> Any:
+        device_type = args[0].device.type
+        call = autocast(self.op(*args, **kwargs))
+        with torch.autocast(device_type, enabled=False):
+            return call.call()
+
+    def with_vmap(self, info: Any, dims: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+        call = self.op(*args, **kwargs)
+        given = dict(zip(vars(call), dims, strict=False))
+        results = call.batch(info.batch_size, {name: given.get(name) for name in call.tensor_names})
+        return results, None if results is None else (0,) * len(results) if isinstance(results, tuple) else 0
+
+
+def autocast(call: Op) -> Op:
+    """The call that autocast turns this one into, if it is on."""
+    device_type = call.tensors()[0].device.type
+    applies = call.autocasts and device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return call.autocast(device_type) if applies else call

@@ -1,0 +1,127 @@
+"""torch's own float32 matrix products, through the split kernel."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _torch_private as private
+from ..ops import plans, toolchain
+from ..ops.pointwise import broadcastable
+
+if TYPE_CHECKING:
+    from hwsel_kernels.matmul import split
+
+_RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
+# Most products are turned away on size alone, before anything slower is asked.
+_SMALLEST_OPERAND = 256 * 256
+_LARGEST_SLAB = 768 << 20
+
+
+def install(aten: torch.library.Library, backend: str) -> None:
+    for name, rank in _RANKS.items():
+        for overload in (name, f"{name}.out"):  # compiled code calls the out= forms
+            original = torch.library.get_kernel(f"aten::{overload}", backend)
+            aten.impl(overload, _override(original.call_boxed, rank), backend, with_keyset=True)
+
+
+def _override(original: Callable[..., torch.Tensor], rank: int) -> Callable[..., torch.Tensor]:
+    def product(keyset: Any, *tensors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        a = tensors[-2]
+        if a.dtype is torch.float32 and a.numel() >= _SMALLEST_OPERAND:
+            try:
+                result = _split_product(rank, a, tensors[-1], *tensors[:-2], **kwargs)
+            except torch.OutOfMemoryError:  # the halves need room that cuBLAS does not
+                result = None
+            if result is not None:
+                return result
+        return original(keyset, *tensors, **kwargs)
+
+    return product
+
+
+def _split_product(
+    rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+    *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor | None = None,
+) -> torch.Tensor | None:  # fmt: skip
+    """The product, or None to leave it to torch, which also reports any fault in the arguments."""
+    if private.matmul_allows_tf32() or alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
+        return None
+    tensors = [t for t in (a, b, bias, out) if t is not None]
+    if any(t.is_neg() for t in tensors):
+        return None
+    if out is not None:  # the repair kernel reads the inputs after the result is written
+        storage = out.untyped_storage().data_ptr()
+        if any(t.untyped_storage().data_ptr() == storage for t in tensors[:-1]):
+            return None
+    key = (_plan, rank, bias is None, beta == 0, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+    try:
+        plan = plans.CACHE[key]
+    except KeyError:
+        plan = plans.keep(key, _plan(rank, a, b, bias, out, ignore_bias=beta == 0))
+    return plan and plan(a, b, None if beta == 0 else bias, float(alpha), float(beta), out)[0]
+
+
+def _plan(
+    rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
+    ignore_bias: bool,
+) -> "split.Plan | None":  # fmt: skip
+    if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
+        return None
+    shape = (*a.shape[:-1], b.shape[-1])
+    if out is not None and (out.shape != shape or _overlaps_itself(out)):
+        return None
+    if bias is not None and not (
+        bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
+    ):
+        return None
+    if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
+        return None
+    from hwsel_kernels.blocks.epilogue import Epilogue
+    from hwsel_kernels.matmul import describe, split
+    from hwsel_kernels.runtime import target
+
+    problem = describe(a, b, fold=False)
+    if not split.wins(target.of(a.device), *problem.sizes):
+        return None
+    if slabs := _in_slabs(a, b):
+        return slabs
+    strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]
+    out_strides = None if out is None else (0, *out.stride())[-3:]  # compiled code pads its rows
+    return split.plan(problem, Epilogue(), strides, out_strides)
+
+
+def _in_slabs(a: torch.Tensor, b: torch.Tensor) -> "split.Plan | None":
+    """An operand's halves are as large as it is, so a huge one goes through in slabs, if it can."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    dim = -3 if a.dim() == 3 and len(a) > 1 else -2 if a.nbytes >= b.nbytes else -1
+    parts, unit = math.ceil(max(a.nbytes, b.nbytes) / _LARGEST_SLAB), 1 if dim == -3 else 128
+    step = math.ceil(shape[dim] / parts / unit) * unit
+    if step >= shape[dim]:
+        return None
+    plain, biased = (torch.mm, torch.addmm) if a.dim() == 2 else (torch.bmm, torch.baddbmm)
+
+    def run(
+        a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+        alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, ...]:  # fmt: skip
+        out = a.new_empty(shape) if out is None else out
+        for start in range(0, shape[dim], step):
+            cut = (dim, start, min(step, shape[dim] - start))
+            left, right = a if dim == -1 else a.narrow(*cut), b if dim == -2 else b.narrow(*cut)
+            part = out.narrow(*cut)
+            if bias is None and alpha == 1:
+                plain(left, right, out=part)
+            else:
+                added = a.new_empty(()) if bias is None else bias.expand(shape).narrow(*cut)
+                biased(added, left, right, beta=beta, alpha=alpha, out=part)
+        return (out,)
+
+    return run
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    return any(outer < inner * size for (inner, size), (outer, _) in itertools.pairwise([(1, 1), *axes]))

@@ -1,0 +1,1 @@
+"""The three engines that generate WGSL: `pointwise`, `reduction` and `gemm`, over the pieces in `shader`."""

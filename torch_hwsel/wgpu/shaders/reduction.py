@@ -1,0 +1,123 @@
+"""The reduction engine: fold a pointwise formula's values over some dimensions."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from hwsel_kernels.runtime import layout
+
+from .. import tensors
+from . import pointwise, shader
+from .pointwise import NAMES, Formula
+from .shader import THREADS, TYPES, word
+
+# For each fold and type: where it starts, and how it joins `x` and `y`.
+_FOLDS = {
+    ("sum", "f"): ("0.0", "x + y"),
+    ("sum", "i"): ("Long()", "long_add(x, y)"),
+    ("prod", "f"): ("1.0", "x * y"),
+    ("prod", "i"): ("long(1)", "long_mul(x, y)"),
+    ("max", "f"): ("-inf()", "larger(x, y)"),
+    ("max", "i"): ("Long(0u, 0x80000000u)", "long_larger(x, y)"),
+    ("min", "f"): ("inf()", "smaller(x, y)"),
+    ("min", "i"): ("Long(0xffffffffu, 0x7fffffffu)", "long_smaller(x, y)"),
+}
+_MOST_STEPS = 64  # for one thread. Short runs keep sums accurate, and software adapters cut long loops off.
+
+
+class _Form(NamedTuple):
+    fold: str
+    formula: Formula
+    dtypes: tuple[torch.dtype | None, ...]
+    kept_rank: int
+    folded_rank: int
+    lanes: int  # threads that share one result
+    along_kept: bool  # neighbouring threads work on neighbouring results
+
+
+def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
+    formula, (result, *inputs), lanes = form.formula, form.dtypes, form.lanes
+    assert result is not None
+    start, join = _FOLDS[form.fold, formula.gives]
+    kind, results = TYPES[formula.gives], THREADS // lanes
+    strided = [(name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
+    names = [name for name, _, _ in strided]
+    # The words: four counts, each input's offset, the kept axes, the folded axes, the numbers.
+    outputs, terms, steps, parts = map(word, range(4))
+    kept_axes = 4 + len(names)
+    folded_axes = kept_axes + form.kept_rank * (1 + len(names))
+    numbers = folded_axes + form.folded_rank * (1 + len(names))
+    text = shader.sink(0, "out", result, formula.gives) + formula.function()
+    text += "".join(shader.source(slot, *entry, writable[slot]) for slot, entry in enumerate(strided, 1))
+    text += (
+        f"var<workgroup> totals: array<{kind}, {THREADS}>; fn fold(x: {kind}, y: {kind}) -> {kind} {{ return {join}; }}"
+    )
+    lane, seat = (
+        (f"thread / {results}u", f"thread % {results}u")
+        if form.along_kept
+        else (f"thread % {lanes}u", f"thread / {lanes}u")
+    )
+    values = pointwise.arguments(inputs, formula.takes, numbers, lambda name: f"load_{name}({name}_at)")
+    return shader.program(
+        text,
+        f"""let blocks = ({outputs} + {results - 1}u) / {results}u;
+        let part = group / blocks;
+        let lane = {lane};
+        let kept = group % blocks * {results}u + {seat};
+        let live = kept < {outputs} && part < {parts};
+        {"".join(f"var {name}_start = {word(4 + slot)};" for slot, name in enumerate(names))}
+        {shader.walk("kept", kept_axes, form.kept_rank, [f"{name}_start" for name in names])}
+        var total: {kind} = {start};
+        let end = select(0u, min({terms}, (part + 1u) * {steps} * {lanes}u), live);
+        for (var i = part * {steps} * {lanes}u + lane; i < end; i += {lanes}u) {{
+          {"".join(f"var {name}_at = {name}_start;" for name in names)}
+          {shader.walk("i", folded_axes, form.folded_rank, [f"{name}_at" for name in names])}
+          total = fold(total, formula(i{values}));
+        }}
+        for (var reach = {lanes // 2}u; reach > 0u; reach /= 2u) {{
+          if lane >= reach && lane < 2u * reach {{ totals[thread] = total; }}
+          workgroupBarrier();
+          if lane < reach {{ total = fold(total, totals[thread + reach * {results if form.along_kept else 1}u]); }}
+        }}
+        if live && lane == 0u {{ store_out(part * {outputs} + kept, total); }}""",
+    )
+
+
+def reduce(
+    fold: str, dims: Collection[int], dtype: torch.dtype, formula: Formula, *inputs: Any, keepdim: bool = True
+) -> torch.Tensor:
+    """A contiguous tensor of `dtype`. In `formula`, `i` counts through `dims` in row-major order."""
+    found, numbers, dtypes = pointwise.split_inputs(inputs, formula.takes)
+    pointwise.check_dtypes((dtype, *dtypes), formula.gives + formula.takes)
+    shape = pointwise.broadcast_shape(found)
+    strides = [layout.broadcast_strides(t.shape, t.stride(), shape) for t in found]
+    kept, folded = (
+        layout.merge(
+            layout.Axis(shape[d], tuple(s[d] for s in strides))
+            for d in reversed(range(len(shape)))
+            if (d in dims) == side
+        )
+        for side in (False, True)
+    )
+    outputs, terms = (math.prod(axis.size for axis in axes) for axes in (kept, folded))
+    if terms >= 2**31:
+        raise shader.Unsupported
+    along_kept = bool(kept) and (not folded or kept[0].strides < folded[0].strides)
+    lanes = layout.power_of_two(
+        terms // 8, 1, THREADS // layout.power_of_two(outputs, 1, 64) if along_kept else THREADS
+    )
+    parts = max(1, layout.cdiv(terms, lanes * _MOST_STEPS))
+    final = [1 if d in dims else n for d, n in enumerate(shape) if keepdim or d not in dims]
+    carried = torch.float32 if formula.gives == "f" else torch.int64
+    out = tensors.empty(found[0].device, *((final, dtype) if parts == 1 else ((parts, *final), carried)))
+
+    kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
+    form = _Form(fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept)
+    words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(int(t.storage_offset()) for t in found)]
+    words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
+    shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, THREADS // lanes))
+    return (
+        out if parts == 1 else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
+    )
