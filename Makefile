@@ -6,17 +6,23 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0; sys_platform == "linux"
 NUMPY ?= numpy<2.4
+# Compiling every module of torch and transformers takes longer than installing them.
+INSTALL := -m pip install --quiet --no-compile
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test quick unpinned lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 quick: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow"
+
+unpinned:
+	PYTHON=$(PYTHON) bash .ci/unpinned
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,6 +36,6 @@ bench: $(VENV)/.dev
 
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' '$(NUMPY)' --editable '.[$*]'
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install --quiet '$(TRITON)'
+	$(BIN)/python $(INSTALL) '$(TORCH)' '$(NUMPY)' --editable '.[$*]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python $(INSTALL) '$(TRITON)'
 	touch $@

@@ -1,5 +1,6 @@
 """One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU."""
 
+import dataclasses
 import importlib.util
 import os
 from typing import NamedTuple
@@ -11,6 +12,11 @@ import torch
 HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    if importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder
+
+        # Over half of the interpreter's time goes into overflow checks, whose results it then drops.
+        interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
 from torch_hwsel.ops import plans, toolchain  # noqa: E402
 

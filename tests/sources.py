@@ -1,12 +1,12 @@
-"""The product's modules and kernels, found without importing them."""
+"""The product's modules and kernels, from the checkout or from wherever the package is installed."""
 
+import importlib.util
 import re
-
-from .children import ROOT
+from pathlib import Path
 
 MODULES = {
     ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
-    for package in (ROOT / "torch_hwsel", ROOT / "triton_kernels" / "hwsel_kernels")
+    for package in (Path(importlib.util.find_spec(name).origin).parent for name in ("torch_hwsel", "hwsel_kernels"))
     for path in sorted(package.rglob("*.py"))
 }
 KERNELS = {name for path in MODULES.values() for name in re.findall(r"def (hwsel_\w+)\(", path.read_text("utf-8"))}

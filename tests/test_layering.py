@@ -105,6 +105,7 @@ def test_private_api_is_confined():
     assert users == {"_torch_private", "wgpu._private", "hwsel_kernels.runtime._private"}
 
 
+@pytest.mark.skipif(not (ROOT / "torch_hwsel").exists(), reason="needs the sources")
 def test_the_architecture_page_names_files_that_exist():
     named = re.findall(r"`([\w./]+(?:/|\.py|\.md|\.json|\.toml))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
     roots = [ROOT, ROOT / "torch_hwsel", ROOT / "triton_kernels"]

@@ -26,7 +26,8 @@ def job(barrier, results):
     barrier.wait()
 
 forking = multiprocessing.get_context("fork")
-for _ in range(20):
+hw.explain()  # the forks inherit the cards' numbering, which halves their probes
+for _ in range(10):
     barrier, results = forking.Barrier(32), forking.Queue()
     jobs = [forking.Process(target=job, args=(barrier, results)) for _ in range(32)]
     [job.start() for job in jobs]
@@ -36,9 +37,10 @@ for _ in range(20):
 
 
 @pytest.mark.slow
-def test_32_processes_land_4_a_card_20_times(nvidia):
+@pytest.mark.parametrize("run", [1, 2])
+def test_32_processes_land_4_a_card_10_times(run, nvidia):
     nvidia(*[card()] * 8)
-    assert python("-c", CUDA_BUILD + CROWD).stdout.splitlines() == [str([(i, 4) for i in range(8)])] * 20
+    assert python("-c", CUDA_BUILD + CROWD).stdout.splitlines() == [str([(i, 4) for i in range(8)])] * 10
 
 
 def claims():

@@ -26,7 +26,9 @@ def compiled(arch, *job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=[pytest.mark.versions] * (arch == "sm_90")) for arch in SHARED_MEMORY]
+)
 def test_each_kernel_compiles(arch):
     assert set(compiled(arch, "each_kernel")) == (KERNELS if arch == "sm_90" else KERNELS - HOPPER_ONLY)
 

@@ -46,7 +46,7 @@ def test_the_op_suite(files):
 
 
 def test_digits_in_strict_mode():
-    output = python("examples/digits.py", HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1, timeout=1800).stdout
+    output = python("examples/digits.py", "--epochs=4", HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1, timeout=1800).stdout
     assert "device: wgpu:0" in output and "kernels: wgsl" in output and accuracy(output) >= 97
 
 
