@@ -1,6 +1,5 @@
 """One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU."""
 
-import dataclasses
 import importlib.util
 import os
 from typing import NamedTuple
@@ -13,10 +12,9 @@ HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
     if importlib.util.find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder
+        from . import interpreter
 
-        # Over half of the interpreter's time goes into overflow checks, whose results it then drops.
-        interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+        interpreter.speed_up()
 
 from torch_hwsel.ops import plans, toolchain  # noqa: E402
 
@@ -78,9 +76,13 @@ def place(request, monkeypatch):
 
 
 @pytest.fixture(params=[name for name, place in PLACES.items() if place.kernel == "triton"])
-def triton_device(request, monkeypatch):
-    for place in _enter(request.param, monkeypatch):
-        yield place.device
+def triton_place(request, monkeypatch):
+    yield from _enter(request.param, monkeypatch)
+
+
+@pytest.fixture
+def triton_device(triton_place):
+    return triton_place.device
 
 
 @pytest.fixture

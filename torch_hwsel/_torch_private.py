@@ -21,6 +21,12 @@ def goes_straight_to_backend(keyset: Any) -> bool:
     return (keyset & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DENSE_BACKENDS
 
 
+def is_plain_eager(keyset: Any) -> bool:
+    """Whether a call is of plain tensors, with no tracer, transform or forward-mode AD watching it."""
+    watched = functorch_active() or forward_ad_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    return not watched and goes_straight_to_backend(keyset)
+
+
 def redispatch(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
     """Go on to the kernels below autograd."""
     return overload.redispatch(keyset & _AFTER_AUTOGRAD, *args, **kwargs)
@@ -62,6 +68,16 @@ def overriding_kernels() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         yield
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail as torch's own kernels do on a bad index, without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+def attention_stores_scores(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would take its math path."""
+    return bool(torch._fused_sdp_choice(*args, **kwargs) == int(_c._SDPBackend.MATH))
 
 
 def unregister(library: torch.library.Library) -> None:

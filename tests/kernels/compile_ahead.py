@@ -10,9 +10,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hwsel_kernels import conv, eml, matmul, pointwise, reduce
+from hwsel_kernels import attention, conv, eml, loss, matmul, pointwise, reduce
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
+from hwsel_kernels.norm import channels, layer
 from hwsel_kernels.runtime import launch, target, tiles, toolchain
 from hwsel_kernels.runtime.tiles import Tile
 
@@ -96,6 +97,11 @@ def each_kernel(chip):
         reduce.plan(x, (1024,), dtype)(x)
     for dtype, differentiates in ((torch.float32, False), (torch.float32, True), (torch.float64, True)):
         run_forest(dtype, differentiates, 1024, 4, 5, 31)
+    run_norms(half, 64, torch.channels_last)
+    run_loss(half, 64, 50257, smoothing=0.1)
+    run_depthwise(half, 64, 3, torch.channels_last)
+    if chip.has_bfloat16:
+        run_attention(1024, 128, torch.float32)
     if chip.arch == "sm_90":
         for kind in ("matmul half nt", "conv half nhwc"):
             run_product(kind, Tile(128, 128, 64, 4, 3, tma=True, resident=1), half)
@@ -111,7 +117,46 @@ def run_forest(dtype, differentiates, words, variables, slots, longest):
     eml.plan(1024, dtype, META)(forest, new(dtype, words), new(dtype, 1024, variables), row, row)
 
 
-def forests_of_many_sizes(chip):
+def run_attention(length, width, mask=None, dropout=0.1, causal=True):
+    q, k = new(torch.float32, 2, 4, length, width), new(torch.float32, 2, 2, length, width)
+    seeds = new(torch.int32, 1024) if dropout else None
+    inputs = attention.Inputs(q, k, k, mask and new(mask, 2, 1, length, length), seeds, dropout, 0.1)
+    out, stats = attention.plan(inputs, causal, True)(inputs)
+    attention.plan_backward(inputs, causal, out, out, mask == torch.float32)(inputs, out, out, stats)
+
+
+def run_norms(dtype, samples, order):
+    x, vector = new(dtype, samples, 64, 32, 32).to(memory_format=order), new(torch.float32, 64)
+    out, *stats = channels.plan(x, None, True, torch.float32)(x, *[vector] * 4, 0.1, 1e-5)
+    channels.plan_backward(out, x, None, True, torch.float32)(out, x, vector, *stats)
+    x, vector = new(dtype, samples, 768), new(dtype, 768)
+    out, *stats = layer.plan(x, 1)(x, vector, vector, 1e-5)
+    layer.plan_backward(out, x, 1)(out, x, vector, *stats)
+
+
+def run_loss(dtype, rows, classes, smoothing=0.0):
+    x, target = new(dtype, rows, classes), new(torch.int64, rows)
+    args = x, target, new(dtype, classes) if smoothing else None, -100, smoothing
+    stats = loss.plan(x, smoothing > 0)(*args)
+    loss.plan_backward(x, smoothing > 0, stats[0])(*args, stats[0], stats)
+
+
+def run_depthwise(dtype, side, taps, order):
+    x, weight = new(dtype, 8, 96, side, side).to(memory_format=order), new(dtype, 96, 1, taps, taps)
+    problem = conv.describe(x, weight, (1, 1), (taps // 2, taps // 2), (1, 1), 96)
+    (out,) = conv.plan(problem, x, weight, Epilogue(), False)(x, weight, None)
+    conv.depthwise.plan_weight_gradient(problem, out)(out, x)
+
+
+def narrow_attention(chip):
+    run_attention(1024, 64, torch.bool)
+
+
+def many_sizes(chip):
+    for size in (61, 64, 130):
+        run_attention(size, 32, torch.bool, dropout=0.0)
+        run_norms(torch.float32, size, torch.contiguous_format)
+        run_loss(torch.float32, size, 3000 + size)
     for size in (2, 1, 16, 17, 33):
         run_forest(torch.float32, False, size + 1, size, size, size)
 

@@ -1,3 +1,4 @@
+import collections
 import re
 
 import pytest
@@ -14,6 +15,7 @@ SHARED_MEMORY = {
 
 
 HOPPER_ONLY = {name for name in KERNELS if re.search("_tma|_split_|_halve", name)}
+ATTENTION = {name for name in KERNELS if "attention" in name}
 
 
 def compiled(arch, *job):
@@ -30,7 +32,14 @@ def compiled(arch, *job):
     "arch", [pytest.param(arch, marks=[pytest.mark.versions] * (arch == "sm_90")) for arch in SHARED_MEMORY]
 )
 def test_each_kernel_compiles(arch):
-    assert set(compiled(arch, "each_kernel")) == (KERNELS if arch == "sm_90" else KERNELS - HOPPER_ONLY)
+    absent = {"sm_90": set(), "sm_75": HOPPER_ONLY | ATTENTION}.get(arch, HOPPER_ONLY)
+    assert set(compiled(arch, "each_kernel")) == KERNELS - absent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_attentions_other_tiles_fit(arch):
+    assert set(compiled(arch, "narrow_attention")) == ATTENTION
 
 
 @pytest.mark.slow
@@ -44,4 +53,7 @@ def test_every_shipped_tile_compiles_within_shared_memory(arch, shard):
 
 @pytest.mark.slow
 def test_sizes_given_at_the_call_compile_nothing_new():
-    assert compiled("sm_90", "forests_of_many_sizes") == ["hwsel_eml_leaves", "hwsel_eml_forest"]
+    counts = collections.Counter(compiled("sm_90", "many_sizes"))
+    assert {"hwsel_eml_forest", "hwsel_layer_norm", "hwsel_norm", "hwsel_cross_entropy", *ATTENTION} <= counts.keys()
+    # These two have a form for the forward, and one for the backward.
+    assert {name: n for name, n in counts.items() if n > 1} == {"hwsel_attention_split": 2, "hwsel_norm_sums": 2}

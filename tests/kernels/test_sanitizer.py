@@ -19,8 +19,8 @@ from hwsel_kernels.runtime import launch, toolchain
 call = launch.Launch.__call__
 launch.Launch.__call__ = lambda self, *args: (print("launched", self.kernel.__name__), call(self, *args))
 
-def run(name, dtype, *shapes, view=lambda t: t, **kwargs):
-    args = [view(torch.randn(s, device="cuda", dtype=dtype)).requires_grad_(name != "conv2d") for s in shapes]
+def run(name, dtype, *shapes, view=lambda t: t, grad=False, **kwargs):
+    args = [view(torch.randn(s, device="cuda", dtype=dtype)).requires_grad_(grad or name != "conv2d") for s in shapes]
     assert hw.kernel_for(name, *args, **kwargs) == "triton"
     out = getattr(torch.ops.hwsel, name)(*args, **kwargs)
     if out.requires_grad:
@@ -37,6 +37,15 @@ run("linear", half, (1000, 520), (1032, 520), (1032,), activation="relu")
 run("conv2d", single, (3, 6, 13, 11), (10, 3, 3, 2), (10,), padding=2, stride=2, dilation=2, groups=2)
 run("conv2d", half, (3, 17, 13, 11), (19, 17, 3, 3), padding=1)
 run("conv2d", half, (3, 64, 13, 11), (72, 64, 3, 3), padding=1, view=lambda t: t.to(memory_format=torch.channels_last))
+run("conv2d", single, (3, 5, 13, 11), (5, 1, 7, 3), (5,), padding=2, groups=5, grad=True)
+run("attention", single, (2, 2, 67, 24), (2, 1, 131, 24), (2, 1, 131, 40), (67, 131), dropout_p=0.1, enable_gqa=True)
+run("attention", single, (2, 2, 67, 24), (2, 1, 131, 24), (2, 1, 131, 40), (67, 131), dropout_p=0.1, enable_gqa=True,
+    view=lambda t: t * 1e9)
+run("layer_norm", half, (131, 67), normalized_shape=[67])
+run("group_norm", single, (3, 6, 13, 11), num_groups=3)
+run("batch_norm", half, (3, 37, 13, 11), running_mean=None, running_var=None, training=True,
+    view=lambda t: t.to(memory_format=torch.channels_last))
+run("cross_entropy", half, (9, 4099), target=torch.arange(9, device="cuda"))
 split.wins = lambda chip, *sizes: chip.splits_float32
 run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
 forest, x = hw.eml.Forest.random(7, 3, 9).cuda(), torch.rand(301, 3, device="cuda")

@@ -1,8 +1,12 @@
 """The ops under torch's transforms, modes and switches."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_hwsel as hw
 
@@ -17,7 +21,15 @@ CASES = {
     "matmul": ([(4, 3, 5), (5, 6)], {}),
     "linear": ([(4, 5), (6, 5), (6,)], {"activation": "gelu"}),
     "conv2d": ([(4, 2, 6, 5), (3, 2, 3, 3), (3,)], {"padding": 1, "activation": "silu"}),
+    "attention": ([(2, 1, 5, 8), (2, 1, 6, 8), (2, 1, 6, 4), (5, 6)], {"scale": 0.5}),
+    "layer_norm": ([(4, 3, 5), (5,), (5,)], {"normalized_shape": [5]}),
+    "group_norm": ([(4, 6, 5), (6,), (6,)], {"num_groups": 2}),
+    "batch_norm": ([(4, 6, 5), (6,), (6,)], {"running_mean": None, "running_var": None, "training": True}),
+    "cross_entropy": ([(4, 5)], {"target": torch.tensor([1, 0, -100, 4]), "reduction": "none"}),
 }
+# Those ops that are made of others, and whose tensors do not come first.
+COMPOSITES = {"attention": "query key value attn_mask", "cross_entropy": "input"}
+COMPOSITES |= {f"{kind}_norm": "input weight bias" for kind in ("layer", "group", "batch")}
 every_op = pytest.mark.parametrize("name", CASES)
 
 
@@ -26,6 +38,8 @@ def _not_on_the_bridge(request):
     if "place" in request.fixturenames and request.getfixturevalue("place").kernel == "wgsl":
         if request.node.get_closest_marker("slow") or "autocast" in request.node.name:
             pytest.skip("the wgpu bridge runs eagerly, without autocast")
+        if request.node.callspec.params.get("name") in COMPOSITES:
+            pytest.skip("there it is torch's own op, which the bridge's survey covers")
 
 
 def case(name, device, grad=False, **changes):
@@ -33,7 +47,14 @@ def case(name, device, grad=False, **changes):
     kwargs = kwargs | changes
     args = [torch.randn(shape).to(device).requires_grad_(grad) for shape in shapes]
     op = getattr(torch.ops.hwsel, name)
-    return args, lambda *a: op(*a, **kwargs), lambda *a: TWINS[name](*a, **kwargs)
+    return args, lambda *a: call(op, name, a, kwargs), lambda *a: call(TWINS[name], name, a, kwargs)
+
+
+def call(function, name, args, kwargs):
+    if name not in COMPOSITES:
+        return function(*args, **kwargs)
+    settings = {k: v.to(args[0].device) if isinstance(v, torch.Tensor) else v for k, v in kwargs.items()}
+    return function(**dict(zip(COMPOSITES[name].split(), args, strict=True)), **settings)
 
 
 def exact(args):
@@ -45,7 +66,8 @@ def exact(args):
 def test_opcheck(name, place):
     for grad in (False, True):
         args = case(name, place.device, grad)[0]
-        results = torch.library.opcheck(getattr(torch.ops.hwsel, name).default, args, CASES[name][1])
+        op = getattr(torch.ops.hwsel, name).default
+        results = call(lambda *a, op=op, **k: torch.library.opcheck(op, a, k), name, args, CASES[name][1])
         assert set(results.values()) == {"SUCCESS"}
 
 
@@ -60,20 +82,21 @@ def test_double_backward(name, changes, place):
         return torch.autograd.grad(sum(g.pow(2).sum() for g in grads), args)
 
     for actual, expected in zip(second(ours, args), second(twin, exact(args)), strict=True):
-        assert_near(actual, expected, slack=10)
+        assert_near(actual, expected, slack=10, floor=100 * ("norm" in name))  # a norm's squares hardly vary
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_autocast_picks_the_dtype_that_torch_does(name, place):
     args, ours, twin = case(name, place.device, grad=True)
     with torch.autocast(place.device.type, torch.float16):
-        assert hw.kernel_for(name, *args, **CASES[name][1]) == place.kernel
+        kernel = call(functools.partial(hw.kernel_for, name), name, args, CASES[name][1])
+        assert kernel == ("aten" if name == "attention" else place.kernel)
         actual, expected = ours(*args), twin(*args)
     assert actual.dtype == expected.dtype
     assert_near(actual, expected.double(), slack=2)
     for a, b in zip(*(torch.autograd.grad(out.sum(), args) for out in (actual, expected)), strict=True):
         assert a.dtype == torch.float32
-        assert_near(a, b.double(), actual.dtype, slack=4)
+        assert_near(a, b.double(), actual.dtype, slack=4, floor=name in COMPOSITES)
 
 
 @pytest.mark.slow
@@ -101,6 +124,28 @@ def test_one_dynamic_graph_serves_every_size(place):
             assert_near(a, b, slack=10)
 
 
+@pytest.mark.slow
+def test_one_dynamic_graph_serves_the_norms_attention_and_the_loss(triton_device, launches):
+    def model(ops, x, gain, running, labels):
+        x = ops("batch_norm")(x, running[0], running[1], training=True)
+        x = ops("layer_norm")(ops("group_norm")(x, 2), gain.shape, gain)
+        return ops("cross_entropy")(ops("attention")(x, x, x, is_causal=True).flatten(0, 2), labels)
+
+    torch.compiler.reset()
+    ops = {name: getattr(torch.ops.hwsel, name) for name in COMPOSITES}
+    compiled = torch.compile(lambda *args: model(ops.get, *args), fullgraph=True, dynamic=True)
+    for stance, length in (("default", 11), ("fail_on_recompile", 13)):
+        args = [torch.randn(shape, device=triton_device, requires_grad=True) for shape in ((3, 2, length, 8), (8,))]
+        running, labels = [torch.ones(2, device=triton_device) for _ in "mv"], torch.randint(8, (6 * length,))
+        expected = model(TWINS.get, *(doubles := exact(args)), exact_running := exact(running), labels)
+        with torch.compiler.set_stance(stance):
+            actual = compiled(*args, running, labels.to(triton_device))
+        ours, theirs = torch.autograd.grad(actual, args), torch.autograd.grad(expected, doubles)
+        for a, b in zip([actual, *running, *ours], [expected, *exact_running, *theirs], strict=True):
+            assert_near(a, b, slack=10)
+    assert {"hwsel_norm_backward", "hwsel_attention_key_gradients", "hwsel_cross_entropy_backward"} <= set(launches)
+
+
 @every_op
 def test_vmap_over_each_argument(name, place):
     args, ours, twin = case(name, place.device)
@@ -118,7 +163,11 @@ def test_vmap_of_matmul_with_vectors(shapes, dims, place):
 
 
 @every_op
-def test_func_grad_and_forward_mode(name, place):
+def test_func_grad_and_forward_mode(name, place, request):
+    if name == "attention":
+        stack = contextlib.ExitStack()
+        request.addfinalizer(stack.close)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # torch's other backends have no forward mode
     args, ours, twin = case(name, place.device)
     results = []
     for function, inputs in ((ours, args), (twin, exact(args))):
@@ -127,7 +176,7 @@ def test_func_grad_and_forward_mode(name, place):
             dual = function(forward_ad.make_dual(inputs[0], inputs[0] * 2), *inputs[1:])
             results.append((gradient, forward_ad.unpack_dual(dual).tangent))
     for actual, expected in zip(*results, strict=True):
-        assert_near(actual, expected, slack=4)
+        assert_near(actual, expected, slack=4, floor=name in COMPOSITES)
 
 
 @every_op
@@ -159,6 +208,8 @@ def test_kernels_run_forward_and_backward_without_aten_arithmetic(name, triton_d
 
     called = {e.name.removeprefix("aten::") for e in profile.events() if outside_convolution_backward(e)}
     assert f"hwsel::{name}" in called
+    called -= {"sum"} if name == "cross_entropy" else set()  # over its rows' losses
+    assert not [op for op in called if "softmax" in op or op.startswith(("native_", "_scaled_dot"))]
     assert not called & {"add", "mul", "sum", "mm", "bmm", "addmm", "convolution", "gelu", "silu", *CASES}
     assert not [op for op in called if op.endswith("_backward") and "hwsel" not in op]
 
@@ -178,7 +229,7 @@ def test_a_negated_view_is_read_as_negated(triton_device):
 @pytest.mark.gpu
 @every_op
 def test_side_streams_and_graph_capture(name):
-    args, ours, twin = case(name, "cuda")
+    args, ours, twin = case(name, "cuda", **{k: v.cuda() for k, v in CASES[name][1].items() if torch.is_tensor(v)})
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     ours(*args)
     torch.cuda.synchronize()

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from .twins import ACTIVATIONS, DTYPES, TWINS, assert_near, check, significant_strides
@@ -14,10 +14,10 @@ DTYPE = st.sampled_from(DTYPES)
 SMALL = st.sampled_from([2, 3, 1, 0])
 
 
-def laid_out(draw, shape, dtype, device):
-    """A random tensor of `shape`: permuted, sliced, offset or expanded."""
+def laid_out(draw, shape, dtype, device, repeats=True):
+    """A random tensor of `shape`: permuted, sliced, offset or, with `repeats`, expanded."""
     order = draw(st.permutations(range(len(shape))))
-    steps = [draw(st.sampled_from([1, 1, 1, 2, 0])) for _ in shape]
+    steps = [draw(st.sampled_from([1, 1, 1, 2] + [0] * repeats)) for _ in shape]
     strides, span = [0] * len(shape), 1
     for dim in order:
         strides[dim] = span * steps[dim]
@@ -91,6 +91,28 @@ def test_conv2d(activation, place, data):
         groups=groups,
         activation=activation,
     )
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+@pytest.mark.slow
+def test_depthwise_conv2d(triton_place, launches, data):
+    draw, device = data.draw, triton_place.device
+    taps, padding = (draw(st.tuples(*[st.sampled_from(values)] * 2)) for values in ([3, 1, 7], [1, 0, 3]))
+    channels, dtype = draw(st.sampled_from([2, 5])), draw(DTYPE)
+    image = [size + draw(st.sampled_from([0, 3, 11])) for size in taps]
+    shapes = [[*draw(st.lists(st.integers(1, 2), max_size=1)), channels, *image], [channels, 1, *taps], [channels]]
+    args = [laid_out(draw, shape, dtype, device) for shape in shapes]
+    launches.clear()
+    check(
+        "conv2d",
+        triton_place,
+        *args,
+        padding=padding,
+        groups=channels,
+        activation=draw(st.sampled_from(["none", "silu"])),
+    )
+    assert "hwsel_depthwise_weight_gradient" in launches and launches.count("hwsel_depthwise") == 3
 
 
 @pytest.mark.parametrize("x_format", [torch.contiguous_format, torch.channels_last], ids=str)

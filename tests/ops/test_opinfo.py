@@ -4,12 +4,16 @@ import functools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import torch_hwsel as hw
 
 from .twins import DTYPES, TOLERANCE, TWINS, check, move
 
-OPINFO_NAMES = {name: f"nn.functional.{name}" if name in ("relu", "linear", "conv2d") else name for name in TWINS}
+OPINFO_NAMES = {
+    name: name if name in ("add", "mul", "sigmoid", "tanh", "matmul") else f"nn.functional.{name}" for name in TWINS
+}
+OPINFO_NAMES["attention"] = "nn.functional.scaled_dot_product_attention"
 
 
 @functools.cache
@@ -95,3 +99,32 @@ def test_products(name, dtype, place):
         )
         count += 1
     assert count >= 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention", "layer_norm", "group_norm", "batch_norm", "cross_entropy"])
+def test_attention_the_norms_and_the_loss(name, triton_device):
+    """Some of these inputs normalise two values, whose gradient is all cancellation: torch's error is the measure."""
+    on_kernel = 0
+    for sample in opinfo(name).sample_inputs("cpu", torch.float32):
+        if sample.kwargs.get("dropout_p"):
+            continue  # test_attention.py covers it
+        results = []
+        for function, dtype in (
+            (getattr(torch.ops.hwsel, name), None),
+            (TWINS[name], None),
+            (TWINS[name], torch.float64),
+        ):
+
+            def placed(t, dtype=dtype):
+                return t.to(triton_device, dtype if t.is_floating_point() else None, copy=True)
+
+            (x, *args), kwargs = tree_map_only(torch.Tensor, placed, ([sample.input, *sample.args], sample.kwargs))
+            on_kernel += not results and hw.kernel_for(name, x, *args, **kwargs) == "triton"
+            out = function(x.requires_grad_(), *args, **kwargs)
+            grad = torch.arange(out.numel(), device=triton_device).cos().view(out.shape).to(out.dtype)
+            results.append([out, *torch.autograd.grad(out, x, grad), *filter(torch.is_tensor, args)])
+        for ours, torchs, exact in zip(*results, strict=True):
+            slack = 4 * (torchs - exact).nan_to_num(0).abs().max().item() if exact.numel() else 0
+            torch.testing.assert_close(ours, exact.to(ours.dtype), rtol=1e-5, atol=1e-5 + slack, equal_nan=True)
+    assert on_kernel >= 3

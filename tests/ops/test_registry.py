@@ -40,7 +40,7 @@ class Tally(Op):
         self.total.add_(self.x.shape[0])
         return self.x * self.factor, self.x + self.x.shape[0]
 
-    def key(self):
+    def plan_key(self):
         return self.x.dtype, self.x.device
 
     def plan(self):

@@ -1,7 +1,10 @@
 """Each op as plain torch spells it, and the comparison that the op tests share."""
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_hwsel as hw
 
@@ -24,9 +27,17 @@ TWINS = {
     "matmul": torch.matmul,
     "linear": lambda *args, activation="none", **kwargs: ACTIVATIONS[activation](F.linear(*args, **kwargs)),
     "conv2d": lambda *args, activation="none", **kwargs: ACTIVATIONS[activation](F.conv2d(*args, **kwargs)),
+    "attention": lambda *args, **kwargs: by_definition(*args, **kwargs),
+    **{name: getattr(F, name) for name in ("layer_norm", "group_norm", "batch_norm", "cross_entropy")},
 }
 # Relative to each value and to the largest one: a sum's error follows its terms, not its result.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def by_definition(query, *args, **kwargs):
+    """In float64, torch's attention takes its math path, whose NaNs and derivatives are those of the formula."""
+    with sdpa_kernel(SDPBackend.MATH) if query.dtype == torch.float64 else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(query, *args, **kwargs)
 
 
 def move(tensor, device):
@@ -54,18 +65,33 @@ def significant_strides(tensor):
     return [s for n, s in zip(tensor.shape, tensor.stride(), strict=True) if n > 1 and tensor.numel()]
 
 
-def _leaves(args, convert):
-    return [convert(a).detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in args]
+def _is_real(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _exact(value):
+    return value.cpu().double() if _is_real(value) else value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def check(name, place, *args, kernel=None, **kwargs):
-    """Assert which kernel runs, and that dtype, values and gradients are the twin's."""
+    """Assert which kernel runs, and that dtype, values and gradients are the twin's.
+
+    Floating-point arguments get a gradient, but for those that torch has none for.
+    """
     assert hw.kernel_for(name, *args, **kwargs) == (kernel or place.kernel)
-    ours, exact = _leaves(args, lambda t: t), _leaves(args, lambda t: t.cpu().double())
-    actual, expected = getattr(torch.ops.hwsel, name)(*ours, **kwargs), TWINS[name](*exact, **kwargs)
+    given = dict(enumerate(args)) | kwargs
+    constant = {"running_mean", "running_var", *["weight"] * (name == "cross_entropy")}
+    ours, exact = (
+        {k: v.detach().requires_grad_(k not in constant) if _is_real(v) else v for k, v in values.items()}
+        for values in (given, {k: _exact(v) for k, v in given.items()})
+    )
+    actual, expected = (
+        function(*(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs})
+        for function, values in ((getattr(torch.ops.hwsel, name), ours), (TWINS[name], exact))
+    )
     torchs = TWINS[name](*args, **kwargs)
     assert (actual.dtype, actual.device) == (torchs.dtype, torchs.device)
-    tensors = [(a, b) for a, b in zip(ours, exact, strict=True) if isinstance(a, torch.Tensor)]
+    tensors = [(ours[k], exact[k]) for k in given if _is_real(ours[k]) and k not in constant]
     coarsest = max((a.dtype for a, _ in tensors), key=TOLERANCE.get)
     assert_near(actual, expected, coarsest, floor=1)
     with torch.no_grad():

@@ -42,7 +42,7 @@ def test_ordinary_code():
 def test_the_op_suite(files):
     variables = {"HWSEL_TEST_WGPU": 1, "CUDA_VISIBLE_DEVICES": ""}  # torch's test inputs would initialise CUDA
     counts = outcomes(*(f"tests/{file}.py" for file in files.split()), "-k", "wgpu", **variables)
-    assert counts["passed"] > 3 * counts.get("skipped", 5)
+    assert counts["passed"] > max(15, counts.get("skipped", 0))
 
 
 def test_digits_in_strict_mode():

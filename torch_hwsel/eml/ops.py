@@ -113,7 +113,7 @@ class _ForestOp(Op):
         wide = () if self.constants.device.type == "xpu" else (torch.float64,)
         return covers(self.constants, dtypes=KERNEL_DTYPES + wide)
 
-    def key(self) -> Hashable:
+    def plan_key(self) -> Hashable:
         forest = [(t.dim(), t.dtype, t.device) for t in (self.program, self.offsets, self.constants)]  # of any size
         return *forest, plans.layout(self.x), plans.layout(self.target())
 

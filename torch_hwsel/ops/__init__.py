@@ -2,7 +2,19 @@
 
 from typing import Any
 
-from . import activations, add, conv2d, linear, matmul, mul, registry  # noqa: F401
+from . import (  # noqa: F401
+    activations,
+    add,
+    attention,
+    channel_norm,
+    conv2d,
+    cross_entropy,
+    layer_norm,
+    linear,
+    matmul,
+    mul,
+    registry,
+)  # fmt: skip
 
 
 def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:

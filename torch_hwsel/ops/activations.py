@@ -1,15 +1,19 @@
 """relu, sigmoid and tanh, and the activations that layers take by name."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
+from . import plans
 from .op import Gradients
 from .pointwise import Pointwise
 from .registry import register
+
+if TYPE_CHECKING:
+    from hwsel_kernels import pointwise
 
 FORWARD: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
@@ -57,10 +61,16 @@ class Activation(Pointwise):
     def twin(self) -> torch.Tensor:
         return FORWARD[self.name](self.x)
 
+    def plan_key(self) -> Hashable:
+        return plans.layout(self.x)
+
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas
 
         return formulas.activation(self.name, self.x.itemsize)
+
+    def run(self, plan: "pointwise.Plan") -> torch.Tensor:
+        return plan(self.x)
 
     def forward(self, ctx: Any) -> torch.Tensor:
         y = self.call()

@@ -26,9 +26,11 @@ class Add(Pointwise):
     def covered(self) -> bool:
         return not isinstance(self.alpha, bool | complex) and super().covered()
 
-    def key(self) -> tuple[Any, ...]:
+    def plan_key(self) -> tuple[Any, ...]:
         a, b = self.a, self.b  # written out, since the host's time is most of a small add's
-        return a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device, type(self.alpha)
+        return (
+            a.shape, a.stride(), a.dtype, a.get_device(), b.shape, b.stride(), b.dtype, b.get_device(), type(self.alpha)
+        )  # fmt: skip
 
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas

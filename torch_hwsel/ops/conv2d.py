@@ -1,6 +1,6 @@
 """conv2d."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from .. import _torch_private as private
 from .layer import Layer
-from .op import Dims, Gradients
+from .op import Dims, Gradients, Op
 from .registry import register
 from .sum_to import sum_to
 
@@ -72,13 +72,18 @@ class Conv2d(Layer):
     def covered(self) -> bool:
         return all(size != 0 for size in self.x.shape[-3:]) and super().covered()
 
-    def key(self) -> Hashable:
-        return super().key(), private.conv_allows_tf32()
+    def plan_key(self) -> Hashable:
+        return super().plan_key(), private.conv_allows_tf32()
 
     def problem(self) -> "conv.Problem":
         from hwsel_kernels import conv
 
         return conv.describe(self.x, self.weight, *self.pairs(), self.groups)
+
+    def is_depthwise(self) -> bool:
+        from hwsel_kernels import conv
+
+        return self.groups > 1 and conv.depthwise.suits(self.problem())
 
     def plan(self) -> "epilogue.Plan":
         from hwsel_kernels import conv
@@ -95,7 +100,11 @@ class Conv2d(Layer):
         batched = self.x.dim() == 4
         grad, x = (grad, self.x) if batched else (grad.unsqueeze(0), self.x.unsqueeze(0))
         grads: Gradients = {}
-        if needs & {"x", "weight"}:
+        if self.is_depthwise() and not torch.is_grad_enabled():
+            for name in needs & {"x", "weight"}:
+                result = DepthwiseBackward(grad, x, self.weight, _pair(self.padding), name == "weight").call()
+                grads[name] = result if batched or name == "weight" else result.squeeze(0)
+        elif needs & {"x", "weight"}:
             wanted = ["x" in needs, "weight" in needs, False]
             grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
                 grad, x, self.weight, None, *self.pairs(), False, [0, 0], self.groups, wanted
@@ -118,3 +127,40 @@ class Conv2d(Layer):
 @register(f"_conv2d_keeping_input({_ARGUMENTS}) -> (Tensor, Tensor)")
 class Conv2dKeepingInput(Conv2d):
     keeps_input, has_backward, autocasts = True, False, False
+
+
+@register("_depthwise_backward(Tensor grad, Tensor x, Tensor weight, int[] padding, bool of_weight) -> Tensor")
+class DepthwiseBackward(Op):
+    """The gradient of the weight, or else of x."""
+
+    grad: torch.Tensor
+    x: torch.Tensor
+    weight: torch.Tensor
+    padding: Sequence[int]
+    of_weight: bool
+
+    has_backward = False
+
+    def twin(self) -> torch.Tensor:
+        settings = [1, 1], self.padding, [1, 1], False, [0, 0], self.x.shape[1]
+        wanted = [not self.of_weight, self.of_weight, False]
+        return torch.ops.aten.convolution_backward(self.grad, self.x, self.weight, None, *settings, wanted)[
+            self.of_weight
+        ]
+
+    def problem(self) -> "conv.Problem":
+        return Conv2d(self.x, self.weight, padding=self.padding, groups=self.x.shape[1]).problem()
+
+    def plan(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        from hwsel_kernels.conv import depthwise
+
+        plan = depthwise.plan_weight_gradient if self.of_weight else depthwise.plan_input_gradient
+        return plan(self.problem(), self.grad)
+
+    def run(self, plan: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return plan(self.grad, self.x if self.of_weight else self.weight)
+
+    def allocate(self) -> torch.Tensor:
+        if self.of_weight:
+            return self.weight.new_empty(self.weight.shape)
+        return self.x.new_empty_strided(self.x.shape, self.problem().gradient_strides)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import _torch_private as private
+from . import plans
 from .layer import Layer
 from .matmul import Matmul
 from .op import Dims, Gradients
@@ -47,8 +48,9 @@ class Linear(Layer):
         plain_bias = self.bias is None or self.bias.shape in (self.weight.shape[:1], (1,), ())
         return self.weight.dim() == 2 and plain_bias and super().covered()
 
-    def key(self) -> Hashable:
-        return super().key(), private.matmul_allows_tf32()
+    def plan_key(self) -> Hashable:
+        layouts = plans.layout(self.x), plans.layout(self.weight), plans.layout(self.bias)
+        return layouts, self.activation, private.matmul_allows_tf32()
 
     def plan(self) -> "epilogue.Plan":
         from hwsel_kernels import matmul

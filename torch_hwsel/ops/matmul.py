@@ -39,7 +39,7 @@ class Matmul(Op):
             raise self.error(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}: {problem}")
         self.check_alike("a", "b")
 
-    def key(self) -> Hashable:
+    def plan_key(self) -> Hashable:
         return plans.layout(self.a), plans.layout(self.b), private.matmul_allows_tf32()
 
     def plan(self) -> "epilogue.Plan":

@@ -1,9 +1,11 @@
 """mul."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from . import plans
 from .op import Gradients
 from .pointwise import Pointwise
 from .registry import register
@@ -26,6 +28,9 @@ class Mul(Pointwise):
 
     def twin(self) -> torch.Tensor:
         return torch.mul(self.a, self.b)
+
+    def plan_key(self) -> Hashable:
+        return plans.layout(self.a), plans.layout(self.b)
 
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas

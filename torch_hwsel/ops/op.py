@@ -17,7 +17,7 @@ class Op:
     """One call of a `torch.ops.hwsel` op. A subclass lists the schema's arguments as its fields.
 
     Its methods, in the order that a call meets them: `check` and `covered` decide between `twin` and a
-    kernel, `plan` prepares the kernel once for each `key`, and `run` launches it. `allocate` stands in
+    kernel, `plan` prepares the kernel once for each `plan_key`, and `run` launches it. `allocate` stands in
     when torch traces, `forward` and `backward` serve autograd, and `batch` serves vmap.
     """
 
@@ -45,7 +45,7 @@ class Op:
         """Whether a Triton kernel takes these checked arguments."""
         return toolchain.covers(*self.tensors())
 
-    def key(self) -> Hashable:
+    def plan_key(self) -> Hashable:
         """All that `check`, `covered` and `plan` read: here layouts and settings, and of scalars only the type."""
         return tuple([part(value) for part, value in zip(self.key_parts, vars(self).values(), strict=False)])
 

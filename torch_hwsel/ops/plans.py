@@ -19,5 +19,5 @@ def keep(key: Hashable, plan: Any) -> Any:
 
 
 def layout(tensor: torch.Tensor | None) -> Hashable:
-    """A tensor's part of a key."""
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    """A tensor's part of a key. A process has one kind of GPU, so the index serves, and is cheaper than the device."""
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())

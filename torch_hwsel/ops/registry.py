@@ -10,6 +10,7 @@ from typing_extensions import dataclass_transform
 
 from .. import _torch_private as private
 from . import plans
+from .composite import Composite
 from .op import Op
 
 _LIBRARY = torch.library.Library("hwsel", "DEF")  # its ops last as long as it does
@@ -18,6 +19,7 @@ _straight: dict[int, bool] = {}  # by key set
 
 OPS: dict[str, type[Op]] = {}
 AnOp = TypeVar("AnOp", bound=type[Op])
+Call = TypeVar("Call", bound=Op)
 
 
 @dataclass_transform(eq_default=False)
@@ -34,7 +36,10 @@ def register(schema: str) -> Callable[[AnOp], AnOp]:
         op.tensor_names = tuple(a.name for a in arguments if "Tensor" in str(a.type))
         op.keyword_names = tuple(a.name for a in arguments if a.kwarg_only)
         op.key_parts = tuple(_key_part(str(a.type)) for a in arguments)
-        _Kernels(op, tuple(a.name for a in arguments if a.is_write)).install()
+        if issubclass(op, Composite):
+            _install_composite(op)
+        else:
+            _Kernels(op, tuple(a.name for a in arguments if a.is_write)).install()
         OPS[op.name] = op
         return op
 
@@ -49,9 +54,24 @@ def _key_part(kind: str) -> Callable[[Any], Hashable]:
     return lambda value: tuple(value) if type(value) is list else value
 
 
-def _new_plan(key: Hashable, call: Op) -> Any:
-    plan = call.plan() if call.uses_triton() else None
-    return plan if private.forward_ad_active() else plans.keep(key, plan)  # that mode alone made it None
+def _install_composite(op: type[Composite]) -> None:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = op(*args, **kwargs)
+        cast = autocast(call)
+        return cast.expand() if cast.uses_triton() and not private.functorch_active() else call.twin()
+
+    _LIBRARY.impl(op.name, run, "CompositeImplicitAutograd")
+    _LIBRARY.impl(op.name, lambda *args, **kwargs: op(*args, **kwargs).twin(), "FuncTorchBatchedDecomposition")
+
+
+def _plan(call: Op) -> Any:
+    """The kernel's plan, or None for ATen."""
+    key: Any = type(call), call.plan_key()
+    try:
+        return plans.CACHE[key]
+    except KeyError:
+        plan = call.plan() if call.uses_triton() else None
+        return plan if private.forward_ad_active() else plans.keep(key, plan)  # that mode alone made it None
 
 
 def _is_opaque(call: Op) -> bool:
@@ -91,11 +111,7 @@ class _Kernels:
         torch.library.register_vmap(f"hwsel::{name}", self.with_vmap, lib=_LIBRARY)
 
     def execute(self, call: Op) -> Any:
-        key: Any = self.op, call.key()
-        try:
-            plan = plans.CACHE[key]
-        except KeyError:
-            plan = _new_plan(key, call)
+        plan = _plan(call)
         if plan is None:
             return call.twin()
         if self.mutated:  # a kernel writes behind autograd's back
@@ -107,7 +123,7 @@ class _Kernels:
 
     def differentiates(self, call: Op) -> bool:
         """No backward of ours follows a write to a tensor that autograd tracks."""
-        return call.has_backward and not any(t.requires_grad for t in self.written(call))
+        return call.has_backward and not (self.mutated and any(t.requires_grad for t in self.written(call)))
 
     def in_aten(self, *args: Any, **kwargs: Any) -> Any:
         call = self.op(*args, **kwargs)
@@ -121,14 +137,16 @@ class _Kernels:
     def with_autograd(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call = self.op(*args, **kwargs)
         needs_grad = private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
-        if not (needs_grad or private.forward_ad_active()):
-            # A second trip from C++ into Python would cost as much as a small op.
-            is_straight = _straight.get(keyset.raw_repr())
-            if is_straight is None:
-                is_straight = _straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
-            if is_straight:
+        is_straight = _straight.get(keyset.raw_repr())
+        if is_straight is None:
+            is_straight = _straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
+        if is_straight and not private.forward_ad_active():
+            if not needs_grad:  # a second trip from C++ into Python would cost as much as a small op
                 return self.execute(call)
-        if not _is_opaque(call) or private.functorch_active() or (needs_grad and not self.differentiates(call)):
+            is_opaque = _plan(call) is not None or call.always_own_backward
+        else:
+            is_opaque = _is_opaque(call)
+        if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):
             return call.twin()  # above autograd, so that torch differentiates it
         if needs_grad:
             return Hwsel.apply(call, *vars(call).values())
@@ -148,7 +166,7 @@ class _Kernels:
         return results, None if results is None else (0,) * len(results) if isinstance(results, tuple) else 0
 
 
-def autocast(call: Op) -> Op:
+def autocast(call: Call) -> Call:
     """The call that autocast turns this one into, if it is on."""
     device_type = call.tensors()[0].device.type
     applies = call.autocasts and device_type != "meta" and torch.is_autocast_enabled(device_type)

@@ -56,11 +56,11 @@ def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERN
         return False
     if not _triton_runs_on(device.type):
         return False
-    return all(t.dtype != torch.bfloat16 for t in present) or _has_bfloat16(device)
+    return all(t.dtype != torch.bfloat16 for t in present) or has_bfloat16(device)
 
 
 @functools.cache
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     from hwsel_kernels.runtime import target
 
     return target.of(device).has_bfloat16

@@ -7,10 +7,10 @@ import torch
 from ..blocks.epilogue import Epilogue, Plan
 from ..runtime import layout, target, tiles
 from ..runtime.tiles import Tile
-from . import portable, tma
+from . import depthwise, portable, tma
 from .problem import Problem, describe
 
-__all__ = ["Problem", "describe", "kind_of", "plan"]
+__all__ = ["Problem", "depthwise", "describe", "kind_of", "plan"]
 
 
 def kind_of(p: Problem, precision: str) -> str:
@@ -27,6 +27,8 @@ def plan(
     allow_tf32: bool,
     tile: Tile | None = None,
 ) -> Plan:
+    if tile is None and depthwise.suits(p):
+        return depthwise.plan(p, finish)
     chip = target.of(p.device)
     precision = chip.precision(p.dtype, allow_tf32)
     wide = layout.needs_int64(x, weight, counts=[math.prod(p.out_shape)])

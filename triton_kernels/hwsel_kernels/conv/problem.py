@@ -24,6 +24,7 @@ class Problem:
     dilation: tuple[int, ...]
     groups: int
     batched: bool
+    channels_last: bool
     dtype: torch.dtype
     device: torch.device
 
@@ -34,10 +35,19 @@ class Problem:
         return self.out_shape[skip:], self.out_strides[skip:]
 
     @property
+    def gradient_strides(self) -> tuple[int, ...]:
+        """Of x's gradient, which has the result's memory format."""
+        return layout.dense_strides(self.x_shape, _order(self.channels_last))
+
+    @property
     def sizes(self) -> tuple[int, int, int, int]:
         """As matrix products: how many, then pixels, output channels and terms of each."""
         images, channels, height, width = self.out_shape
         return self.groups, images * height * width, channels // self.groups, math.prod(self.w_shape[1:])
+
+
+def _order(channels_last: bool) -> tuple[int, ...]:
+    return (1, 3, 2, 0) if channels_last else (3, 2, 1, 0)
 
 
 def describe(
@@ -54,6 +64,6 @@ def describe(
     channels_last = any(layout.looks_channels_last(t.shape, t.stride()) for t in (x, weight))
     return Problem(
         tuple(x.shape), x.stride(), tuple(weight.shape), weight.stride(),
-        shape, layout.dense_strides(shape, (1, 3, 2, 0) if channels_last else (3, 2, 1, 0)),
-        tuple(stride), tuple(padding), tuple(dilation), groups, batched, x.dtype, x.device,
+        shape, layout.dense_strides(shape, _order(channels_last)),
+        tuple(stride), tuple(padding), tuple(dilation), groups, batched, channels_last, x.dtype, x.device,
     )  # fmt: skip

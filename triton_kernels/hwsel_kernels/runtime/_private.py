@@ -14,6 +14,12 @@ def cuda_shortcuts() -> tuple[Callable[[], int], Callable[[int], int], Callable[
     return c._cuda_getDevice, c._cuda_getCurrentRawStream, c._dynamo.guards._empty_strided_cuda
 
 
+def cuda_device_count() -> int:
+    """As the runtime counts. The public call may count by the mask as it is now, not as it was."""
+    c: Any = torch._C
+    return int(c._cuda_getDeviceCount())
+
+
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """A compiled kernel's entry point, and the arguments that go between its stream and its own."""
     launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)

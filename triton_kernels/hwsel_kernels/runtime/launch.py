@@ -1,5 +1,6 @@
 """Launch a kernel on its tensors' device and that device's current stream, cheaply."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ def allocator(
     if device.type != "cuda":
         return anywhere
     current, _, empty = _private.cuda_shortcuts()
+    if _private.cuda_device_count() == 1:
+        return functools.partial(empty, shape, strides, dtype)
     index = device.index
     return lambda: empty(shape, strides, dtype) if current() == index else anywhere()
 

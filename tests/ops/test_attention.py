@@ -1,0 +1,188 @@
+"""Attention: its forms, its accuracy on hard data, and dropout."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_hwsel as hw
+from torch_hwsel.ops.attention import Attention
+
+from .test_layouts import laid_out
+from .twins import TWINS, assert_near, check
+
+attention, twin = torch.ops.hwsel.attention, TWINS["attention"]
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+@pytest.mark.slow
+def test_shapes_strides_and_masks(triton_place, data):
+    draw, device = data.draw, triton_place.device
+    batch, (heads, key_heads) = (
+        draw(st.sampled_from([[2], [], [2, 1]])),
+        draw(st.sampled_from([(2, 2), (4, 2), (2, 1)])),
+    )
+    queries, keys = (draw(st.sampled_from([5, 1, 33, 70])) for _ in "qk")
+    width, value_width = draw(st.sampled_from([(16, 16), (7, 7), (40, 24), (8, 80)]))
+    shapes = [[heads, queries, width], [key_heads, keys, width], [key_heads, keys, value_width]]
+    args = [laid_out(draw, batch + shape, torch.float32, device) for shape in shapes]
+    kind = draw(st.sampled_from(["causal", "none", "bool", "float"]))
+    if kind in ("bool", "float"):
+        shape = draw(st.sampled_from([[queries, keys], [*batch, 1, 1, keys], [heads, queries, keys]]))
+        mask = laid_out(draw, shape, torch.float32, device)
+        args.append(mask > -0.5 if kind == "bool" else mask)
+    options = {"is_causal": kind == "causal", "scale": draw(st.sampled_from([None, 0.3]))}
+    check("attention", triton_place, *args, enable_gqa=heads != key_heads, **options)
+
+
+def with_gradients(function, tensors, grad, **settings):
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    out = function(*leaves, **settings)
+    return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
+
+
+def draws(device, queries=150, keys=140, width=32, heads=1):
+    """The query, key, value and the result's gradient."""
+    return [torch.randn(1, heads, length, width, device=device) for length in (queries, keys, keys, queries)]
+
+
+def powers(like, dim, reach):
+    shape = [size if i == dim else 1 for i, size in enumerate(like.shape)]
+    return 2.0 ** torch.randint(-reach, reach + 1, shape, device=like.device)
+
+
+def opposed(q, k, v, g, reach):
+    """Small entries carry the scores: the query's columns grow as the key's shrink."""
+    scale = powers(q, 3, reach)
+    return q * scale, k / scale, v, g
+
+
+def one_entry(q, k, v, g):
+    q[..., 0], k[..., 0] = 0, 0
+    q[..., 3, 0] = 1e12
+    return q / 1e6, k * 1e6, v, g
+
+
+HARD = {
+    "normal": lambda q, k, v, g: (q, k, v, g),
+    "positive": lambda q, k, v, g: (q.abs(), k.abs(), v.abs(), g),
+    "peaked": lambda q, k, v, g: (q * 4, k * 2, v, g),
+    "huge times tiny": lambda q, k, v, g: (q * 1e6, k * 1e-6, v * 1e-9, g * 1e6),
+    "beyond the range": lambda q, k, v, g: (q * 1e30, k * 1e-30, v * 1e10, g * 1e-30),
+    "scaled value rows": lambda q, k, v, g: (q, k, v * powers(v, 2, 20), g),
+    "scaled value columns": lambda q, k, v, g: (q, k, v * powers(v, 3, 20), g),
+    "scaled gradient rows": lambda q, k, v, g: (q, k, v, g * powers(g, 2, 30) * 1e-12),
+    "zero gradient rows": lambda q, k, v, g: (q, k, v, g * (powers(g, 2, 1) > 1)),
+    "one entry": one_entry,
+    **{f"opposed 2^{n}": lambda *tensors, n=n: opposed(*tensors, n) for n in (4, 8, 12, 20)},
+}
+STAYS_SPLIT = {"normal", "positive", "peaked", "huge times tiny", "opposed 2^4", *(n for n in HARD if "rows" in n)}
+
+
+@pytest.fixture
+def flags(monkeypatch):
+    """Lists how many blocks each split has flagged."""
+    from hwsel_kernels.attention import _Shared
+
+    counts, split = [], _Shared.split
+
+    def counted(*args):
+        work = split(*args)
+        counts.append(work[2].sum().item())
+        return work
+
+    monkeypatch.setattr(_Shared, "split", counted)
+    return counts
+
+
+@pytest.mark.parametrize("case", HARD)
+@pytest.mark.slow
+def test_each_row_and_column_is_as_accurate_as_torchs(case, hopper, flags):
+    sizes = (40, 70, 32) if hopper.type == "cpu" else (1000, 1100, 64, 4)
+    *tensors, grad = HARD[case](*draws(hopper, *sizes))
+    exact = with_gradients(twin, [t.double() for t in tensors], grad)
+    ours, torchs = with_gradients(attention, tensors, grad), with_gradients(twin, tensors, grad)
+    assert case not in STAYS_SPLIT or not any(flags)
+    assert all(map(torch.equal, ours, with_gradients(attention, tensors, grad)))
+    for actual, peer, expected in zip(ours, torchs, exact, strict=True):
+        for dim in (2, 3):
+            error, peers = (
+                ((t - expected).norm(dim=dim) / expected.norm(dim=dim)).nan_to_num(0) for t in (actual, peer)
+            )
+            assert error.mean() <= 2 * peers.mean() and error.max() <= max(4 * peers.max(), 2e-6)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(150, 140), (70, 200), (200, 70)])
+@pytest.mark.slow
+def test_causal_across_several_tiles(queries, keys, hopper):
+    *tensors, grad = draws(hopper, queries, keys)
+    exact = with_gradients(twin, [t.double() for t in tensors], grad, is_causal=True)
+    for actual, expected in zip(with_gradients(attention, tensors, grad, is_causal=True), exact, strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo().min])
+def test_fully_masked_rows(fill, triton_device):
+    *tensors, grad = draws(triton_device, 20, 70)
+    tensors.append(mask := torch.zeros(20, 70, device=triton_device))
+    mask[3], mask[4, :66], mask[:, 68:] = fill, fill, fill
+    ours = with_gradients(attention, tensors, grad)
+    assert (ours[0][0, 0, 3] == 0).all() == (fill == -math.inf)
+    for actual, expected in zip(ours, with_gradients(twin, [t.double() for t in tensors], grad), strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("which", range(5), ids=["query", "key", "value", "mask", "gradient"])
+@pytest.mark.slow
+def test_nan_and_infinity_reach_what_they_do_in_torch(which, value, triton_device):
+    q, k, v, grad = draws(triton_device, 19, 21, 8, heads=2)
+    tensors = [q, k, v, torch.randn(1, 2, 19, 21, device=triton_device)]
+    [*tensors, grad][which][0, 1, 5, 2] = value
+    exact = with_gradients(twin, [t.double() for t in tensors], grad)
+    for actual, expected in zip(with_gradients(attention, tensors, grad), exact, strict=True):
+        assert torch.equal(actual.isfinite(), expected.isfinite())
+        assert_near(actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0))
+    assert torch.equal(attention(*tensors).isnan(), exact[0].isnan())
+
+
+@pytest.mark.parametrize("case", ["normal", "beyond the range"])
+@pytest.mark.slow
+def test_dropout_drops_the_same_scores_in_every_kernel(case, hopper):
+    *tensors, grad = HARD[case](*draws(hopper, 40, 70, heads=2))
+    tensors[1:] = [t[:, :1] for t in tensors[1:]]
+
+    def seeded(function):
+        torch.manual_seed(1)
+        return with_gradients(function, tensors, grad, dropout_p=0.3, is_causal=True, enable_gqa=True)
+
+    def reference(*args, **kwargs):
+        return Attention(*(t.double() for t in args), **kwargs).stage(False).reference()
+
+    ours = seeded(attention)
+    for actual, expected in zip(ours, seeded(reference), strict=True):
+        assert_near(actual, expected.double())
+    assert all(map(torch.equal, ours, seeded(attention)))
+    assert not torch.equal(ours[0], attention(*tensors, dropout_p=0.3, is_causal=True, enable_gqa=True))
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.5])
+def test_dropouts_draws_are_even_and_unrelated(chance, triton_device):
+    stage = Attention(*draws(triton_device, 1024, 1024)[:3], dropout_p=chance).stage(False)
+    kept = stage.kept(stage.seeds)[0, 0].float()
+    assert kept.mean().item() == pytest.approx(1 - chance, abs=2e-3)
+    for lines in (kept, kept.T):
+        pairs = torch.corrcoef(lines).fill_diagonal_(0) * 32  # standard normal, if the lines are independent
+        assert pairs.std().item() == pytest.approx(1, abs=0.02) and pairs.abs().max() < 7
+        assert lines.mean(1).std().item() == pytest.approx(math.sqrt(chance * (1 - chance)) / 32, rel=0.1)
+
+
+def test_what_runs_in_aten(triton_device):
+    q, k, v, _ = draws(triton_device, 4, 4, 129)
+    assert hw.kernel_for("attention", q, k, v) == hw.kernel_for("attention", *[q[..., :8].half()] * 3) == "aten"
+    assert torch.equal(attention(q, k, v), torch.nn.functional.scaled_dot_product_attention(q, k, v))
+    with pytest.raises(RuntimeError):
+        attention(q[..., :8], k[..., :4], v[..., :8])

@@ -1,0 +1,150 @@
+"""float32 attention on float16 tensor cores, which never stores the scores.
+
+Tensors are [batch, heads, length, width], and a mask broadcasts to the scores. Lengths and counts are
+given at the launch, so they compile nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..runtime import layout, target
+from ..runtime.launch import Launch, allocator
+from . import kernels
+from .rows import BLOCK, PADDING
+
+WIDEST, LONGEST = 128, 2**22
+
+
+class Inputs(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: torch.Tensor | None  # bool or float32
+    seeds: torch.Tensor | None  # for dropout: contiguous int32, one for each query of `padded` length
+    dropout: float
+    scale: float
+
+
+class _Tile(NamedTuple):
+    own: int  # rows that a program keeps
+    step: int  # rows of the other side that it takes at a time
+    warps: int
+    stages: int
+
+
+class _Tiles(NamedTuple):
+    forward: _Tile
+    query_gradient: _Tile
+    key_gradients: _Tile  # its step is at most the forward's own, which is how far the stats are written
+
+
+_HOPPER = {
+    64: _Tiles(_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2)),
+    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(64, 64, 4, 2), _Tile(128, 32, 8, 2)),
+}
+# These fit 64 KiB of shared memory, the least of any target.
+_PORTABLE = {64: _Tiles(*[_Tile(64, 32, 4, 1)] * 3), 128: _Tiles(*[_Tile(32, 16, 4, 1)] * 3)}
+
+Forward = Callable[[Inputs], tuple[torch.Tensor, torch.Tensor]]  # to the result and the stats
+# From the inputs, the result's gradient, the result and the stats, those of the query, key, value and scores.
+Backward = Callable[[Inputs, torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
+
+
+def padded(length: int) -> int:
+    return (length + PADDING.value - 1) // PADDING.value * PADDING.value
+
+
+def dense(shape: Sequence[int], interleaved: bool) -> tuple[int, ...]:
+    """The strides of a result. With `interleaved`, a position's heads lie side by side."""
+    return layout.dense_strides(shape, (3, 1, 2, 0) if interleaved else (3, 2, 1, 0))
+
+
+def strides_like(x: torch.Tensor) -> tuple[int, ...]:
+    return dense(x.shape, bool(x.stride(1) < x.stride(2)))
+
+
+class _Shared:
+    """What the forward and the backward work out alike."""
+
+    def __init__(self, x: Inputs, causal: bool, out_strides: Sequence[int], grad: torch.Tensor | None) -> None:
+        (batch, heads, queries, _), keys = x.query.shape, x.key.shape[2]
+        self.device, self.causal, self.queries, self.keys = x.query.device, causal, queries, keys
+        self.heads, self.key_heads = batch * heads, batch * x.key.shape[1]
+        self.sizes = (self.heads, heads, heads // x.key.shape[1], queries, keys)
+        self.scores = (batch, heads, queries, keys)
+        steps = (0,) * 4 if x.mask is None else layout.broadcast_strides(x.mask.shape, x.mask.stride(), self.scores)
+        self.mask_strides, self.mask_step = steps[:3], steps[3]
+        self.strides = tuple(t.stride() for t in (x.query, x.key, x.value, grad) if t is not None)
+        self.widths = (x.query.shape[3], x.value.shape[3])
+        self.width = layout.power_of_two(max(self.widths), 32)
+        self.tiles = (_HOPPER if target.of(self.device).arch == "sm_90" else _PORTABLE)[max(self.width, 64)]
+
+        rows = (1 if grad is None else 2) * self.heads * padded(queries) + 2 * self.key_heads * padded(keys)
+        self.blocks = rows // BLOCK.value
+        self.splitter = Launch(
+            kernels.hwsel_attention_split, self.device, self.strides, tuple(out_strides), self.widths, self.width
+        )
+        self.new_halves = allocator(self.device, (rows, 2 * self.width), torch.float16)
+        self.new_scales = allocator(self.device, (rows,), torch.float32)
+        self.new_flags = allocator(self.device, (self.blocks,), torch.int32)
+
+    def launch(self, kernel: Any, tile: _Tile, out_strides: Any) -> Launch:
+        return Launch(
+            kernel, self.device, self.strides, out_strides, self.mask_step, self.widths, self.causal, self.width,
+            tile.own, tile.step, warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+
+    def split(self, x: Inputs, *backward: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        """Fill a workspace. Returns the arguments that every kernel starts with."""
+        first = (self.new_halves(), self.new_scales(), self.new_flags(), x.query, x.key, x.value)
+        self.splitter(self.blocks, *first, *backward, self.sizes)
+        return first
+
+    def last(self, x: Inputs) -> tuple[Any, ...]:
+        """The arguments that the other three end with."""
+        threshold = min(math.floor(x.dropout * 2**32), 2**32 - 1)
+        return x.mask, x.seeds, self.sizes, self.mask_strides, x.scale, threshold, 1 / (1 - x.dropout)
+
+
+def plan(x: Inputs, causal: bool, interleaved: bool) -> Forward:
+    shape = (*x.query.shape[:3], x.value.shape[3])
+    strides = dense(shape, interleaved)
+    shared = _Shared(x, causal, strides, None)
+    forward = shared.launch(kernels.hwsel_attention, shared.tiles.forward, strides)
+    programs = shared.heads * layout.cdiv(shared.queries, shared.tiles.forward.own)
+    new = allocator(shared.device, shape, torch.float32, strides)
+    new_stats = allocator(shared.device, (*shape[:2], 2, padded(shared.queries)), torch.float32)
+
+    def run(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+        out, stats = new(), new_stats()
+        forward(programs, *shared.split(x, None, None, None), out, stats, *shared.last(x))
+        return out, stats
+
+    return run
+
+
+def plan_backward(x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor, of_scores: bool) -> Backward:
+    """Two kernels, so that neither needs atomics. Without `of_scores`, that gradient is empty."""
+    shared = _Shared(x, causal, out.stride(), grad)
+    tensors, tiles = (x.query, x.key, x.value), shared.tiles
+    query_strides, *key_strides = strides = [strides_like(t) for t in tensors]
+    for_queries = shared.launch(kernels.hwsel_attention_query_gradient, tiles.query_gradient, query_strides)
+    for_keys = shared.launch(kernels.hwsel_attention_key_gradients, tiles.key_gradients, tuple(key_strides))
+    query_programs = shared.heads * layout.cdiv(shared.queries, tiles.query_gradient.own)
+    key_programs = shared.key_heads * layout.cdiv(shared.keys, tiles.key_gradients.own)
+    news = [allocator(shared.device, t.shape, t.dtype, steps) for t, steps in zip(tensors, strides, strict=True)]
+    new_deltas = allocator(shared.device, (shared.heads, padded(shared.queries)), torch.float32)
+    new_scores = allocator(shared.device, shared.scores if of_scores else (0,), torch.float32)
+
+    def run(x: Inputs, grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        grad_query, grad_key, grad_value = (new() for new in news)
+        deltas, grad_scores = new_deltas(), new_scores().zero_() if causal and of_scores else new_scores()
+        first, last = shared.split(x, grad, out, deltas), shared.last(x)
+        for_keys(key_programs, *first, grad, grad_key, grad_value, stats, deltas, *last)
+        for_queries(query_programs, *first, grad, grad_query, grad_scores if of_scores else None, stats, deltas, *last)
+        return grad_query, grad_key, grad_value, grad_scores
+
+    return run

@@ -1,0 +1,190 @@
+"""Depthwise convolution at stride 1, and its two gradients, in any memory format.
+
+There is no product for tensor cores here, and the cost is in loads. So a lane works out a *strip* of 8
+rows in one column, which share theirs.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import reduce
+from ..blocks import epilogue
+from ..blocks.epilogue import Epilogue, Plan
+from ..runtime import layout, target
+from ..runtime.launch import Launch, allocator
+from .problem import Problem
+
+_STRIP = tl.constexpr(8)
+_MOST_ROWS = 15  # of taps, each of which takes registers
+
+
+@triton.jit
+def _strips(block: tl.tensor, sizes: tl.tuple, BP: tl.constexpr) -> tl.tuple:
+    """The pictures, top rows and columns of a block of strips, and which of them exist."""
+    pictures, down, width = sizes[0].to(tl.int32), tl.cdiv(sizes[1], _STRIP).to(tl.int32), sizes[2].to(tl.int32)
+    strip = block * BP + tl.arange(0, BP)[:, None]
+    picture = strip // width // down
+    return picture, strip // width % down * _STRIP, strip % width, picture < pictures
+
+
+@triton.jit
+def _offsets(
+    strides: tl.tuple, step: tl.tensor, picture: tl.tensor, c: tl.tensor, y: tl.tensor, x: tl.tensor
+) -> tl.tensor:
+    """`step` is the channels' stride."""
+    return picture.to(tl.int64) * strides[0] + y.to(tl.int64) * strides[1] + x.to(tl.int64) * strides[2] + c * step
+
+
+@triton.jit
+def _zeros(COUNT: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr) -> tl.tuple:
+    tiles = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tl.zeros((BP, BC), tl.float32),)  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def _column(
+    at: tl.tensor, stride: tl.tensor, top: tl.tensor, height: tl.tensor, live: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
+    """`COUNT` rows downwards from `top`, with zeros outside the picture."""
+    values = ()
+    for row in tl.static_range(COUNT):
+        inside = live & ((top + row).to(tl.uint32) < height.to(tl.uint32))
+        values += (tl.load(at + row * stride, inside, 0.0).to(tl.float32),)  # type: ignore[assignment]
+    return values
+
+
+@triton.jit
+def hwsel_depthwise(
+    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor, sizes: tl.tuple, image: tl.tuple,
+    padding: tl.tuple, x_strides: tl.tuple, out_strides: tl.tuple, channels: tl.tensor, S: tl.tensor,
+    x_step: tl.tensor, out_step: tl.tensor, bias_stride: tl.tensor,
+    R: tl.constexpr, ACTIVATION: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    """`sizes` is the result's pictures, rows and columns. `w` is contiguous [R, S, channels]."""
+    across = tl.cdiv(channels, BC).to(tl.int32)
+    picture, top, column, live = _strips(tl.program_id(0) // across, sizes, BP)
+    c = (tl.program_id(0) % across * BC + tl.arange(0, BC)[None, :]).to(tl.int64)
+    live, first_row = live & (c < channels), top - padding[0].to(tl.int32)
+    totals = _zeros(_STRIP, BP, BC)
+    for s in range(S):
+        left = column + s - padding[1].to(tl.int32)
+        at, seen = x + _offsets(x_strides, x_step, picture, c, first_row, left), live & (left >= 0) & (left < image[1])
+        values = _column(at, x_strides[1], first_row, image[0], seen, _STRIP + R - 1)
+        for r in tl.static_range(R):
+            tap = tl.load(w + (r * S + s) * channels + tl.broadcast_to(c, (BP, BC)), c < channels, 0.0).to(tl.float32)
+            updated = ()
+            for row in tl.static_range(_STRIP):
+                updated += (totals[row] + tap * values[row + r],)  # type: ignore[assignment]
+            totals = updated
+    offsets = _offsets(out_strides, out_step, picture, c, top, column)
+    shift = 0.0
+    if bias is not None:
+        shift = tl.load(bias + c * bias_stride, c < channels, 0.0).to(tl.float32)
+    for row in tl.static_range(_STRIP):
+        inside = live & (top + row < sizes[1])
+        epilogue.store(out, pre, offsets + row * out_strides[1], inside, totals[row] + shift, ACTIVATION)
+
+
+@triton.jit
+def hwsel_depthwise_weight_gradient(
+    parts: tl.tensor, grad: tl.tensor, x: tl.tensor, sizes: tl.tuple, image: tl.tuple, padding: tl.tuple,
+    x_strides: tl.tuple, grad_strides: tl.tuple, channels: tl.tensor, S: tl.tensor, blocks: tl.tensor,
+    count: tl.tensor, x_step: tl.tensor, grad_step: tl.tensor, R: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    """One column of taps, over every `count`th block of strips. `parts` is [count, channels, R, S]."""
+    across, number = tl.cdiv(channels, BC).to(tl.int32), tl.program_id(0) // S.to(tl.int32)
+    s, part = tl.program_id(0) % S.to(tl.int32), number // across
+    c = (number % across * BC + tl.arange(0, BC)[None, :]).to(tl.int64)
+    totals = _zeros(R, BP, BC)
+    for block in range(part, blocks.to(tl.int32), count.to(tl.int32)):
+        picture, top, column, live = _strips(part * 0 + block, sizes, BP)
+        live, first_row, left = (
+            live & (c < channels),
+            top - padding[0].to(tl.int32),
+            column + s - padding[1].to(tl.int32),
+        )
+        flows = grad + _offsets(grad_strides, grad_step, picture, c, top, column)
+        flow = _column(flows, grad_strides[1], top, sizes[1], live, _STRIP)
+        at, seen = x + _offsets(x_strides, x_step, picture, c, first_row, left), live & (left >= 0) & (left < image[1])
+        values = _column(at, x_strides[1], first_row, image[0], seen, _STRIP + R - 1)
+        updated = ()
+        for r in tl.static_range(R):
+            total = flow[0] * values[r]
+            for row in tl.static_range(1, _STRIP):  # a row past the result must not turn an infinity into NaN
+                total += flow[row] * tl.where(top + row < sizes[1], values[row + r], 0.0)
+            updated += (totals[r] + total,)  # type: ignore[assignment]
+        totals = updated
+    for r in tl.static_range(R):
+        tl.store(parts + ((part * channels + c) * R + r) * S + s, tl.sum(totals[r], 0, keep_dims=True), c < channels)
+
+
+def suits(p: Problem) -> bool:
+    plain = p.stride == p.dilation == (1, 1) and p.w_shape[2] <= _MOST_ROWS and min(p.out_shape) > 0
+    fits = max(p.x_shape[0] * (shape[2] + _STRIP.value) * shape[3] for shape in (p.x_shape, p.out_shape)) < 2**30
+    return plain and fits and 1 < p.groups == p.x_shape[1] == p.w_shape[0]
+
+
+def _tile(step: int) -> tuple[int, int]:
+    """Strips and channels of a program, one for each thread."""
+    return (4, 32) if step == 1 else (128, 1)
+
+
+def _blocks(shape: tuple[int, ...], tile: tuple[int, int]) -> tuple[int, int]:
+    strips = shape[0] * layout.cdiv(shape[2], _STRIP.value) * shape[3]
+    return layout.cdiv(strips, tile[0]), layout.cdiv(shape[1], tile[1])
+
+
+def _spatial(values: tuple[int, ...]) -> tuple[int, int, int]:
+    return values[0], values[2], values[3]
+
+
+def plan(p: Problem, finish: Epilogue, flips: bool = False) -> Plan:
+    """With `flips`, the taps are read backwards."""
+    tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
+    down, across = _blocks(p.out_shape, tile)
+    steps = p.x_strides[1], p.out_strides[1], finish.bias_stride
+    launch = Launch(hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile)
+    sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(p.out_strides)
+    new = allocator(p.device, p.result[0], p.dtype, p.result[1])
+
+    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        out, pre = finish.outputs(new)
+        taps = (weight.flip(2, 3) if flips else weight).permute(1, 2, 3, 0).contiguous()
+        launch(down * across, out, pre, x, taps, bias, *sizes, p.groups, taps_across)
+        return (out,) if pre is None else (out, pre)
+
+    return run
+
+
+def plan_input_gradient(p: Problem, grad: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """From the result's gradient and the weight. It is the same convolution, turned round."""
+    padding = tuple(taps - 1 - pad for taps, pad in zip(p.w_shape[2:], p.padding, strict=True))
+    turned = dataclasses.replace(
+        p, x_shape=p.out_shape, x_strides=grad.stride(), out_shape=p.x_shape, out_strides=p.gradient_strides,
+        padding=padding,
+    )  # fmt: skip
+    run = plan(turned, Epilogue(), flips=True)
+    return lambda grad, weight: run(grad, weight, None)[0]
+
+
+def plan_weight_gradient(p: Problem, grad: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """From the result's gradient and x, a contiguous one."""
+    tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
+    down, across = _blocks(p.out_shape, tile)
+    count = min(down, layout.cdiv(32 * target.of(p.device).multiprocessors, across * taps_across))
+    launch = Launch(hwsel_depthwise_weight_gradient, p.device, p.x_strides[1], grad.stride(1), taps_down, *tile)
+    sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(grad.stride())
+    new_parts = allocator(p.device, (count, *p.w_shape), torch.float32)
+    join = reduce.plan(new_parts(), p.w_shape, p.dtype)
+
+    def run(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        launch(count * across * taps_across, parts := new_parts(), grad, x, *sizes, p.groups, taps_across, down, count)
+        return join(parts)
+
+    return run

@@ -1,0 +1,1 @@
+"""Normalisation: `layer` along rows that fit in registers, and `channels` for batch and group norm."""
