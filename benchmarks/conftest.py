@@ -1,5 +1,7 @@
 """Every benchmark runs on each device present, and times its peers in turns with it."""
 
+import collections
+import contextlib
 import functools
 import os
 import statistics
@@ -77,7 +79,8 @@ def race(benchmark, device):
     """Check `ours` and its peers against `exact`, then time them in alternating batches.
 
     On CUDA, `replay` times them from a CUDA graph as well as call by call. `work` is the bytes or
-    tensor-core operations that the job needs, for its share of the device's limit.
+    tensor-core operations that the job needs, for its share of the device's limit. `under` gives
+    a contender a context to run in, which is entered outside its time.
     """
 
     def run(
@@ -92,11 +95,14 @@ def race(benchmark, device):
         work=None,
         replay=True,
         rounds=9,
+        under=(),
         **info,
     ):
         contenders = {"hwsel": ours, **peers}
+        under = collections.defaultdict(lambda: contextlib.nullcontext, under)
         start = time.perf_counter()
-        first = ours(*args)
+        with under["hwsel"]():
+            first = ours(*args)
         timing.synchronize(device)
         first_call = time.perf_counter() - start
         if exact is not None:
@@ -109,12 +115,16 @@ def race(benchmark, device):
         seconds = 0.05 if device.type == "cpu" else 0.008
         rounds *= 5 if device.type == "cpu" else 1  # page faults make a CPU's times far noisier
         for mode in modes:
-            batches = {n: timing.batch(f, sets, device, seconds, mode == "replayed") for n, f in contenders.items()}
+            batches = {}
+            for name, function in contenders.items():
+                with under[name]():
+                    batches[name] = timing.batch(function, sets, device, seconds, mode == "replayed")
             samples = {name: [] for name in contenders}
 
             def turn(names, batches=batches, samples=samples):
                 for name in names:
-                    samples[name].append(batches[name].seconds())
+                    with under[name]():
+                        samples[name].append(batches[name].seconds())
 
             if mode == modes[-1]:
                 benchmark.pedantic(lambda: turn(["hwsel"]), setup=lambda: turn(peers), rounds=rounds)

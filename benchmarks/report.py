@@ -2,7 +2,7 @@
 
     python -m benchmarks.report results/*.json
 
-A later file's result for a device and case replaces an earlier one's.
+A later file's result for a device and case replaces an earlier one's. Devices with no result keep their section.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def row(result: Result) -> dict[str, str]:
     if errors := result.get("errors"):
         cells["error"] = " / ".join(f"{error:.1e}" for error in errors.values())
     if peaks := result.get("peaks"):
-        cells["peak memory"] = f"{peaks['hwsel'] / peaks['float32']:.2f}x"
+        cells["peak memory"] = f"{peaks['hwsel'] / peaks['torch']:.2f}x"
     return cells | ({"first call": duration(result["first_call"])} if "first_call" in result else {})
 
 
@@ -116,7 +116,10 @@ def main() -> None:
             lines += ["", f"### {group}", "", *table(results)]
         lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in notes)] * bool(notes)
     page = options.docs / "performance.md"
-    page.write_text(page.read_text("utf-8").partition(MARKER)[0] + "\n".join([MARKER, *lines, ""]), "utf-8")
+    head, _, sections = page.read_text("utf-8").partition(MARKER)
+    for section in sections.split("\n## ")[1:]:
+        lines += [] if section.startswith(tuple(devices)) else ["", f"## {section.rstrip()}"]
+    page.write_text(head + "\n".join([MARKER, *lines, ""]), "utf-8")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whole training steps of unmodified models, with and without fast_fp32. Weights are random."""
+"""Whole training steps of unmodified models, with and without the overrides. Weights are random."""
 
 import contextlib
 import copy
@@ -6,10 +6,10 @@ import time
 
 import pytest
 import torch
-import transformers
 
 import torch_hwsel as hw
 
+from . import models
 from .conftest import relative_error
 
 
@@ -20,22 +20,11 @@ def tf32():
     torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
-MODES = {"hwsel": hw.fast_fp32, "float32": contextlib.nullcontext, "TF32": tf32}
-
-
-def gpt2(device):
-    config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+def built(build, device):
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # torch's defaults
     with device:
-        return transformers.GPT2LMHeadModel(config)
-
-
-def language_loss(model, tokens):
-    logits = model(tokens[:, :-1]).logits
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-
-
-def class_loss(model, images, labels):
-    return torch.nn.functional.cross_entropy(model(images.to(model.dtype)).logits, labels)
+        return build()
 
 
 def stepper(model, loss):
@@ -51,11 +40,6 @@ def stepper(model, loss):
     return step
 
 
-def under(mode, function, *args):
-    with MODES[mode]():
-        return function(*args)
-
-
 def kernels_of(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         function()
@@ -63,93 +47,92 @@ def kernels_of(function):
     return {event.key: event.device_time_total / 1e6 for event in profile.key_averages()}
 
 
-def race_steps(race, case, model, loss, batch, compile=False):
-    def gradients(model, loss):
-        return torch.autograd.grad(loss(model, *batch), list(model.parameters()))
+def gradient_errors(job, modes):
+    """Each mode's, without dropout, and how long our first call takes."""
 
-    exact = gradients(copy.deepcopy(model).double(), loss)
-    loss = torch.compile(loss) if compile else loss
-    # Switching TF32 on would compile the model a second time.
-    modes = [mode for mode in MODES if not (compile and mode == "TF32")]
-    under("float32", gradients, model, loss)[0].cpu()  # so that the compiler tunes for the peer, not for us
-    start = time.perf_counter()
-    under("hwsel", gradients, model, loss)[0].cpu()
-    first_call = time.perf_counter() - start
-    errors = {mode: relative_error(under(mode, gradients, model, loss), exact) for mode in modes}
-    assert errors["hwsel"] <= 2 * errors["float32"]
-    del exact
+    def gradients(model):
+        trained = [p for p in model.parameters() if p.requires_grad]
+        return torch.autograd.grad(job.loss(model, *job.batch), trained, materialize_grads=True)
 
-    step = stepper(model, loss)
-    contenders = {mode: lambda mode=mode: under(mode, step, *batch) for mode in modes}
-    peaks = {}
-    for mode in [modes[0], *modes]:  # the first step also allocates the optimizer's state
+    model, errors, seconds = models.without_dropout(copy.deepcopy(job.model)), {}, {}
+    with torch.compiler.set_stance("force_eager"):
+        exact = gradients(copy.deepcopy(model).double())
+    gradients(model)[0].cpu()  # so that a compiler tunes for the peer, not for us
+    for name, mode in modes.items():
+        start = time.perf_counter()
+        with mode():
+            errors[name] = relative_error(gradients(model), exact)
+        seconds[name] = time.perf_counter() - start
+    assert errors["hwsel"] <= 2 * errors["torch"]
+    return errors, seconds["hwsel"]
+
+
+def race_steps(race, group, case, job, switch, with_tf32=True):
+    """Returns the GPU time of each kernel in a step of ours."""
+    modes = {"hwsel": switch, "torch": contextlib.nullcontext, **({"TF32": tf32} if with_tf32 else {})}
+    errors, first_call = gradient_errors(job, modes)
+    step, peaks = stepper(job.model, job.loss), {}
+    for name in ["hwsel", *modes]:  # the first step also allocates the optimizer's state
         torch.cuda.reset_peak_memory_stats()
-        contenders[mode]()
-        peaks[mode] = torch.cuda.max_memory_allocated()
-    profile = kernels_of(contenders["hwsel"])
-    if torch.cuda.get_device_capability() == (9, 0):
-        assert "hwsel_split_matmul" in profile
-    longest = dict(sorted(profile.items(), key=lambda item: -item[1])[:12])
-    ours = contenders.pop("hwsel")
+        with modes[name]():
+            step(*job.batch)
+        peaks[name] = torch.cuda.max_memory_allocated()
+    with switch():
+        profile = kernels_of(lambda: step(*job.batch))
+    contenders = dict.fromkeys(modes, lambda: step(*job.batch))
     race(
-        "training step",
-        case,
-        ours,
-        contenders,
-        replay=False,
-        rounds=5,
-        errors=errors,
-        peaks=peaks,
-        profile=longest,
-        first_call=first_call,
-    )
+        group, case, contenders.pop("hwsel"), contenders, under=modes, replay=False, rounds=7, errors=errors,
+        peaks=peaks, profile=dict(sorted(profile.items(), key=lambda item: -item[1])[:25]), first_call=first_call,
+    )  # fmt: skip
+    return profile
 
 
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
-def test_gpt2_step(compile, cuda, race):
-    tokens = torch.randint(50257, (8, 1025), device=cuda)
-    race_steps(race, "GPT-2 small, 8x1024" + ", compiled" * compile, gpt2(cuda), language_loss, [tokens], compile)
+@pytest.mark.parametrize("form", ["eager", "compiled"])
+def test_gpt2_with_fast_fp32(form, cuda, race):
+    job = built(models.gpt2, cuda)
+    job = job._replace(model=models.without_dropout(job.model))
+    job = job._replace(loss=torch.compile(job.loss)) if form == "compiled" else job
+    # Switching TF32 on would compile the model a second time.
+    case = f"GPT-2 small, 8x1024, {form}"
+    profile = race_steps(race, "training step with fast_fp32, no dropout", case, job, hw.fast_fp32, form == "eager")
+    assert "hwsel_split_matmul" in profile or torch.cuda.get_device_capability() != (9, 0)
 
 
-def test_vit_step(cuda, race):
-    with cuda:
-        model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
-        batch = [torch.randn(64, 3, 224, 224), torch.randint(1000, (64,))]
+@pytest.mark.parametrize("case", models.MODELS)
+def test_float32(case, cuda, race):
+    race_steps(race, "float32 training step with accelerate", case, built(models.MODELS[case], cuda), hw.accelerate)
+
+
+@pytest.mark.parametrize("case", [name for name in models.MODELS if name.startswith(("GPT-2", "ResNet", "BERT"))])
+def test_bfloat16_autocast(case, cuda, race):
+    job = built(models.MODELS[case], cuda)
+    job = job._replace(loss=torch.autocast("cuda", torch.bfloat16)(job.loss))
+    race_steps(race, "bfloat16 autocast training step with accelerate", case, job, hw.accelerate, with_tf32=False)
+
+
+def test_a_model_that_was_not_tuned_on(cuda, race):
+    job = built(models.vit, cuda)
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # or the patch embedding's TF32 hides every other error
-    race_steps(race, "ViT-B/16, batch 64", model, class_loss, batch)
-
-
-def test_small_mlp_step(cuda, race):
-    """Nothing here is large enough to take over, so this is the price of asking."""
-    layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
-    model, x = torch.nn.Sequential(*layers[:-1]).to(cuda), torch.randn(64, 256, device=cuda)
-    step = stepper(model, lambda model, x: model(x).square().mean())
-    assert torch.equal(under("hwsel", model, x), model(x))
-
-    def steps():
-        for _ in range(100):
-            step(x)
-
-    ours = hw.fast_fp32()(steps)
-    race("training step", "MLP, batch 64, width 256, 100 steps", ours, {"float32": steps}, replay=False)
+    race_steps(race, "another float32 model with accelerate", "ViT-B/16, batch 64", job, hw.accelerate)
 
 
 def test_gpt2_loss_curve(cuda, benchmark):
     """200 steps from one seed, on sequences with a pattern to learn."""
-    start = gpt2(cuda)
+    start = models.without_dropout(built(models.gpt2, cuda).model)
     batches = (torch.randint(500, (200, 8, 1), device=cuda) + 7 * torch.arange(1025, device=cuda)) % 500
 
     def curve():
-        step = stepper(copy.deepcopy(start), language_loss)
+        step = stepper(copy.deepcopy(start), models.language_loss)
         return torch.stack([step(batch) for batch in batches]).cpu()
 
     default = curve()
-    fast = benchmark.pedantic(hw.fast_fp32()(curve), rounds=1)
+    fast = benchmark.pedantic(hw.accelerate()(curve), rounds=1)
     gap = (fast - default).abs().max().item()
     assert default[-1] < default[0] / 2
     assert gap < 0.01 * default[0]
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
-        note=f"Over 200 GPT-2 steps from one seed, the loss falls from {default[0]:.4f} to {default[-1]:.4f} by "
-        f"default and to {fast[-1]:.4f} with `fast_fp32`. The largest gap at any step is {gap:.1e}.",
+        note=f"Over 200 GPT-2 steps from one seed, without dropout, "
+        f"the loss falls from {default[0]:.4f} to {default[-1]:.4f} by "
+        f"default and to {fast[-1]:.4f} with `accelerate`. The largest gap at any step is {gap:.1e}.",
     )

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained GPT-2 on a text file, first without hw.fast_fp32() and then with it.
+"""Fine-tune a pretrained GPT-2 on a text file, first without hw.accelerate() and then with it.
 
 python examples/finetune_gpt2.py book.txt [--steps N] [--batch-size N] [--length N]
 """
@@ -67,9 +67,10 @@ def main() -> None:
     batches = tokens[starts + torch.arange(length)].to(device)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device).train()
     before = finetune(copy.deepcopy(model), batches, "default")
-    hw.fast_fp32()
-    after = finetune(model, batches, "fast_fp32")
+    hw.accelerate()
+    after = finetune(model, batches, "accelerated")
     print(f"speed-up: {before / after:.2f}x")
+    print(f"acceleration: {hw.acceleration()}")
     if options.save:
         model.save_pretrained(options.save)
         tokenizer.save_pretrained(options.save)

@@ -43,9 +43,9 @@ def test_pretrained_resnet18_keeps_its_logits():
 def test_finetuning_lowers_the_loss_both_ways(tmp_path):
     (tmp_path / "text").write_text("The quick brown fox naps under a purple tree. " * 2)
     flags = ["--model=distilbert/distilgpt2", "--steps=4", "--batch-size=1"]
-    losses = re.findall(
-        r"loss ([\d.]+) -> ([\d.]+)", python("examples/finetune_gpt2.py", tmp_path / "text", *flags).stdout
-    )
+    output = python("examples/finetune_gpt2.py", tmp_path / "text", *flags).stdout
+    assert ("No call has reached it" in output) == ("device: cuda" not in output)
+    losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output)
     (start, end), fast = (tuple(map(float, pair)) for pair in losses)
     assert end < start and fast == pytest.approx((start, end), rel=1e-3)
 

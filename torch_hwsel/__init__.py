@@ -20,13 +20,15 @@ try:
     from .devices.router import best_device, best_devices, explain, release, resolve
     from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
     from .ops import kernel_for
-    from .overrides.switch import fast_fp32
+    from .overrides.report import acceleration
+    from .overrides.switch import accelerate, fast_fp32
 finally:
     if _collecting:
         gc.enable()
 
 __all__ = [
     "Backend", "Decision", "DeviceInfo", "HwselError", "HwselWarning", "Machine", "NoDeviceError",
-    "UnknownBackendError", "available_backends", "best_device", "best_devices", "device_count", "device_info",
-    "eml", "explain", "fast_fp32", "init_distributed", "kernel_for", "list_devices", "nn", "release", "resolve", "wgpu",
+    "UnknownBackendError", "accelerate", "acceleration", "available_backends", "best_device", "best_devices",
+    "device_count", "device_info", "eml", "explain", "fast_fp32", "init_distributed", "kernel_for", "list_devices",
+    "nn", "release", "resolve", "wgpu",
 ]  # fmt: skip

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.overrides import matmul, switch
+from torch_hwsel.overrides import matmul, override, switch
 
 from ..conftest import forget
 
@@ -199,9 +199,10 @@ def test_nesting_and_decorating(hopper, taken):
 def test_it_replaces_the_kernels_of_a_cuda_build_and_never_the_cpus(cuda, replaced, monkeypatch):
     backends = []
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(matmul, "install", lambda library, backend: backends.append(backend))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(override.Override, "install", lambda self, library, backend: backends.append(backend))
     with hw.fast_fp32():
-        assert backends == replaced
+        assert backends == replaced * 8  # four products, each with its out= form
 
 
 def test_it_changes_nothing_without_triton(hopper, taken, monkeypatch):

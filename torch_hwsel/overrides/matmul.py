@@ -1,91 +1,113 @@
-"""torch's own float32 matrix products, through the split kernel."""
+"""torch's matrix products: float32 ones through the split kernel, and half ones whose odd sizes slow cuBLAS."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import _torch_private as private
 from ..ops import plans, toolchain
+from ..ops.linear import Linear
 from ..ops.pointwise import broadcastable
+from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, gains, judged, objection
 
 if TYPE_CHECKING:
+    from hwsel_kernels.blocks import epilogue
     from hwsel_kernels.matmul import split
 
 _RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 # Most products are turned away on size alone, before anything slower is asked.
 _SMALLEST_OPERAND = 256 * 256
+_SMALLEST_ODD_PRODUCT = 2**33  # multiply-adds
 _LARGEST_SLAB = 768 << 20
+_HALVES = (torch.float16, torch.bfloat16)
+_AS_FAST = "torch is as fast in this dtype, or TF32 is allowed"
 
 
-def install(aten: torch.library.Library, backend: str) -> None:
-    for name, rank in _RANKS.items():
-        for overload in (name, f"{name}.out"):  # compiled code calls the out= forms
-            original = torch.library.get_kernel(f"aten::{overload}", backend)
-            aten.impl(overload, _override(original.call_boxed, rank), backend, with_keyset=True)
+def overrides(float32: bool, half: bool) -> list[Override]:
+    dtypes = (torch.float32,) * float32 + _HALVES * half
+    return [
+        Override(overload, functools.partial(_product, dtypes, rank))
+        for name, rank in _RANKS.items()
+        for overload in (name, f"{name}.out")  # compiled code calls the out= forms
+        if dtypes
+    ]
 
 
-def _override(original: Callable[..., torch.Tensor], rank: int) -> Callable[..., torch.Tensor]:
-    def product(keyset: Any, *tensors: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        a = tensors[-2]
-        if a.dtype is torch.float32 and a.numel() >= _SMALLEST_OPERAND:
-            try:
-                result = _split_product(rank, a, tensors[-1], *tensors[:-2], **kwargs)
-            except torch.OutOfMemoryError:  # the halves need room that cuBLAS does not
-                result = None
-            if result is not None:
-                return result
-        return original(keyset, *tensors, **kwargs)
+def _product(
+    dtypes: tuple[torch.dtype, ...], rank: int, keyset: Any, *tensors: torch.Tensor, **kwargs: Any
+) -> torch.Tensor | str:
+    """torch reports any fault in the arguments."""
+    a = tensors[-2]
+    if a.numel() < _SMALLEST_OPERAND:
+        return TOO_SMALL
+    if a.dtype not in dtypes:
+        return _AS_FAST
+    if a.dtype is torch.float32:
+        return _split_product(rank, a, tensors[-1], *tensors[:-2], **kwargs)
+    return _AS_FAST if rank == 3 or kwargs else _odd_product(a, tensors[-1], *tensors[:-2])
 
-    return product
+
+def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor | str:
+    if not (a.dim() == b.dim() == 2 and (max(a.stride()) | max(b.stride()) | b.shape[1]) & 7):
+        return _AS_FAST  # cuBLAS has its fast kernels for rows that start on 16 bytes
+    if a.numel() * b.shape[1] < _SMALLEST_ODD_PRODUCT or min(*a.shape, *b.shape) < 256:
+        return TOO_SMALL
+    if any(t is not None and t.is_neg() for t in (a, b, bias)):
+        return NO_KERNEL
+    call = Linear(a, b.T, bias)
+    plan = judged(call.plan_key(), _plan_odd, call)
+    return plan if type(plan) is str else call.run(plan)
+
+
+def _plan_odd(call: Linear) -> "epilogue.Plan | str":
+    if call.x.shape[1] != call.weight.shape[1] or any(t.dtype != call.x.dtype for t in call.tensors()):
+        return NO_KERNEL
+    return objection(call) or call.plan()
 
 
 def _split_product(
     rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
     *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor | None = None,
-) -> torch.Tensor | None:  # fmt: skip
-    """The product, or None to leave it to torch, which also reports any fault in the arguments."""
-    if private.matmul_allows_tf32() or alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex):
-        return None
+) -> torch.Tensor | str:  # fmt: skip
+    if private.matmul_allows_tf32():
+        return _AS_FAST
     tensors = [t for t in (a, b, bias, out) if t is not None]
-    if any(t.is_neg() for t in tensors):
-        return None
+    if alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex) or any(t.is_neg() for t in tensors):
+        return NO_KERNEL
     if out is not None:  # the repair kernel reads the inputs after the result is written
         storage = out.untyped_storage().data_ptr()
         if any(t.untyped_storage().data_ptr() == storage for t in tensors[:-1]):
-            return None
-    key = (_plan, rank, bias is None, beta == 0, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-    try:
-        plan = plans.CACHE[key]
-    except KeyError:
-        plan = plans.keep(key, _plan(rank, a, b, bias, out, ignore_bias=beta == 0))
-    return plan and plan(a, b, None if beta == 0 else bias, float(alpha), float(beta), out)[0]
+            return NO_KERNEL
+    key = (rank, bias is None, beta == 0, *map(plans.layout, tensors))
+    plan = judged(key, _plan, rank, a, b, bias, out, beta == 0)
+    return plan if type(plan) is str else plan(a, b, None if beta == 0 else bias, float(alpha), float(beta), out)[0]
 
 
 def _plan(
     rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None,
     ignore_bias: bool,
-) -> "split.Plan | None":  # fmt: skip
+) -> "split.Plan | str":  # fmt: skip
     if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
-        return None
+        return NO_KERNEL
     shape = (*a.shape[:-1], b.shape[-1])
     if out is not None and (out.shape != shape or _overlaps_itself(out)):
-        return None
+        return NO_KERNEL
     if bias is not None and not (
         bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
     ):
-        return None
+        return NO_KERNEL
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
-        return None
+        return NO_KERNEL
     from hwsel_kernels.blocks.epilogue import Epilogue
     from hwsel_kernels.matmul import describe, split
     from hwsel_kernels.runtime import target
 
     problem = describe(a, b, fold=False)
     if not split.wins(target.of(a.device), *problem.sizes):
-        return None
+        return TOO_SMALL if gains(a.device, splits=True) else UNMEASURED
     if slabs := _in_slabs(a, b):
         return slabs
     strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]

@@ -1,0 +1,103 @@
+"""Attention, the norms, the loss and depthwise convolution: forward and backward, beside torch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_hwsel as hw
+
+from .test_ops import both_dtypes, label, randn
+
+WITHIN = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
+ORDERS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+both_orders = pytest.mark.parametrize("order", ORDERS)
+
+
+@pytest.fixture
+def race_both_ways(race):
+    def run(name, group, case, apply, tensors, passes=None):
+        """`apply(function, *tensors)` calls the op or its twin. The limit is `passes` over the first tensor."""
+        twin = getattr(F, "scaled_dot_product_attention" if name == "attention" else name)
+        assert apply(lambda *args: hw.kernel_for(name, *args), *tensors) == "triton"
+
+        def both_ways(function):
+            def step(grad, *tensors):
+                leaves = [t.detach().requires_grad_() for t in tensors]
+                out = apply(function, *leaves)
+                return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+            return step
+
+        args = [torch.randn_like(apply(twin, *tensors)), *tensors]
+        race(
+            f"{group}, forward and backward", case, both_ways(getattr(torch.ops.hwsel, name)),
+            {"torch": both_ways(twin)}, args, exact=both_ways(twin)(*(a.double() for a in args)),
+            within=WITHIN[tensors[0].dtype], work=passes and {"bytes": passes * tensors[0].nbytes}, rounds=5,
+        )  # fmt: skip
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("shape", "causal"),
+    [((8, 12, 1024, 64), True), ((8, 8, 1536, 64), False), ((2, 16, 2048, 128), True), ((6, 16, 777, 80), False)],
+    ids=label,
+)
+def test_attention(shape, causal, cuda, race_both_ways):
+    race_both_ways(
+        "attention", "float32 attention", label(shape) + " causal" * causal,
+        lambda function, *tensors: function(*tensors, None, 0.0, causal), randn(cuda, torch.float32, *[shape] * 3),
+    )  # fmt: skip
+
+
+@both_dtypes
+@pytest.mark.parametrize("shape", [(401408, 96), (65536, 768)], ids=label)
+def test_layer_norm(shape, dtype, cuda, race_both_ways):
+    race_both_ways(
+        "layer_norm", "norms and the loss", label("layer norm", dtype, shape),
+        lambda function, x, *affine: function(x, shape[1:], *affine), randn(cuda, dtype, shape, *[shape[1:]] * 2), 5,
+    )  # fmt: skip
+
+
+@both_dtypes
+def test_group_norm(dtype, cuda, race_both_ways):
+    shape = (32, 320, 64, 64)
+    race_both_ways(
+        "group_norm", "norms and the loss", label("group norm", dtype, shape),
+        lambda function, x, *affine: function(x, 32, *affine), randn(cuda, dtype, shape, 320, 320), 5,
+    )  # fmt: skip
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((64, 64, 112, 112), "NCHW"), ((64, 64, 112, 112), "channels-last"), ((64, 1024, 14, 14), "NCHW")],
+    ids=label,
+)
+def test_batch_norm(shape, order, dtype, cuda, race_both_ways):
+    x = randn(cuda, dtype, shape)[0].to(memory_format=ORDERS[order])
+    race_both_ways(
+        "batch_norm", "norms and the loss", label("batch norm", dtype, shape, order),
+        lambda function, x, *affine: function(x, None, None, *affine, True),
+        [x, *randn(cuda, torch.float32, shape[1], shape[1])], 5,
+    )  # fmt: skip
+
+
+@both_dtypes
+def test_cross_entropy(dtype, cuda, race_both_ways):
+    shape, target = (8192, 50257), torch.randint(50257, (8192,), device=cuda)
+    race_both_ways(
+        "cross_entropy", "norms and the loss", label("cross entropy", dtype, shape),
+        lambda function, x: function(x, target), randn(cuda, dtype, shape), 3,
+    )  # fmt: skip
+
+
+@both_dtypes
+@both_orders
+def test_depthwise(order, dtype, cuda, race_both_ways):
+    torch.backends.cudnn.benchmark = False
+    x, weight, bias = randn(cuda, dtype, shape := (64, 96, 56, 56), (96, 1, 7, 7), 96)
+    race_both_ways(
+        "conv2d", "depthwise 7x7", label(dtype, shape, order), lambda function, *args: function(*args, 1, 3, 1, 96),
+        [x.to(memory_format=ORDERS[order]), weight, bias], 5,
+    )  # fmt: skip

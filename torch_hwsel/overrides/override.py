@@ -1,0 +1,74 @@
+"""What every override shares: replacing a kernel of torch's, judging a call once for each layout, and counting."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ops import plans
+from ..ops.op import Op
+
+# Why a call is left to torch.
+TOO_SMALL = "too small to win"
+NO_KERNEL = "no kernel for these arguments"
+UNMEASURED = "not measured to win on this card"
+TRACED = "traced, transformed, or of a tensor subclass"
+NO_MEMORY = "no memory for our workspace"
+
+# For each op, the calls left to torch by reason, and under None those taken.
+COUNTS: dict[str, collections.Counter[str | None]] = collections.defaultdict(collections.Counter)
+
+
+class Override(NamedTuple):
+    """`take` gets the dispatcher's key set and the op's arguments. It returns the result, or the reason to decline."""
+
+    overload: str
+    take: Callable[..., Any]
+    # True for an op that torch makes of other ops. Ours then stands above autograd, and brings its own backward.
+    composite: bool = False
+
+    def install(self, aten: torch.library.Library, backend: str) -> None:
+        keys = [backend, f"Autograd{backend}"][: 1 + self.composite]
+        # All are fetched first, since a backend's kernel changes what its autograd key falls back on.
+        originals = [torch.library.get_kernel(f"aten::{self.overload}", key) for key in keys]
+        for key, original in zip(keys, originals, strict=True):
+            aten.impl(self.overload, self._kernel(original.call_boxed), key, with_keyset=True)
+
+    def _kernel(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        take, counts = self.take, COUNTS[self.overload.partition(".")[0]]
+
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = take(keyset, *args, **kwargs)
+            except torch.OutOfMemoryError:
+                result = NO_MEMORY
+            if type(result) is str:
+                counts[result] += 1
+                return original(keyset, *args, **kwargs)
+            counts[None] += 1
+            return result
+
+        return kernel
+
+
+def judged(key: Any, judge: Callable[..., Any], *args: Any) -> Any:
+    """`judge(*args)`, which is a plan or a reason, worked out once for each key."""
+    try:
+        return plans.CACHE[judge, key]
+    except KeyError:
+        return plans.keep((judge, key), judge(*args))
+
+
+def objection(call: Op, splits: bool = False) -> str | None:
+    """Why no kernel of ours should run `call`, whatever its size. `splits` says that it splits float32."""
+    if not call.covered():
+        return NO_KERNEL
+    return None if gains(call.tensors()[0].device, splits) else UNMEASURED
+
+
+def gains(device: torch.device, splits: bool) -> bool:
+    from hwsel_kernels.runtime import target
+
+    chip = target.of(device)
+    return chip.splits_float32 if splits else chip.arch == "sm_90"
