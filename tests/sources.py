@@ -9,4 +9,6 @@ MODULES = {
     for package in (Path(importlib.util.find_spec(name).origin).parent for name in ("torch_hwsel", "hwsel_kernels"))
     for path in sorted(package.rglob("*.py"))
 }
-KERNELS = {name for path in MODULES.values() for name in re.findall(r"def (hwsel_\w+)\(", path.read_text("utf-8"))}
+KERNELS = {
+    name for path in MODULES.values() for name in re.findall(r"triton.jit\ndef (hwsel_\w+)\(", path.read_text("utf-8"))
+}

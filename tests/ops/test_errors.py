@@ -62,7 +62,7 @@ def test_an_activation_as_typed(place):
 
 
 def test_unknown_op():
-    with pytest.raises(ValueError, match=r"no op 'sub'.*add, conv2d"):
+    with pytest.raises(ValueError, match=r"no op 'sub'.*add, attention"):
         hw.kernel_for("sub")
 
 

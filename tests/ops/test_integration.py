@@ -1,6 +1,5 @@
 """The ops under torch's transforms, modes and switches."""
 
-import contextlib
 import functools
 
 import pytest
@@ -147,6 +146,7 @@ def test_one_dynamic_graph_serves_the_norms_attention_and_the_loss(triton_device
 
 
 @every_op
+@sdpa_kernel(SDPBackend.MATH)  # torch's other backends cannot map a mask that broadcasts
 def test_vmap_over_each_argument(name, place):
     args, ours, twin = case(name, place.device)
     for mapped in [{i} for i in range(len(args))] + [set(range(len(args)))]:
@@ -163,11 +163,8 @@ def test_vmap_of_matmul_with_vectors(shapes, dims, place):
 
 
 @every_op
-def test_func_grad_and_forward_mode(name, place, request):
-    if name == "attention":
-        stack = contextlib.ExitStack()
-        request.addfinalizer(stack.close)
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # torch's other backends have no forward mode
+@sdpa_kernel(SDPBackend.MATH)  # torch's other backends have no forward mode
+def test_func_grad_and_forward_mode(name, place):
     args, ours, twin = case(name, place.device)
     results = []
     for function, inputs in ((ours, args), (twin, exact(args))):

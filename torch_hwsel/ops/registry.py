@@ -64,9 +64,8 @@ def _install_composite(op: type[Composite]) -> None:
     _LIBRARY.impl(op.name, lambda *args, **kwargs: op(*args, **kwargs).twin(), "FuncTorchBatchedDecomposition")
 
 
-def _plan(call: Op) -> Any:
+def _plan(key: Any, call: Op) -> Any:
     """The kernel's plan, or None for ATen."""
-    key: Any = type(call), call.plan_key()
     try:
         return plans.CACHE[key]
     except KeyError:
@@ -111,7 +110,8 @@ class _Kernels:
         torch.library.register_vmap(f"hwsel::{name}", self.with_vmap, lib=_LIBRARY)
 
     def execute(self, call: Op) -> Any:
-        plan = _plan(call)
+        key: Any = self.op, call.plan_key()
+        plan = plans.CACHE.get(key) or _plan(key, call)
         if plan is None:
             return call.twin()
         if self.mutated:  # a kernel writes behind autograd's back
@@ -143,7 +143,7 @@ class _Kernels:
         if is_straight and not private.forward_ad_active():
             if not needs_grad:  # a second trip from C++ into Python would cost as much as a small op
                 return self.execute(call)
-            is_opaque = _plan(call) is not None or call.always_own_backward
+            is_opaque = _plan((self.op, call.plan_key()), call) is not None or call.always_own_backward
         else:
             is_opaque = _is_opaque(call)
         if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):

@@ -8,16 +8,14 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
-def cuda_shortcuts() -> tuple[Callable[[], int], Callable[[int], int], Callable[..., torch.Tensor]]:
-    """Current device, its raw stream and `empty_strided`, without the public wrappers' microseconds."""
-    c: Any = torch._C
-    return c._cuda_getDevice, c._cuda_getCurrentRawStream, c._dynamo.guards._empty_strided_cuda
+def cuda_shortcuts() -> tuple[Callable[[], int] | None, Callable[[int], int], Callable[..., torch.Tensor]]:
+    """Current device, its raw stream and `empty_strided`, without the public wrappers' microseconds.
 
-
-def cuda_device_count() -> int:
-    """As the runtime counts. The public call may count by the mask as it is now, not as it was."""
+    The first is None where there is only one device, and so no need to ask.
+    """
     c: Any = torch._C
-    return int(c._cuda_getDeviceCount())
+    current_device = c._cuda_getDevice if c._cuda_getDeviceCount() > 1 else None
+    return current_device, c._cuda_getCurrentRawStream, c._dynamo.guards._empty_strided_cuda
 
 
 def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -25,7 +25,7 @@ def allocator(
     if device.type != "cuda":
         return anywhere
     current, _, empty = _private.cuda_shortcuts()
-    if _private.cuda_device_count() == 1:
+    if current is None:
         return functools.partial(empty, shape, strides, dtype)
     index = device.index
     return lambda: empty(shape, strides, dtype) if current() == index else anywhere()
@@ -46,7 +46,7 @@ class _Kept(NamedTuple):
     entry: Callable[..., None]
     handles: tuple[Any, ...]
     pointers: tuple[int, ...]  # which arguments are tensors
-    current_device: Callable[[], int]
+    current_device: Callable[[], int] | None  # None where there is only one
     current_stream: Callable[[int], int]
 
 
@@ -73,7 +73,7 @@ class Launch:
             for at in pointers:
                 raw[at] = address = args[at].data_ptr()
                 low_bits |= address
-            if not low_bits & 15 and current_device() == self._index:
+            if not low_bits & 15 and (current_device is None or current_device() == self._index):
                 return entry(programs, 1, 1, current_stream(self._index), *handles, *raw, *self.fixed)
         if programs:
             self._through_triton(programs, args)
