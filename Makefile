@@ -6,7 +6,9 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0; sys_platform == "linux"
 NUMPY ?= numpy<2.4
-# Compiling every module of torch and transformers takes longer than installing them.
+# Compiling every module of torch and transformers takes longer than installing them. Those in use are
+# compiled on first import, and kept, since the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install --quiet --no-compile
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 

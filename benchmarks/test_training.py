@@ -103,6 +103,14 @@ def test_float32(case, cuda, race):
     race_steps(race, "float32 training step with accelerate", case, built(models.MODELS[case], cuda), hw.accelerate)
 
 
+@pytest.mark.parametrize("case", models.MODELS)
+def test_float32_with_backward_on_the_calling_thread(case, cuda, race):
+    """Every contender's. Calls into Python cost far more from autograd's own thread, on some hosts."""
+    with torch.autograd.set_multithreading_enabled(False):
+        group = "float32 training step with accelerate, backward on the calling thread"
+        race_steps(race, group, case, built(models.MODELS[case], cuda), hw.accelerate)
+
+
 @pytest.mark.parametrize("case", [name for name in models.MODELS if name.startswith(("GPT-2", "ResNet", "BERT"))])
 def test_bfloat16_autocast(case, cuda, race):
     job = built(models.MODELS[case], cuda)

@@ -47,6 +47,7 @@ def claims():
     return [device.claims for device in hw.list_devices()[1:]]
 
 
+@pytest.mark.slow
 def test_a_killed_holder_frees_its_card_though_its_fork_lives_on(nvidia):
     nvidia(card(), card())
     script = CUDA_BUILD + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"

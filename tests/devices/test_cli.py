@@ -99,6 +99,7 @@ def test_colour_only_on_a_terminal_without_no_color(hwsel, monkeypatch):
         assert ("\x1b" in hwsel("list", machine=sample("TPU"))[1]) == coloured
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet():
     readable, writable = os.pipe()
     os.close(readable)
@@ -110,6 +111,7 @@ def test_a_closed_pipe_is_quiet():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_run_masks_and_passes_on_the_status(nvidia):
     nvidia(card(busy=90), card(), card())
     script = 'echo "$CUDA_VISIBLE_DEVICES" "$0"; exit 7'
@@ -119,12 +121,14 @@ def test_run_masks_and_passes_on_the_status(nvidia):
     assert [entry[:6] for entry in mask.split(",")] == ["GPU-a1", "GPU-a2"]
 
 
+@pytest.mark.slow
 def test_a_command_does_not_wait_on_the_claim_made_for_it(nvidia):
     nvidia(card(busy=90), card(mode=3))
     inner = CUDA_BUILD + "print(hw.best_device(wait=600))"
     assert python(*HWSEL, "run", "--", sys.executable, "-c", inner, timeout=120).stdout == "cuda:0\n"
 
 
+@pytest.mark.slow
 def test_run_passes_on_signals(nvidia):
     nvidia(card())
     command = [sys.executable, *HWSEL, "run", "--", "sh", "-c", "sleep 1; echo up; exec sleep 60"]

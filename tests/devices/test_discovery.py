@@ -283,6 +283,7 @@ def test_the_cpu_within_a_containers_limits(version, bare):
     assert cpu.vector_instructions == ("sse2", "avx2", "avx512_bf16") and "bfloat16" in cpu.dtypes
 
 
+@pytest.mark.slow
 def test_verify_runs_a_real_kernel():
     cpu = hw.device_info("cpu")
     assert discovery.verify(cpu) is None

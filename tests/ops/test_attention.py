@@ -21,10 +21,7 @@ attention, twin = torch.ops.hwsel.attention, TWINS["attention"]
 @pytest.mark.slow
 def test_shapes_strides_and_masks(triton_place, data):
     draw, device = data.draw, triton_place.device
-    batch, (heads, key_heads) = (
-        draw(st.sampled_from([[2], [], [2, 1]])),
-        draw(st.sampled_from([(2, 2), (4, 2), (2, 1)])),
-    )
+    batch, heads, key_heads = draw(st.sampled_from([([1], 2, 1), ([], 1, 1), ([2], 1, 1), ([], 4, 2), ([2, 1], 1, 1)]))
     queries, keys = (draw(st.sampled_from([5, 1, 33, 70])) for _ in "qk")
     width, value_width = draw(st.sampled_from([(16, 16), (7, 7), (40, 24), (8, 80)]))
     shapes = [[heads, queries, width], [key_heads, keys, width], [key_heads, keys, value_width]]

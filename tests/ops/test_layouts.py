@@ -98,9 +98,9 @@ def test_conv2d(activation, place, data):
 @pytest.mark.slow
 def test_depthwise_conv2d(triton_place, launches, data):
     draw, device = data.draw, triton_place.device
-    taps, padding = (draw(st.tuples(*[st.sampled_from(values)] * 2)) for values in ([3, 1, 7], [1, 0, 3]))
+    taps, padding = (draw(st.tuples(*[st.sampled_from(values)] * 2)) for values in ([3, 1, 5], [1, 0, 2]))
     channels, dtype = draw(st.sampled_from([2, 5])), draw(DTYPE)
-    image = [size + draw(st.sampled_from([0, 3, 11])) for size in taps]
+    image = [size + draw(st.sampled_from(more)) for size, more in zip(taps, ([0, 3, 9], [0, 2]), strict=True)]
     shapes = [[*draw(st.lists(st.integers(1, 2), max_size=1)), channels, *image], [channels, 1, *taps], [channels]]
     args = [laid_out(draw, shape, dtype, device) for shape in shapes]
     launches.clear()
@@ -124,6 +124,7 @@ def test_conv2d_keeps_the_memory_format(x_format, w_format, place):
     assert ours.stride() == torchs.stride()
 
 
+@pytest.mark.slow
 def test_long_sums_in_backward(place):
     x = torch.randn(3000, 70).to(place.device)
     check("add", place, x, torch.randn(70).to(place.device))

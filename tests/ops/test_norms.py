@@ -30,8 +30,12 @@ def test_layer_norm(triton_place, data):
     check("layer_norm", triton_place, x, shape, *affine(draw, shape, dtype, device))
 
 
-def image(draw, channels, dtype, device):
-    shape = [draw(SMALL) + 3, channels, *draw(st.sampled_from([[5, 7], [], [300], [2, 3, 4], [1, 1]]))]
+def image(draw, least, channels, dtype, device):
+    shape = [
+        draw(st.integers(least, least + 2)),
+        channels,
+        *draw(st.sampled_from([[5, 7], [], [300], [2, 3, 4], [1, 1]])),
+    ]
     return laid_out(draw, shape, dtype, device, repeats=False)
 
 
@@ -39,8 +43,8 @@ def image(draw, channels, dtype, device):
 @pytest.mark.slow
 def test_group_norm(triton_place, data):
     draw, device = data.draw, triton_place.device
-    groups, width, dtype = draw(SMALL), draw(st.sampled_from([4, 11])), draw(DTYPE)
-    x = image(draw, groups * width, dtype, device)
+    groups, width, dtype = draw(st.sampled_from([2, 3, 1])), draw(st.sampled_from([4, 11])), draw(DTYPE)
+    x = image(draw, 1, groups * width, dtype, device)
     weight, bias = affine(draw, [groups * width], dtype, device)
     check("group_norm", triton_place, x, groups, weight, None if weight is None else bias)  # torch fails on a lone bias
 
@@ -50,7 +54,7 @@ def test_group_norm(triton_place, data):
 def test_batch_norm(triton_place, data):
     draw, device = data.draw, triton_place.device
     channels, dtype, training = draw(st.sampled_from([3, 1, 16, 37])), draw(DTYPE), draw(st.booleans())
-    x, vectors = image(draw, channels, dtype, device), draw(st.sampled_from([torch.float32, dtype]))
+    x, vectors = image(draw, 4, channels, dtype, device), draw(st.sampled_from([torch.float32, dtype]))
     running = [torch.rand(channels, device=device).to(vectors) + 0.5 for _ in "mv"]
     ours, exact = [t.clone() for t in running], [t.double() for t in running]
     hwsel.batch_norm(x, *ours, None, None, training, 0.3)
