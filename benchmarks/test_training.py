@@ -105,7 +105,7 @@ def test_float32(case, cuda, race):
 
 @pytest.mark.parametrize("case", models.MODELS)
 def test_float32_with_backward_on_the_calling_thread(case, cuda, race):
-    """Every contender's. Calls into Python cost far more from autograd's own thread, on some hosts."""
+    """Every contender's, so that no time goes into handing work to autograd's own thread."""
     with torch.autograd.set_multithreading_enabled(False):
         group = "float32 training step with accelerate, backward on the calling thread"
         race_steps(race, group, case, built(models.MODELS[case], cuda), hw.accelerate)
