@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import _torch_private as private
 from ..ops import plans
 from ..ops.op import Gradients, Op
 from ..ops.pointwise import Pointwise
@@ -92,7 +93,8 @@ class _ForestOp(Op):
         return torch.promote_types(self.constants.dtype, self.x.dtype)
 
     def twin(self) -> torch.Tensor:
-        if self.x.device.type == "wgpu" and _widened(self.dtype()) == torch.float32:
+        followed = private.functorch_active() or private.forward_ad_active()  # these can follow only ATen's ops
+        if self.x.device.type == "wgpu" and _widened(self.dtype()) == torch.float32 and not followed:
             from . import wgsl
 
             return self.walk(wgsl.walk)
