@@ -29,7 +29,8 @@ def test_layers_match_torchs_eagerly_and_scripted(name, args, kwargs, shape, pla
     theirs.load_state_dict(ours.state_dict())
     x = torch.randn(shape)
     assert_near(ours.to(place.device)(x.to(place.device)), theirs.double()(x.double()).relu())
-    assert_near(torch.jit.script(ours)(x.to(place.device)), theirs(x.double()).relu())
+    if hasattr(torch.jit, "script"):  # gone from torch 2.16
+        assert_near(torch.jit.script(ours)(x.to(place.device)), theirs(x.double()).relu())
     assert "activation=relu" in repr(ours)
 
 
