@@ -5,7 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
+
+
+def needs(condition, what):
+    """Skip without `what`. CI installs everything, so there it is a failure."""
+    if not condition:
+        (pytest.fail if os.environ.get("HWSEL_TEST_NEEDS_ALL") else pytest.skip)(f"needs {what}")
 
 
 def environment(**changes):

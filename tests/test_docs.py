@@ -2,23 +2,46 @@
 
 import inspect
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import torch_hwsel as hw
 from torch_hwsel.eml import Forest
 
-from .children import ROOT, python
+from .children import ROOT, environment, needs, python
 
 RECIPES = dict(
-    re.findall(r"(?s)\n## ([^\n]+)\n[^#]*?```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8"))
+    re.findall(
+        r"(?s)\n## ([^\n]+)\n(?:(?!\n## ).)*?```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8")
+    )
 )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Plain torch", "argparse", "Lightning", "transformers"])
+@pytest.mark.parametrize(
+    "name", ["Plain torch", "No branch on the device", "argparse", "Lightning", "transformers", "Accelerate"]
+)
 def test_recipe(name):
     assert "ran on cpu" in python("-c", RECIPES[name], HWSEL_DEVICE="cpu").stdout
+
+
+@pytest.mark.slow
+def test_the_ray_recipe(request):
+    """Ray listens on every address, and asks the clouds' metadata servers unless it finds a cluster file."""
+    apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    needs(shutil.which("unshare") and not subprocess.run([*apart, "true"]).returncode, "a network namespace")
+    home = tempfile.TemporaryDirectory(dir="/tmp")  # short, since Ray's sockets lie in it
+    request.addfinalizer(home.cleanup)
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    settings = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_ADDRESS": "local"}
+    env = environment(HOME=home.name, RAY_TMPDIR=home.name, HWSEL_DEVICE="cpu", **settings)
+    done = subprocess.run([*apart, sys.executable, "-c", RECIPES["Ray"]], env=env, capture_output=True, timeout=300)
+    assert b"ran on cpu cpu" in done.stdout, done.stderr[-3000:]
 
 
 def test_signatures_in_the_docs_mark_keyword_only_arguments():

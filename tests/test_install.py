@@ -27,16 +27,6 @@ for _ in range(10):
     torch.optim.SGD(model.parameters(), 0.5).step()
 print(hw.kernel_for("linear", x, model.weight), loss.item() < 0.01)
 """
-USER_TESTS = """
-import sys
-
-def test_inert():
-    assert "hwsel_pytest" in sys.modules and "torch" not in sys.modules
-
-def test_device(hwsel_device):
-    import torch
-    assert torch.ones(1, device=hwsel_device).item() == 1
-"""
 
 
 def run(*command, cwd, **variables):
@@ -83,15 +73,3 @@ def test_an_install_runs_the_main_job_with_or_without_triton(source, repository,
         kernels = {"HWSEL_KERNELS": "triton", "TRITON_INTERPRET": 1}
         assert run(sys.executable, "-c", JOB, "triton", site, **outside, **kernels) == "triton True\n"
     assert run(sys.executable, site / "bin" / "hwsel", "select", **outside) == "cpu\n"
-
-
-def test_the_pytest_plugin(tmp_path):
-    inert, used = USER_TESTS.split("def test_device")
-    (tmp_path / "test_inert.py").write_text(inert)
-    (tmp_path / "test_used.py").write_text("def test_device" + used)
-    pytest_there = [sys.executable, "-m", "pytest", "-v"]
-    assert "1 passed" in run(*pytest_there, "test_inert.py", cwd=tmp_path)
-    assert "test_device[cpu] PASSED" in run(*pytest_there, "test_used.py", cwd=tmp_path)
-    assert "1 passed" in run(*pytest_there, "test_used.py", "--hwsel-device", " CPU", cwd=tmp_path)
-    with pytest.raises(AssertionError, match="no usable device is tpu:9"):
-        run(*pytest_there, "test_used.py", "--hwsel-device=tpu:9", cwd=tmp_path)

@@ -20,7 +20,7 @@ PARTS = {
     **{name: {"errors", *FACTS, *POLICY} for name in POLICY},
     "devices.discovery": {*BASE, *FACTS, "devices.ranks"},
     "devices": {*BASE, *FACTS, *POLICY, "devices.discovery"},
-    "cli": {"errors", *FACTS, *POLICY, "devices"},
+    "cli": {"errors", *FACTS, *POLICY, "devices", "devices.discovery", "ops"},
     "pytest_plugin": {"devices"},
     "hwsel_kernels.runtime": set(),
     "hwsel_kernels.blocks": {"hwsel_kernels.runtime"},
@@ -42,7 +42,7 @@ MEETINGS = {
 # Public conveniences that need something above them, and import it when they are called.
 LATE = {
     ("devices.backend", "devices.inventory"),  # Backend.is_available
-    ("devices.machine", "devices.claims"),  # Machine.current
+    ("devices.machine", "devices.line"),  # Machine.current
     ("devices.machine", "devices.discovery"),
     ("devices.machine", "devices.discovery.wgpu"),  # DeviceInfo.torch_device
     ("devices.machine", "devices.snapshot"),  # Machine.to_json and from_json

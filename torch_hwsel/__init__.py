@@ -16,6 +16,7 @@ try:
     from .devices.distributed import init_distributed
     from .devices.inventory import available_backends, device_count, device_info, list_devices
     from .devices.machine import DeviceInfo, Machine
+    from .devices.neutral import autocast, empty_cache, generator, grad_scaler, peak_memory, synchronize, timer
     from .devices.policy import Decision
     from .devices.router import best_device, best_devices, explain, release, resolve
     from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
@@ -28,7 +29,8 @@ finally:
 
 __all__ = [
     "Backend", "Decision", "DeviceInfo", "HwselError", "HwselWarning", "Machine", "NoDeviceError",
-    "UnknownBackendError", "accelerate", "acceleration", "available_backends", "best_device", "best_devices",
-    "device_count", "device_info", "eml", "explain", "fast_fp32", "init_distributed", "kernel_for", "list_devices",
-    "nn", "release", "resolve", "wgpu",
+    "UnknownBackendError", "accelerate", "acceleration", "autocast", "available_backends", "best_device",
+    "best_devices", "device_count", "device_info", "eml", "empty_cache", "explain", "fast_fp32", "generator",
+    "grad_scaler", "init_distributed", "kernel_for", "list_devices", "nn", "peak_memory", "release", "resolve",
+    "synchronize", "timer", "wgpu",
 ]  # fmt: skip

@@ -14,6 +14,8 @@ import torch_hwsel as hw
 from torch_hwsel.devices import claims, discovery, router
 from torch_hwsel.devices.discovery import child, cuda, sysfs
 
+from .lab import Lab
+
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 # Makes a child's torch pass for a CUDA 13 build, and hides real hardware from it.
 CUDA_BUILD = f"""
@@ -36,6 +38,7 @@ def bare(tmp_path, monkeypatch):
     monkeypatch.setattr(sysfs, "text", lambda path: text(f"{root}{path}"))
     monkeypatch.setattr(sysfs, "names", lambda pattern: names(f"{glob.escape(str(root))}{pattern}"))
     monkeypatch.setattr(cuda, "_numberings", {})
+    monkeypatch.setattr(discovery.rocm, "_numberings", {})
     monkeypatch.setattr(router, "_warned", set())
     monkeypatch.setattr(claims, "_warned", False)
     monkeypatch.setattr(discovery.wgpu, "_adapters", list)
@@ -81,3 +84,10 @@ def nvidia(bare, fake_libraries, tmp_path, monkeypatch):
         os.replace(tmp_path / "new", tmp_path / "cards")
 
     return install
+
+
+@pytest.fixture
+def lab(bare, tmp_path):
+    yield (lab := Lab(tmp_path))
+    for job in lab.jobs:
+        job.kill()

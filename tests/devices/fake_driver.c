@@ -1,6 +1,7 @@
 /* libcuda and NVML in one file, over the cards that FAKE_CARDS lists, one a line, in bus order:
  *   name capability multiprocessors total_GiB free_GiB utilization processes compute_mode kind
- * Kind is "card", "unified" (memory queries are Not Supported) or "slice" (of one card in MIG mode).
+ * Kind is "card", "unified" (memory queries are Not Supported), "slice" (of one card in MIG mode), "lost" (NVML's
+ * queries say so) or "gone" (NVML has no handle for it). FAKE_PID is the number of each listed process.
  * FAKE_CUDA and FAKE_NVML name a misbehaviour: crash, hang, chatter, or an error code. */
 #include <signal.h>
 #include <stdio.h>
@@ -38,7 +39,7 @@ int cuInit(unsigned flags) {
   if (status) return status;
   Card *order[32];
   for (int i = 0; i < count; i++) visible[i] = order[i] = &cards[i];
-  qsort(order, count, sizeof(Card *), fastest_first);
+  if (strcmp(getenv("CUDA_DEVICE_ORDER") ?: "", "PCI_BUS_ID")) qsort(order, count, sizeof(Card *), fastest_first);
   if (!getenv("CUDA_VISIBLE_DEVICES")) memcpy(visible, order, sizeof order), shown = count;
   else for (char *rest = strdup(getenv("CUDA_VISIBLE_DEVICES")), *entry; (entry = strsep(&rest, ","));) {
     char *end, text[64];
@@ -63,7 +64,7 @@ int cuDeviceGetAttribute(int *value, int key, int d) {
   Card *c = visible[d];
   switch (key) {
     case 1: *value = 1024; return 0;
-    case 13: *value = 1500000; return 0;
+    case 13: *value = strcmp(c->name, "slow") ? 1500000 : 500000; return 0;
     case 16: *value = c->sms; return 0;
     case 18: *value = is(c, "unified"); return 0;
     case 20: *value = c->mode; return 0;
@@ -73,7 +74,7 @@ int cuDeviceGetAttribute(int *value, int key, int d) {
   return 1;
 }
 
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 int nvmlInitWithFlags(unsigned flags) {
   int status = start("FAKE_NVML"), sliced = 0;
   for (int i = 0; i < count; i++)
@@ -83,7 +84,7 @@ int nvmlInitWithFlags(unsigned flags) {
 }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { return cuDriverGetVersion(version); }
 int nvmlDeviceGetCount_v2(unsigned *n) { *n = wholes; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned i, Card **c) { *c = listed[i]; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, Card **c) { *c = listed[i]; return is(*c, "gone") ? GPU_IS_LOST : 0; }
 int nvmlDeviceGetName(Card *c, char *name, unsigned size) { strncpy(name, c->name, size); return 0; }
 int nvmlDeviceGetUUID(Card *c, char *text, unsigned size) { uuid_of(c, text); return 0; }
 int nvmlDeviceGetComputeMode(Card *c, int *mode) { *mode = c->mode; return 0; }
@@ -93,12 +94,13 @@ int nvmlDeviceGetCudaComputeCapability(Card *c, int *major, int *minor) {
 }
 int nvmlDeviceGetMemoryInfo(Card *c, u64 *memory) {
   memory[0] = (u64)c->total << 30, memory[1] = (u64)c->free << 30, memory[2] = memory[0] - memory[1];
-  return is(c, "unified") ? NOT_SUPPORTED : 0;
+  return is(c, "unified") ? NOT_SUPPORTED : is(c, "lost") ? GPU_IS_LOST : 0;
 }
 int nvmlDeviceGetUtilizationRates(Card *c, unsigned *rates) { *rates = c->busy; return is(c, "slice") ? NOT_SUPPORTED : 0; }
-int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, void *processes) {
+int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, u64 *first) {
   unsigned room = *n;
   *n = c->processes;
+  if (room && *n) first[0] = atoi(getenv("FAKE_PID") ?: "0"), first[1] = 3ULL << 30;
   return room < *n ? INSUFFICIENT_SIZE : 0;
 }
 int nvmlDeviceGetMigMode(Card *c, unsigned *now, unsigned *next) { *now = *next = 1; return c == &parent ? 0 : NOT_SUPPORTED; }

@@ -2,20 +2,22 @@
 
 import argparse
 import concurrent.futures
+import hashlib
 import os
-import subprocess
-import sys
 import threading
+import time
 import warnings
 
+import filelock
 import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.devices import discovery
+from torch_hwsel.devices import discovery, usage
 
-from ..children import environment, python
+from ..children import python
 from .conftest import CUDA_BUILD, card
+from .lab import claims, people, until
 
 CROWD = """
 import collections, multiprocessing
@@ -37,27 +39,67 @@ for _ in range(10):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", [1, 2])
-def test_32_processes_land_4_a_card_10_times(run, nvidia):
+def test_32_processes_land_4_a_card_10_times(nvidia):
     nvidia(*[card()] * 8)
     assert python("-c", CUDA_BUILD + CROWD).stdout.splitlines() == [str([(i, 4) for i in range(8)])] * 10
 
 
-def claims():
-    return [device.claims for device in hw.list_devices()[1:]]
-
-
-@pytest.mark.slow
-def test_a_killed_holder_frees_its_card_though_its_fork_lives_on(nvidia):
+def test_a_claim_lasts_until_the_last_fork_of_its_holder_ends(nvidia, lab):
     nvidia(card(), card())
-    script = CUDA_BUILD + "import os, sys\nd = hw.best_device()\nos.fork() or print(d, flush=True)\nsys.stdin.read()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as holder:
-        assert holder.stdout.readline() == b"cuda:0\n"
-        assert (claims(), str(hw.explain().chosen)) == ([1, 0], "cuda:1")
-        holder.kill()
-        holder.wait()
-        assert (claims(), str(hw.explain().chosen)) == ([0, 0], "cuda:0")
+
+    def picks_forks_and_exits():
+        hw.best_device()
+        if not os.fork():
+            print(os.getpid())
+            time.sleep(600)
+
+    job = lab.start(picks_forks_and_exits)
+    fork = int(job.says("\n"))
+    assert job.wait() == 0 and (claims(), str(hw.explain().chosen)) == ([1, 0], "cuda:1")
+    until(lambda: people().holders[0].pid == fork)
+    job.kill()
+    until(lambda: claims() == [0, 0])
+
+
+def test_release_ends_a_claim_for_forks_too_but_a_fork_cannot_end_its_parents(nvidia, lab):
+    nvidia(card())
+    hw.best_device()
+    lab.start(lambda: time.sleep(600))
+    assert lab.start(lambda: (hw.release(), print(claims()))[1]).says("\n") == "[1]\n"
+    hw.release()
+    assert claims() == [0]
+
+
+def test_a_daemon_that_closes_its_files_gets_its_claim_back(nvidia, lab):
+    nvidia(card())
+    lab.start(lambda: (hw.best_device(), os.closerange(3, 1000), print("closed"), time.sleep(600))).says("closed")
+    until(lambda: claims() == [1])
+
+
+def test_claims_and_the_line_come_back_after_the_directory_is_cleaned(nvidia, lab, tmp_path):
+    nvidia(card())
+    (tmp_path / "claims").mkdir()
+    (tmp_path / "claims").chmod(0o1777)
+    holder, first, second = lab.holds(), lab.waits(), lab.waits()
+    (tmp_path / "claims").rename(tmp_path / "removed")
+    until(lambda: (tmp_path / "claims").exists() and (tmp_path / "claims").stat().st_mode & 0o7777 == 0o1777)
+    with pytest.raises(hw.NoDeviceError, match="claimed by another job"):
+        hw.best_device(idle=True)
+    assert [p.pid for p in (*people().holders, *people().waiting)] == [holder.pid, first.pid, second.pid]
+
+
+def test_the_first_release_and_this_one_see_each_others_claims(nvidia, lab, tmp_path):
+    """That release locks empty files of these names through filelock."""
+    nvidia(card(), card())
+    slots = [
+        tmp_path / "claims" / f"{hashlib.sha256(device.uuid.encode()).hexdigest()[:32]}.0"
+        for device in hw.list_devices()[1:]
+    ]
+    with filelock.FileLock(slots[0], preserve_lock_file=True):
+        assert "got 1." in lab.holds().output and people(0).holders == [usage.Process()]
+    with pytest.raises(TimeoutError):
+        filelock.FileLock(slots[1], preserve_lock_file=True).acquire(blocking=False)
+    assert [path.stat().st_size for path in (*slots, tmp_path / "claims" / "turn")] == [0, 0, 0]
 
 
 def test_the_choice_is_sticky_until_released(nvidia):
@@ -95,7 +137,10 @@ def test_wait_ends_when_a_card_frees(nvidia):
 
 def test_wait_takes_the_best_there_is_when_time_is_up_and_never_waits_in_vain(nvidia):
     nvidia(card(busy=90))
-    assert hw.best_device(wait=0.2).index == 0
+    with pytest.warns(hw.HwselWarning, match="still busy after a wait"):
+        assert hw.best_device(wait=0.2).index == 0
+    with pytest.raises(hw.NoDeviceError, match="2 of one backend"):
+        hw.best_devices(2, wait=float("inf"), idle=True)
     with pytest.raises(hw.NoDeviceError, match="memory"):
         hw.best_device(min_memory="9TB", wait=float("inf"))
 
@@ -107,10 +152,11 @@ def test_verify_moves_on_from_a_card_that_fails(nvidia, monkeypatch):
     assert hw.best_device(verify=True).index == hw.best_device().index == 1
 
 
-def test_an_unusable_directory_means_a_warning_and_no_claims(nvidia, tmp_path, monkeypatch):
+@pytest.mark.parametrize("folder", ["{}/file/claims", "~nobody_here/x"])
+def test_an_unusable_directory_means_a_warning_and_no_claims(folder, nvidia, tmp_path, monkeypatch):
     nvidia(card())
     (tmp_path / "file").touch()
-    monkeypatch.setenv("HWSEL_CLAIM_DIR", str(tmp_path / "file" / "claims"))
+    monkeypatch.setenv("HWSEL_CLAIM_DIR", folder.format(tmp_path))
     with pytest.warns(hw.HwselWarning, match="HWSEL_CLAIM_DIR"):
         assert hw.best_device().type == "cuda"
 

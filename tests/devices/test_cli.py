@@ -1,21 +1,21 @@
+import datetime
 import getpass
 import json
 import os
-import signal
+import re
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
-from torch_hwsel import Backend, DeviceInfo, cli
-from torch_hwsel.devices import jobs
+from torch_hwsel import cli
 
 from ..children import environment, python
-from .conftest import CUDA_BUILD, card
+from .conftest import card
+from .lab import people, until
 from .test_policy import CASES
-
-HWSEL = ["-c", CUDA_BUILD + "import sys, torch_hwsel.cli; sys.exit(hw.cli.main())"]
 
 
 @pytest.fixture
@@ -112,41 +112,56 @@ def test_a_closed_pipe_is_quiet():
 
 
 @pytest.mark.slow
-def test_run_masks_and_passes_on_the_status(nvidia):
-    nvidia(card(busy=90), card(), card())
-    script = 'echo "$CUDA_VISIBLE_DEVICES" "$0"; exit 7'
-    done = python(*HWSEL, "run", "--count", "2", "--", "sh", "-c", script, "$(date); *", check=False)
-    mask, word = done.stdout.split(" ", 1)
-    assert (done.returncode, word) == (7, "$(date); *\n")
-    assert [entry[:6] for entry in mask.split(",")] == ["GPU-a1", "GPU-a2"]
+def test_a_closed_or_narrow_output():
+    snapshot = json.dumps(with_device(name="Radeon\N{TRADE MARK SIGN}"))
+    command = ["-m", "torch_hwsel", "list", "--machine", "-"]
+    assert "Radeon?" in python(*command, input=snapshot, PYTHONIOENCODING="ascii").stdout
+    closed = ["sh", "-c", '"$@" >&-', "sh", sys.executable, *command]
+    done = subprocess.run(closed, input=snapshot.encode(), stderr=subprocess.PIPE, env=environment())
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert re.match(r"torch-hwsel \d+\.\d+", capsys.readouterr().out)
+
+
+def test_list_shows_who_holds_uses_and_waits_and_a_snapshot_does_not(nvidia, lab, hwsel, monkeypatch):
+    nvidia(card(), card(busy=90, processes=1))
+    stranger = lab.start(lambda: os.execvp("sleep", ["sleep", "612.5"]))
+    monkeypatch.setenv("FAKE_PID", str(stranger.pid))
+    job = int(lab.hwsel("run", "--", "/bin/sh", "-c", "echo $$; sleep 600", "secret").says("\n"))
+    waiter, me = lab.waits(2, min_memory="1GiB"), getpass.getuser()
+    until(lambda: people().holders[0].pid == job)
+
+    table, text = hwsel("list")[1], hwsel("list", "--json")[1]
+    assert re.search(rf"cuda:0 +holds +{me} +{job} +sh +\d{{4}}-\d\d-\d\d \d\d:", table)
+    assert re.search(rf"cuda:1 +uses +{me} +{stranger.pid} +sleep .* 3.0 GiB", table)
+    assert re.search(rf"cuda:1 +waits #1 +{me} +{waiter.pid} .* 2 idle devices with 1.0 GiB free", table)
+    _, held, used = json.loads(text)
+    assert [p["pid"] for p in (*held["holders"], *held["waiting"], *used["others"])] == [job, waiter.pid, stranger.pid]
+    assert abs(datetime.datetime.fromisoformat(held["holders"][0]["since"]).timestamp() - time.time()) < 600
+    assert not re.search(r"secret|612\.5", table + text)
+    assert not re.search(rf"{me}|pid|sleep", hwsel("snapshot")[1])
+
+    nvidia(card(processes=1), card(busy=90))
+    monkeypatch.setenv("FAKE_PID", str(job))
+    assert (people().holders[0].memory, people().others) == (3 << 30, [])
+
+
+def test_doctor_says_whether_the_card_is_tuned(hwsel):
+    assert "cuda:0 is tuned" in hwsel("doctor", machine=with_device(arch="sm_90"))[1]
+    assert "cuda:0 is not tuned" in hwsel("doctor", machine=with_device(arch="sm_80"))[1]
 
 
 @pytest.mark.slow
-def test_a_command_does_not_wait_on_the_claim_made_for_it(nvidia):
-    nvidia(card(busy=90), card(mode=3))
-    inner = CUDA_BUILD + "print(hw.best_device(wait=600))"
-    assert python(*HWSEL, "run", "--", sys.executable, "-c", inner, timeout=120).stdout == "cuda:0\n"
-
-
-@pytest.mark.slow
-def test_run_passes_on_signals(nvidia):
+def test_doctor_tries_triton(nvidia, hwsel):
     nvidia(card())
-    command = [sys.executable, *HWSEL, "run", "--", "sh", "-c", "sleep 1; echo up; exec sleep 60"]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 128 + signal.SIGTERM
+    status, out, _ = hwsel("doctor")
+    assert status == 0 and "Triton: cannot start on cuda:0" in out  # no kernel loads on the fake driver
 
 
-def test_run_failures(bare, hwsel):
-    assert hwsel("run")[0] == 2
-    assert hwsel("run", "--no-fallback", "--", "true")[0] == 1
-    assert hwsel("run", "--", "/no/such/program")[0] == 127
-
-
-def test_an_index_counts_through_the_mask_in_force():
-    env = jobs.confined({"CUDA_VISIBLE_DEVICES": "4, 6"}, [DeviceInfo(Backend.ROCM, "MI300", 1)])
-    assert (env["HIP_VISIBLE_DEVICES"], env["HWSEL_DEVICE"]) == (
-        "6",
-        "rocm",
-    ) and "CUDA_VISIBLE_DEVICES" not in env
+@pytest.mark.gpu
+def test_doctor_starts_triton_on_a_real_card():
+    assert re.search(r"Triton: version \S+ starts on cuda", python("-m", "torch_hwsel", "doctor").stdout)

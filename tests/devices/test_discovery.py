@@ -2,7 +2,9 @@
 
 import dataclasses
 import sys
+import tempfile
 import time
+import types
 
 import pytest
 import torch
@@ -66,10 +68,66 @@ def test_mig_memory_belongs_to_the_slice(nvidia, monkeypatch):
     assert devices["cuda:0"].utilization is None
 
 
-def test_unified_memory(nvidia):
+def test_unified_memory(nvidia, bare):
     nvidia(card("GB10", 121, 48, 128, kind="unified"))
     assert (listed()["cuda:0"].kind, listed()["cuda:0"].free_memory) == ("integrated", None)
-    assert hw.best_device(min_memory="20GB").type == "cuda"
+    assert hw.best_device(min_memory="100MB").type == "cuda"
+    bare("proc/self", cgroup="0::/")
+    bare("sys/fs/cgroup", **{"memory.max": 1 << 30})
+    assert hw.explain(min_memory="2GB").chosen is None
+
+
+@pytest.mark.parametrize("kind", ["lost", "gone"])
+def test_a_card_that_was_well_and_is_lost(kind, nvidia):
+    nvidia(card(), card(busy=90))
+    assert hw.explain().chosen.index == 0
+    nvidia(card(kind=kind), card(busy=90))
+    assert hw.explain().chosen.index == 1 and "fallen off the bus" in listed()["cuda:0"].fault
+
+
+def test_an_initialised_cuda_gives_each_card_its_own_clock(nvidia, monkeypatch):
+    nvidia(card(), card("slow"))
+    before = [device.peak_flops for device in listed().values()]
+    shared = {"major": 8, "minor": 0, "total_memory": 1, "is_integrated": 0, "max_threads_per_block": 1024}
+    cards = [
+        types.SimpleNamespace(name=d.name, uuid=d.uuid[4:], multi_processor_count=108, clock_rate=1500000, **shared)
+        for d in listed().values()
+    ]
+    monkeypatch.setattr(hw._torch_private, "initialised_cuda_devices", lambda: cards)
+    monkeypatch.setattr(hw._torch_private, "cuda_has_context", lambda index: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert [device.peak_flops for device in listed().values()] == before and before[0] == 3 * before[1]
+
+
+@pytest.mark.slow
+def test_a_frozen_program_never_starts_itself(nvidia, tmp_path):
+    nvidia(card(busy=90), card())
+    (program := tmp_path / "app").write_text(f"#!/bin/sh\ntouch {tmp_path}/started")
+    program.chmod(0o755)
+    script = f"import sys; sys.frozen, sys.executable = True, {str(program)!r}; print(hw.best_device(wait=9))"
+    assert python("-c", CUDA_BUILD + script).stdout == "cuda:1\n" and not (tmp_path / "started").exists()
+
+
+def test_probes_need_no_temporary_file_and_ignore_files_named_like_standard_modules(nvidia, tmp_path, monkeypatch):
+    nvidia(card(free=9))
+    for name in ("struct", "ctypes", "string"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("HWSEL_PROBE_TIMEOUT", "3000000000000")
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", "/no/such/folder")
+        assert hw.explain().chosen.free_memory == 9 << 30
+
+
+@pytest.mark.parametrize("how", ["", "crash", "hang"])
+def test_a_probe_that_is_asked_repeatedly(how, nvidia, monkeypatch):
+    monkeypatch.setenv("FAKE_NVML", how)
+    monkeypatch.setenv("HWSEL_PROBE_TIMEOUT", "1" if how == "hang" else "60")
+    with discovery.repeatedly():
+        for busy in (10, 20):
+            nvidia(card(busy=busy))
+            machine = discovery.native()
+            assert machine.devices[1].utilization == (None if how else busy) and bool(machine.notes) == bool(how)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +181,7 @@ def test_cuda_is_refused_once_the_wgpu_bridge_is_registered(nvidia, monkeypatch)
 def test_a_cpu_wheel_beside_a_card(nvidia, monkeypatch):
     nvidia(card("RTX5090", 120))
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert "CUDA 12.8 or newer" in hw.explain().warnings[0]
+    assert "CUDA 13 build" in hw.explain().warnings[0]
     assert not hw.Backend.CUDA.is_available()
 
 
@@ -173,6 +231,7 @@ def test_rocm_joins_torchs_order_with_sysfs(bare, fake_torch, monkeypatch):
         mem_info_vram_total=24 << 30,
         mem_info_vram_used=4 << 30,
         gpu_busy_percent=7,
+        pp_dpm_sclk="0: 500Mhz *\n1: 2000Mhz",
     )
     pci(bare, "0000:03:00.1", 0x1002, 0xAB30, kind=0x040300)
     pci(bare, "0000:0e:00.0", 0x1002, 0x164E, mem_info_vram_total=1 << 29, mem_info_vram_used=0)
@@ -187,6 +246,7 @@ cuda = N(is_available=lambda: True, device_count=cards.__len__, get_device_prope
     integrated, discrete = listed().values()
     assert (integrated.kind, integrated.free_memory) == ("integrated", None)
     assert (discrete.free_memory, discrete.utilization) == (20 << 30, 7)
+    assert discrete.peak_flops == 2 * 256 * 48 * 2e9
     assert integrated.uuid != discrete.uuid
     assert hw.best_device() == hw.resolve("rocm:1") == hw.resolve("cuda") == torch.device("cuda:1")
 
@@ -238,7 +298,7 @@ def test_tpus_are_found_without_torch_xla(bare, tmp_path, monkeypatch):
     assert not listed()
     for address in ("0000:00:04.0", "0000:00:05.0"):
         pci(bare, address, 0x1AE0, 0x0063, kind=0xFF0000)
-    assert "install torch_xla" in hw.explain().warnings[0]
+    assert "build torch_xla" in hw.explain().warnings[0]
     (tmp_path / "torch_xla.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1")
@@ -246,6 +306,18 @@ def test_tpus_are_found_without_torch_xla(bare, tmp_path, monkeypatch):
     assert "torch_xla" not in sys.modules
     assert hw.best_device() == torch.device("xla:0")
     del sys.modules["torch_xla"]
+
+
+@pytest.mark.parametrize("version", ["2.9.0", None])
+def test_a_torch_xla_for_another_torch_means_the_cpu_and_a_warning(version, bare, tmp_path, monkeypatch):
+    pci(bare, "0000:00:04.0", 0x1AE0, 0x0063, kind=0xFF0000)
+    (tmp_path / "torch_xla.py").write_text("raise ImportError('undefined symbol')")
+    if version:
+        (tmp_path / f"torch_xla-{version}.dist-info").mkdir()
+        (tmp_path / f"torch_xla-{version}.dist-info/METADATA").write_text(f"Name: torch_xla\nVersion: {version}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.warns(hw.HwselWarning, match="from source" if version else "undefined symbol"):
+        assert hw.best_device().type == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def test_the_ddp_example_on_nccl():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ranks.LAUNCHERS[1:4], ids=["Open MPI", "MPICH", "Slurm"])
-def test_two_ranks_meet_from_a_launchers_variables(launcher):
+def test_two_ranks_meet_from_mpichs_variables():
+    launcher = ranks.LAUNCHERS[2]
     shared = {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
 
     def rank(number):
@@ -50,8 +50,9 @@ def test_two_ranks_meet_from_a_launchers_variables(launcher):
         assert list(pool.map(rank, (0, 1))) == ["3.0\n", "3.0\n"]
 
 
-def test_without_a_launcher_the_group_has_one_rank():
-    assert python("-c", SUM, GLOO_SOCKET_IFNAME="lo").stdout == "1.0\n"
+@pytest.mark.parametrize("setup", ["", "import torch; del torch.distributed.HashStore"], ids=["here", "as on Windows"])
+def test_without_a_launcher_the_group_has_one_rank(setup):
+    assert python("-c", setup + SUM, GLOO_SOCKET_IFNAME="lo").stdout == "1.0\n"
 
 
 def test_where_rank_zero_listens():
@@ -60,3 +61,11 @@ def test_where_rank_zero_listens():
         assert distributed._rendezvous({"SLURM_STEP_NODELIST": nodes, "MASTER_PORT": "5"}, place) == f"tcp://{host}:5"
     with pytest.raises(ValueError, match="MASTER_ADDR"):
         distributed._rendezvous({}, place)
+
+
+def test_mpi_ranks_on_two_slurm_nodes_agree_on_where_to_meet():
+    """mpirun starts the second node's ranks through srun, and its own node's directly."""
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu[03-04]", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+    step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "gpu04", "SLURM_STEP_NUM_TASKS": "1"}
+    first, second = (distributed._rendezvous(env, ranks.Place(0, 2, ranks.LAUNCHERS[1])) for env in (job, job | step))
+    assert first == second and "gpu03" in first

@@ -1,7 +1,9 @@
 """Decisions on made-up machines."""
 
+import cProfile
 import dataclasses
 import json
+import pstats
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 import torch_hwsel as hw
 from torch_hwsel import Backend, DeviceInfo, Machine
-from torch_hwsel.devices import request
+from torch_hwsel.devices import policy, request
 from torch_hwsel.devices.machine import TorchBuild
 
 CASES = json.loads(Path(__file__).with_name("machines.json").read_text())
@@ -96,6 +98,49 @@ def test_a_rank_whose_card_is_full_does_not_take_a_neighbours():
     cards, env = (gpu(0, free_memory=1), gpu(1)), {"WORLD_SIZE": "2"}
     assert explain(*cards, env=env | {"LOCAL_RANK": "0"}, min_memory="1g").chosen is None
     assert explain(*cards, env=env | {"LOCAL_RANK": "1"}, min_memory="1g").chosen.index == 1
+
+
+def several(*devices, count=2, **asked):
+    machine = Machine(TorchBuild("2.11", (Backend.CUDA,)), (CPU, *devices))
+    decision = policy.decide(machine, request.parse(count=count, **asked))
+    return [device.index for device in decision._devices], bool(decision.warnings)
+
+
+def test_several_cards_match_where_they_can():
+    a100, t4, h100 = ({"name": name, "peak_flops": speed} for name, speed in (("A100", 2), ("T4", 1), ("H100", 3)))
+    assert several(gpu(0, **a100), gpu(1, **t4), gpu(2, **a100)) == ([0, 2], False)
+    assert several(gpu(0, **t4), gpu(1, **h100), gpu(2, **t4)) == ([0, 2], False)
+    assert several(gpu(0, **a100), gpu(1, **t4), gpu(2, **a100, claims=1)) == ([0, 1], True)
+    assert several(gpu(0, **a100), gpu(1, **t4), gpu(2, **a100), prefer="cuda:0,cuda:1") == ([0, 1], False)
+
+
+@pytest.mark.parametrize(
+    ("arch", "driver", "said", "unsaid"),
+    [
+        ("sm_70", "13.0", "CUDA 12.6 build of torch 2.14", "CUDA 13"), ("sm_80", "12.4", "torch 2.14", "Jet"),
+        ("sm_80", "11.8", "update the driver", "CUDA 11 build"), ("sm_120", "12.8", "update the driver", "12.6"),
+        ("sm_35", "11.4", "wgpu", "build"), ("sm_87", "12.6", "CUDA 13.2", "wgpu"),
+    ],
+)  # fmt: skip
+def test_advice_names_a_torch_that_exists(arch, driver, said, unsaid):
+    (warning,) = explain(gpu(0, arch=arch, driver=driver), archs=("sm_80", "sm_120")).warnings
+    assert said in warning.partition("Fix:")[2] and unsaid not in warning.partition("Fix:")[2]
+
+
+@pytest.mark.parametrize(("second", "warns"), [("1", True), ("0", False), ("", False), ("-1", False)])
+def test_two_rocm_masks(second, warns):
+    env = {"ROCR_VISIBLE_DEVICES": "1", "HIP_VISIBLE_DEVICES": second}
+    assert bool(explain(gpu(None, Backend.ROCM), env=env).warnings) == warns
+
+
+@pytest.mark.parametrize("backend", [Backend.CUDA, Backend.WGPU])
+def test_the_work_of_a_decision_grows_in_step_with_the_devices(backend):
+    def calls(count):
+        with cProfile.Profile() as profile:
+            explain(*(gpu(i, backend) for i in range(count)), env={"LOCAL_RANK": "0", "WORLD_SIZE": "2"})
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 11 * calls(40)
 
 
 def test_prefer_in_its_forms():

@@ -1,10 +1,14 @@
 """Selection against a real NVIDIA driver. Each case needs a process that has not touched CUDA."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
 import torch_hwsel as hw
 
-from ..children import python
+from ..children import environment, python
 
 pytestmark = pytest.mark.gpu
 
@@ -96,3 +100,19 @@ ask(free * 0.6, False)
 ours.send(None)
 """
     python("-c", PRELUDE + script)
+
+
+def test_list_names_a_running_job_and_an_idle_job_waits_for_it(tmp_path):
+    hwsel = [sys.executable, "-m", "torch_hwsel"]
+    variables = {"HWSEL_CLAIM_DIR": tmp_path, "CUDA_VISIBLE_DEVICES": hw.device_info("cuda:0").uuid}
+    options = {"env": environment(**variables), "text": True, **dict.fromkeys(("stdin", "stdout", "stderr"), -1)}
+    work = "import os, torch; torch.ones(1, device='cuda'); print(os.getpid(), flush=True); input()"
+    with subprocess.Popen([*hwsel, "run", "--", sys.executable, "-c", work], **options) as first:
+        pid = int(first.stdout.readline())
+        with subprocess.Popen([*hwsel, "run", "--idle", "--wait=120", "--", "echo", "ran"], **options) as second:
+            assert "number 1 in line" in second.stderr.readline()
+            assert re.search(
+                rf"holds +\S+ +{pid} +python.*waits #1", python(*hwsel[1:], "list", **variables).stdout, re.S
+            )
+            first.communicate("\n")
+            assert second.communicate()[0] == "ran\n"

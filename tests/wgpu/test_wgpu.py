@@ -1,14 +1,13 @@
 """The bridge takes over its process, so each of these starts another."""
 
 import functools
-import os
 import re
 
 import pytest
 
 import torch_hwsel as hw
 
-from ..children import python
+from ..children import needs, python
 from ..test_examples import accuracy
 
 pytestmark = pytest.mark.slow
@@ -21,9 +20,9 @@ def adapters():
 
 @pytest.fixture(autouse=True)
 def _needs_an_adapter():
-    if not adapters():
-        reason = "no wgpu adapter: install the wgpu extra and a Vulkan driver, such as Debian's mesa-vulkan-drivers"
-        (pytest.fail if os.environ.get("HWSEL_TEST_NEEDS_WGPU") else pytest.skip)(reason)
+    needs(
+        adapters(), "a wgpu adapter: install the wgpu extra and a Vulkan driver, such as Debian's mesa-vulkan-drivers"
+    )
 
 
 def outcomes(*arguments, **variables):

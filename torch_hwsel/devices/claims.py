@@ -1,7 +1,8 @@
 """Which devices other live processes have taken.
 
-A claim is an operating-system lock on one of a device's numbered slot files, so it dies with its
-process. The files stay empty and are never removed, which keeps a shared directory safe to use.
+A claim is a lease on one of a device's numbered slot files, and claims are counted and made under a
+lease on the file `turn`. Every release uses those names, and expects those files to be empty. A record
+beside the slot says who has it.
 """
 
 import collections
@@ -10,127 +11,140 @@ import dataclasses
 import hashlib
 import os
 import re
-import stat
-import tempfile
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import HwselWarning
+from . import leases, records
 from .backend import Backend
-from .machine import DeviceInfo, Machine, identity
+from .leases import Lease
+from .machine import CLAIMED, DeviceInfo, Machine, identity
+from .records import Record
 
-if TYPE_CHECKING:
-    import filelock
-
-# `hwsel run` lists here the devices that it has claimed for its command.
-INHERITED = "HWSEL_CLAIMED"
-_PATIENCE = 20.0  # seconds to wait for another process's turn to end
+# `hwsel run` lists here the slot of each device in HWSEL_CLAIMED.
+SLOTS = "HWSEL_CLAIMED_SLOTS"
+_SLOT = re.compile(r"((?:in-)?[0-9a-f]{32})\.\d{1,3}")
 _MOST_SLOTS = 1000
+_SETTLING_SECONDS = 3 * leases.TENDING_SECONDS
 
-_locks: dict[str, "filelock.BaseFileLock | None"] = {}
 _warned = False
+
+
+@dataclasses.dataclass
+class _Claim:
+    record: Record
+    slot: str = ""
+    leases: list[Lease] = dataclasses.field(default_factory=list)
+
+    def line(self) -> bytes:
+        import psutil
+
+        if self.record.pid != os.getpid() and not psutil.pid_exists(self.record.pid):  # a fork carries on the work
+            self.record = dataclasses.replace(self.record, pid=os.getpid())
+        return self.record.line()
+
+
+_claims: dict[str, _Claim] = {}
 
 
 def held() -> frozenset[str]:
     """The identities of the devices that this process holds, with a lock or without."""
-    return frozenset(_locks)
+    return frozenset(_claims)
 
 
 def release(identities: Iterable[str]) -> None:
     for name in list(identities):
-        if lock := _locks.pop(name, None):
-            lock.release()
+        for lease in _claims.pop(name).leases:
+            lease.release()
 
 
-def _directory() -> Path:
-    if shared := os.environ.get("HWSEL_CLAIM_DIR", "").strip():
-        path = Path(shared).expanduser()
-        path.mkdir(parents=True, exist_ok=True)
-    elif os.name == "nt":
-        (path := Path(tempfile.gettempdir(), "hwsel")).mkdir(exist_ok=True)
-    else:  # not TMPDIR, which schedulers set apart for each job
-        (path := Path(f"/tmp/hwsel-{os.getuid()}")).mkdir(0o700, exist_ok=True)
-        found = path.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
-            raise PermissionError(f"{path} is not a directory that this user owns")
-    return path
+def _inherited() -> dict[str, str]:
+    """The devices that `hwsel run` has claimed for this job, each with its slot if that is known."""
+    names, slots = (os.environ.get(variable, "").split(",") for variable in (CLAIMED, SLOTS))
+    return dict(zip(names, slots if len(slots) == len(names) else [""] * len(names), strict=True))
 
 
-def _lock(path: Path) -> "filelock.BaseFileLock":
-    import filelock
+def key(device: DeviceInfo) -> str:
+    """What a device's files are named by.
 
-    with contextlib.suppress(FileNotFoundError):
-        found = path.lstat()
-        if not stat.S_ISREG(found.st_mode) or found.st_size or found.st_nlink > 1:
-            raise PermissionError(f"{path} is not one of ours")  # locking it could empty someone's file
-    # Anyone may open the file, so that users can count each other. The directory decides who gets to it.
-    return filelock.FileLock(
-        path,
-        mode=0o666,
-        thread_local=False,
-        poll_interval=0.005,
-        fallback_to_soft=False,
-        preserve_lock_file=True,
-    )
+    Inside `hwsel run` a device has another key. The job's processes then share out its devices among
+    themselves, never wait for the claim that was made for them, and count as one claim outside.
+    """
+    outer = _inherited().get(identity(device))
+    return machine_wide_key(device) if outer is None else f"in-{_digest(identity(device) + outer)}"
 
 
-def _slot_prefix(device: DeviceInfo) -> str:
-    return hashlib.sha256(identity(device).encode()).hexdigest()[:32]
+def machine_wide_key(device: DeviceInfo) -> str:
+    return _digest(identity(device))
 
 
-class Turn:
-    """The right to count and to claim, which one process has at a time."""
-
-    def __init__(self, directory: Path | None) -> None:
-        self._directory = directory
-
-    def count(self, machine: Machine) -> Machine:
-        if self._directory is None:
-            return machine
-        prefixes = {_slot_prefix(device) for device in machine.devices}
-        slots = (re.fullmatch(r"(\w{32})\.\d{1,3}", name) for name in os.listdir(self._directory))
-        taken = collections.Counter(s[1] for s in slots if s and s[1] in prefixes and self._is_taken(s[0]))
-        ours = [name for name, lock in _locks.items() if lock and lock.is_locked]
-        ours += os.environ.get(INHERITED, "").split(",")
-        devices = (
-            d if d.backend is Backend.CPU
-            else dataclasses.replace(d, claims=max(0, taken[_slot_prefix(d)] - ours.count(identity(d))))
-            for d in machine.devices
-        )  # fmt: skip
-        return dataclasses.replace(machine, devices=tuple(devices))
-
-    def claim(self, device: DeviceInfo) -> None:
-        if device.backend is not Backend.CPU and identity(device) not in _locks:
-            _locks[identity(device)] = self._free_slot(self._directory, device) if self._directory else None
-
-    def _is_taken(self, name: str) -> bool:
-        assert self._directory is not None
-        try:
-            with _lock(self._directory / name).acquire(blocking=False):
-                return False
-        except TimeoutError:
-            return True
-        except OSError:  # a link, a directory or some such, which nobody can hold
-            return False
-
-    @staticmethod
-    def _free_slot(directory: Path, device: DeviceInfo) -> "filelock.BaseFileLock | None":
-        problem: OSError | None = None
-        for slot in range(_MOST_SLOTS):
-            try:
-                lock = _lock(directory / f"{_slot_prefix(device)}.{slot}")
-                lock.acquire(blocking=False)
-            except OSError as error:
-                problem = error
-            else:
-                return lock
-        _warn(problem)
-        return None
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
-def _warn(problem: OSError | None) -> None:
+def taken(folder: Path, names: Iterable[str], keys: Iterable[str]) -> dict[str, list[Path]]:
+    """For each key, the slots that other processes hold."""
+    wanted, ours = set(keys), {claim.slot for claim in _claims.values()}
+    found = collections.defaultdict(list)
+    for name in names:
+        if (slot := _SLOT.fullmatch(name)) and slot[1] in wanted and name not in ours and leases.look(folder / name):
+            found[slot[1]].append(folder / name)
+    return found
+
+
+def holder(slot: Path, names: Iterable[str]) -> Record | None:
+    """None if the holder left no record, as jobs of the first release do not."""
+    beside = (leases.look(slot.with_name(name)) for name in names if name.startswith(f"{slot.name}.user"))
+    return next((records.read(file) for file in beside if file), None)
+
+
+def claim(folder: Path | None, device: DeviceInfo, program: str | None) -> None:
+    if device.backend is Backend.CPU or identity(device) in _claims:
+        return
+    mine = _claims[identity(device)] = _Claim(records.of_this_process(program))
+    if folder is None:
+        return
+    try:
+        mine.leases.append(leases.first_free(folder / f"{key(device)}.{n}" for n in range(_MOST_SLOTS)))
+        mine.slot = mine.leases[0].path.name
+        outer = _inherited().get(identity(device), "")
+        if _SLOT.fullmatch(outer):  # should all who have the outer claim die first, this process takes it over
+            mine.leases.append(Lease(folder / outer).keep())
+        described = Lease(
+            folder / f"{outer if _SLOT.fullmatch(outer) else mine.slot}.user{leases.user_id()}", mine.line
+        )
+        mine.leases.append(described.keep())
+        with contextlib.suppress(OSError):  # the claim is good without its record
+            described.take()
+    except OSError as error:
+        warn(error)
+
+
+class Bequest:
+    """This process's claims on `devices`, to be shared with a command."""
+
+    def __init__(self, devices: Iterable[DeviceInfo]) -> None:
+        self._claims = {name: _claims[name] for name in map(identity, devices) if name in _claims}
+        self.variables = {CLAIMED: ",".join(self._claims), SLOTS: ",".join(c.slot for c in self._claims.values())}
+        held = (lease.descriptor for claim in self._claims.values() for lease in claim.leases)
+        self.descriptors = [descriptor for descriptor in held if descriptor is not None]
+
+    def started(self, pid: int) -> None:
+        for claim in self._claims.values():
+            claim.record = dataclasses.replace(claim.record, pid=pid)
+            for lease in claim.leases:
+                lease.tend()
+
+    def close(self) -> None:
+        """The claims then last as long as anything that the command has left running."""
+        for name in self._claims:
+            for lease in _claims.pop(name).leases:
+                lease.close()
+
+
+def warn(problem: object) -> None:
     global _warned
     if not _warned:
         _warned = True
@@ -142,23 +156,33 @@ def _warn(problem: OSError | None) -> None:
         )
 
 
+def folder_for(machine: Machine) -> Path | None:
+    """The claim directory. None if there is nothing to claim, or with a warning if it cannot be used."""
+    if any(device.backend is not Backend.CPU and device.index is not None for device in machine.devices):
+        try:
+            leases.names(folder := leases.directory())
+            return folder
+        except OSError as error:
+            warn(error)
+    return None
+
+
 @contextlib.contextmanager
-def turn(machine: Machine) -> Iterator[Turn]:
-    """Wait for the turn. A directory that cannot be used gives a warning, and a turn without claims."""
+def turn(folder: Path | None, seconds: float, settled: bool = False) -> Iterator[bool]:
+    """The right to count and to claim, which one process has at a time. Gives False if `seconds` pass first.
+
+    A new `turn` file may mean that the directory was cleaned. With `settled`, wait for claims to come back.
+    """
     with contextlib.ExitStack() as stack:
-        directory = None
-        if any(device.backend is not Backend.CPU and device.index is not None for device in machine.devices):
-            try:
-                candidate = _directory()
-                stack.enter_context(_lock(candidate / "turn").acquire(_PATIENCE))
-                os.listdir(candidate)
-                directory = candidate
-            except OSError as error:
-                _warn(error)
-        yield Turn(directory)
-
-
-def counted(machine: Machine) -> Machine:
-    """`machine`, with each device's count of other processes' claims."""
-    with turn(machine) as now:
-        return now.count(machine)
+        had, deadline = True, time.monotonic() + seconds
+        try:
+            if folder is not None:
+                lease = Lease(folder / "turn", lasting=False)
+                stack.callback(lease.release)
+                while not (had := lease.take()) and time.monotonic() < deadline:
+                    time.sleep(0.005)
+                if had and settled:
+                    time.sleep(min(max(lease.path.lstat().st_mtime + _SETTLING_SECONDS - time.time(), 0), 1))
+        except OSError as error:
+            warn(error)
+        yield had

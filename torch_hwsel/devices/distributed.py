@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +44,7 @@ def init_distributed(
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend, **options)
     elif place is None or place.world_size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **options)
+        dist.init_process_group(backend, store=_private_store(), rank=0, world_size=1, **options)
     else:
         rank = ranks.number(os.environ, place.launcher.rank)
         dist.init_process_group(
@@ -52,8 +53,17 @@ def init_distributed(
     return device
 
 
+def _private_store() -> dist.Store:
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.FileStore(os.path.join(tempfile.mkdtemp(), "store"), 1)  # Windows
+
+
 def _rendezvous(env: Mapping[str, str], place: ranks.Place) -> str:
     """Where rank 0 listens."""
+    if place.launcher.local_rank != ranks.SLURM_STEP.local_rank:
+        # mpirun reaches other nodes through a step of its own, which the ranks on its own node do not see.
+        env = {name: value for name, value in env.items() if not name.startswith("SLURM_STEP")}
     host = env.get("MASTER_ADDR", "").strip()
     if not host and env.get(place.launcher.local_size) == str(place.world_size):
         host = "127.0.0.1"

@@ -3,7 +3,7 @@
 import torch
 
 from ..errors import NoDeviceError
-from . import claims, discovery, request, rules
+from . import discovery, line, request, rules
 from .backend import BRIDGED, Backend
 from .machine import DeviceInfo, Machine, torch_name
 from .request import Selector
@@ -66,19 +66,23 @@ def usable(machine: Machine) -> list[DeviceInfo]:
 def _machine_for(selector: Selector) -> Machine:
     if selector.backend is Backend.CPU:
         return discovery.native(only=Backend.CPU)
-    return Machine.current() if selector.backend in BRIDGED else claims.counted(discovery.native())
+    return Machine.current() if selector.backend in BRIDGED else line.counted(discovery.native())
 
 
-def devices_named(names: str) -> list[DeviceInfo]:
-    """The usable devices that `names` select, or all of them. wgpu, which excludes CUDA, must be named."""
+def devices_named(names: str) -> list[DeviceInfo | tuple[str, str]]:
+    """The usable devices that `names` select, or all of them. For a name that selects none, that name and why.
+
+    wgpu, which excludes CUDA, must be named.
+    """
     selectors = request.parse_selectors(names)
     bridged = any(selector.backend in BRIDGED for selector in selectors)
     machine = Machine.current() if bridged else discovery.native()
-    found = [
-        device
-        for device in usable(machine)
-        if not rules.occupied(device) and (not selectors or any(s.matches(device, machine.torch) for s in selectors))
-    ]
-    if not found:
-        raise NoDeviceError(f"no usable device is {names}. `hwsel doctor` says why")
-    return list({torch_name(device): device for device in found}.values())
+    verdicts = {device: rules.unusable(device, machine) or rules.occupied(device) for device in machine.devices}
+    found: dict[str, DeviceInfo | tuple[str, str]] = {}
+    for selector in selectors or [None]:
+        named = [device for device in machine.devices if not selector or selector.matches(device, machine.torch)]
+        found |= {torch_name(device): device for device in named if not verdicts[device]}
+        if all(verdicts[device] for device in named):
+            why = "; ".join(f"{device} ({device.name}): {verdicts[device]}" for device in named)
+            found[f"no {selector}"] = str(selector), why or f"there is no {selector} here"
+    return list(found.values())

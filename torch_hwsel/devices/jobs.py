@@ -1,60 +1,91 @@
-"""Run a command on claimed devices: the work of `hwsel run`."""
+"""Run a command under this process's claims, and pass signals on to it: the work of `hwsel run`."""
 
+import contextlib
 import os
+import queue
+import shutil
 import signal
 import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from types import FrameType
 
 from . import claims
-from .backend import MASKS, Backend
-from .machine import DeviceInfo, identity
+from .discovery import child
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
-
-def confined(env: Mapping[str, str], devices: Sequence[DeviceInfo]) -> dict[str, str]:
-    """`env`, changed so that a program sees only `devices`, numbered from 0."""
-    backend = devices[0].backend
-    result = {**env, claims.INHERITED: ",".join(map(identity, devices))}
-    if backend not in MASKS:
-        result["HWSEL_DEVICE"] = ",".join(map(str, devices))
-        if backend is Backend.CPU:
-            result |= {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
-        return result
-    variable = MASKS[backend][0]
-    if backend is Backend.CUDA:
-        entries = [identity(device) for device in devices]  # a UUID means the same card in any order
-    else:
-        # An index counts through the mask that is in force, which the new one replaces.
-        current = env.get(variable, env.get("CUDA_VISIBLE_DEVICES") if backend is Backend.ROCM else None)
-        entries = [current.split(",")[d.index or 0].strip() if current else str(d.index) for d in devices]
-    if backend is Backend.ROCM:
-        result.pop("CUDA_VISIBLE_DEVICES", None)
-    return result | {variable: ",".join(entries), "HWSEL_DEVICE": str(backend)}
+# A signal does not say whether it was sent to us alone, or to our whole group and so to the command too. This
+# process is in the group with those signals blocked, and says which it has had. It also has the claims, and outlives
+# a killed `hwsel run` for as long as the command does, even one that closes what it inherits.
+_WITNESS = """
+import os, signal, sys, time
+for number in map(int, sys.stdin):
+    time.sleep(0.05)
+    os.write(1, b"y" if number in signal.sigpending() and signal.sigwait([number]) else b"n")
+job = int(sys.argv[1])
+while os.kill(job, 0) or not os.path.exists("/proc/self") or ") Z " not in open(f"/proc/{job}/stat").read():
+    time.sleep(0.1)
+"""
 
 
-def run(command: Sequence[str], env: Mapping[str, str]) -> int:
-    """Run `command`, passing signals on. Returns its exit status as a shell would."""
-    process = subprocess.Popen(command, env=env, close_fds=False)
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        # A terminal sends its own signals to the whole foreground group, so the command has those already.
-        if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_foreground()):
-            process.send_signal(number)
-
-    for name in _FORWARDED:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), forward)
-    status = process.wait()
-    return status if status >= 0 else 128 - status
-
-
-def _in_foreground() -> bool:
-    if os.name == "nt":
-        return True
+def _witness(job: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes] | None":
+    if sys.platform == "win32" or not (python := child.interpreter()):
+        return None
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+        # By its real path, so that `pkill -f` of a project's or of this program's name does not pass for a group.
+        return subprocess.Popen(
+            [os.path.realpath(python), "-I", "-S", "-c", _WITNESS, str(job)], bufsize=0, pass_fds=descriptors,
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
+        )  # fmt: skip
+    except OSError:  # the command is running, and must still be waited for
+        return None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _has_reached(job: int, number: int, witness: "subprocess.Popen[bytes] | None") -> bool:
+    if sys.platform == "win32":
+        return number == signal.SIGINT  # a console tells all of its programs
+    with contextlib.suppress(OSError):
+        if witness and witness.stdin and witness.stdout:
+            witness.stdin.write(b"%d\n" % number)
+            return witness.stdout.read(1) == b"y" and os.getpgid(job) == os.getpgrp()
+    return False
+
+
+def run(command: Sequence[str], env: Mapping[str, str], bequest: claims.Bequest) -> int:
+    """Returns the command's exit status as a shell would."""
+    events: queue.SimpleQueue[int] = queue.SimpleQueue()  # signals, and 0 for the command's end
+    with contextlib.ExitStack() as stack:
+        stack.callback(bequest.close)
+
+        def catch(numbers: Sequence[int]) -> None:
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: events.put(caught)))
+
+        ignored = [number for number in _FORWARDED if signal.getsignal(number) == signal.SIG_IGN]  # as by nohup
+        catch([number for number in _FORWARDED if number not in ignored])
+        for descriptor in bequest.descriptors:
+            os.set_inheritable(descriptor, True)
+        # Windows itself would look beside this interpreter first, and so miss a virtual environment's.
+        program = shutil.which(command[0], path=env.get("PATH"))
+        process = subprocess.Popen(command, executable=program, env={**env, **bequest.variables}, close_fds=False)
+        catch(ignored)
+        bequest.started(process.pid)
+        if witness := _witness(process.pid, bequest.descriptors):
+            stack.callback(stack.enter_context(witness).kill)
+        threading.Thread(target=lambda: events.put(0 * process.wait()), daemon=True).start()
+
+        pending: list[int] = []
+        while process.returncode is None:
+            with contextlib.suppress(queue.Empty):  # a signal that another thread takes does not end this wait
+                number = pending.pop(0) if pending else events.get(timeout=0.2)
+                if number and _has_reached(process.pid, number, witness):
+                    # `timeout` signals its child and then its group, and means one signal.
+                    pending += [other for _ in range(events.qsize()) if (other := events.get()) != number]
+                elif number:
+                    process.send_signal(number)
+        return process.returncode if process.returncode >= 0 else 128 - process.returncode

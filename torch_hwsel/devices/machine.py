@@ -10,6 +10,9 @@ from .backend import BRIDGED, TORCH_TYPES, Backend
 if TYPE_CHECKING:
     import torch
 
+# `hwsel run` lists here the identities of the devices that it has claimed for its command.
+CLAIMED = "HWSEL_CLAIMED"
+
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -40,6 +43,7 @@ class DeviceInfo:
     multiprocessors: int | None = None
     vector_instructions: tuple[str, ...] | None = None
     cores: int | None = None
+    waiters: int | None = None
 
     def __post_init__(self) -> None:
         if not self.dtypes:
@@ -101,9 +105,9 @@ class Machine:
 
     @classmethod
     def current(cls) -> "Machine":
-        from . import claims, discovery
+        from . import discovery, line
 
-        return claims.counted(discovery.with_bridge(discovery.native()))
+        return line.counted(discovery.with_bridge(discovery.native()))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Machine":

@@ -1,12 +1,13 @@
 """(Machine, Request) -> Decision. Pure: no torch, no I/O, no environment."""
 
-from collections.abc import Collection
+import collections
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from . import dtypes, ranks, rules
-from .backend import ORDER, Backend
-from .machine import DeviceInfo, Machine, identity
+from .backend import BRIDGED, ORDER, Backend
+from .machine import CLAIMED, DeviceInfo, Machine, identity
 from .request import Request, Selector
 from .rules import Rejection
 
@@ -38,8 +39,10 @@ class _Rank(NamedTuple):
         """The part that no process can change."""
         return self.position, self.fit, self.kind
 
-    def is_worth_waiting_for(self, other: "_Rank") -> bool:
-        return (self.position, self.unheld, self.fit) < (other.position, other.unheld, other.fit)
+    @property
+    def tier(self) -> tuple[int, bool, tuple[bool, bool, int], int]:
+        """A better tier is worth waiting for."""
+        return self.position, self.unheld, self.fit, self.kind
 
     def advantage_over(self, other: "_Rank") -> str:
         return next(_ADVANTAGES[name] for name in self._fields if getattr(self, name) != getattr(other, name))
@@ -68,6 +71,8 @@ class Decision:
     warnings: tuple[str, ...]
     _lines: tuple[str, ...] = field(repr=False)
     _worth_waiting: bool = field(repr=False)
+    _wants: tuple[DeviceInfo, ...] = field(default=(), repr=False)  # what a wait would end on, once free
+    _busy: tuple[DeviceInfo, ...] = field(default=(), repr=False)  # those chosen in spite of their load
 
     @property
     def chosen(self) -> DeviceInfo | None:
@@ -86,15 +91,18 @@ def load(device: DeviceInfo) -> int:
     if device.backend is Backend.CPU:
         return 0
     total, free = device.total_memory, device.free_memory
-    half_full = total is not None and free is not None and free < total / 2
-    return device.claims or int((device.utilization or 0) >= 30 or half_full)
+    # An integrated GPU's memory is also filled by programs that do not use the GPU.
+    half_full = device.kind == "discrete" and total is not None and free is not None and free < total / 2
+    return device.claims or int(bool(device.waiters) or (device.utilization or 0) >= 30 or half_full)
 
 
-@dataclass(frozen=True)
 class _Judge:
-    machine: Machine
-    request: Request
-    held: Collection[str]
+    def __init__(self, machine: Machine, request: Request, held: Collection[str]) -> None:
+        self.machine, self.request, self.held = machine, request, held
+        self.host = next((device for device in machine.devices if device.backend is Backend.CPU), None)
+        self.inherited = set(machine.env.get(CLAIMED, "").split(","))
+        self.reached_natively = rules.reached_natively(machine)
+        self.ranks = {device: self._rank(device) for device in machine.devices}
 
     @property
     def wanted(self) -> tuple[Selector, ...]:
@@ -108,9 +116,16 @@ class _Judge:
         return self.position(device) < len(self.wanted)
 
     def load(self, device: DeviceInfo) -> int:
-        return 0 if identity(device) in self.held else load(device)
+        if identity(device) in self.held:
+            return 0
+        if identity(device) in self.inherited:  # it is this job's, so only the job's own claims on it count
+            return device.claims or int(bool(device.waiters))
+        return load(device)
 
     def rank(self, device: DeviceInfo) -> _Rank:
+        return self.ranks[device]
+
+    def _rank(self, device: DeviceInfo) -> _Rank:
         return _Rank(
             position=self.position(device),
             unheld=identity(device) not in self.held,
@@ -131,7 +146,7 @@ class _Judge:
         rejection = (
             rules.unusable(device, self.machine)
             or (None if any(s.index is not None for s in naming) else rules.needs_naming(device, self.machine))
-            or (None if naming else rules.reached_natively(device, self.machine))
+            or (None if naming else self.reached_natively(device))
             or rules.lacks_dtype(device, self.request)
         )
         if not rejection and not self.request.fallback and not self.is_wanted(device):
@@ -139,8 +154,13 @@ class _Judge:
         return rejection
 
     def rejection(self, device: DeviceInfo) -> Rejection | None:
-        occupied = None if identity(device) in self.held else rules.occupied(device)
-        return self.lasting(device) or occupied or rules.lacks_memory(device, self.request)
+        found = (
+            self.lasting(device),
+            None if identity(device) in self.held else rules.occupied(device),
+            rules.lacks_memory(device, self.request, self.host),
+            rules.busy(device) if self.request.idle and self.load(device) else None,
+        )
+        return min(filter(None, found), key=lambda why: why.passing, default=None)
 
     @property
     def asked(self) -> str:
@@ -154,23 +174,66 @@ def decide(machine: Machine, request: Request, held: Collection[str] = ()) -> De
     devices = sorted(machine.devices, key=judge.rank)
     rejections = {device: judge.rejection(device) for device in devices}
     place = ranks.place(machine.env)
-    if place and place.world_size > 1:
-        pool = _share_of_rank(judge, place.local_rank)
-        for device in devices:
-            if device not in pool and not rejections[device]:
-                rejections[device] = Rejection(f"not local rank {place.local_rank}'s device", deliberate=True)
-    else:
-        pool = devices
-    fitting = [device for device in pool if not rejections[device]]
-    by_backend = ([d for d in fitting if d.backend is best.backend][: request.count] for best in fitting)
-    chosen = next((group for group in by_backend if len(group) == request.count), [])
+    alone = not place or place.world_size < 2
+    pool = _share_of_rank(judge, place.local_rank) if place and not alone else devices
+    for device in {*devices} - {*pool}:
+        if place and not ((why := rejections[device]) and not why.passing):
+            rejections[device] = Rejection(f"not local rank {place.local_rank}'s device", deliberate=True)
+    if request.idle:
+        rejections |= _stand_ins(judge, rejections)
+    chosen = _pick(judge, [device for device in pool if not rejections[device]])
 
-    # Waiting can free a better device, or take the load off a chosen one. Ranks never wait on load.
-    freeable = [d for d in pool if (why := rejections[d]) and why.passing]
-    worth_waiting = any(not chosen or judge.rank(d).is_worth_waiting_for(judge.rank(chosen[-1])) for d in freeable)
-    worth_waiting |= pool is devices and any(judge.load(d) for d in chosen)
+    # Waiting can free a better device, or take the load off a chosen one. Ranks take theirs whatever its load.
+    possible = [device for device in pool if not (why := rejections[device]) or why.passing]
+    ideal = _pick(judge, possible)
+    tiers = [judge.rank(device).tier for device in ideal]
+    wants = [d for d in possible if ideal and d.backend is ideal[0].backend and judge.rank(d).tier <= tiers[-1]]
+    wants = wants if alone else ideal
+    busy = [device for device in chosen if alone and judge.load(device)]
+    worth_waiting = bool(ideal and (busy or not chosen or tiers < [judge.rank(device).tier for device in chosen]))
+    warnings = _warnings(judge, devices, chosen, rejections) + (_mismatch(judge, chosen) if alone else ())
     lines = _describe(judge, devices, chosen, rejections)
-    return Decision(tuple(chosen), _warnings(judge, devices, chosen, rejections), lines, worth_waiting)
+    return Decision(tuple(chosen), warnings, lines, worth_waiting, tuple(wants), tuple(busy))
+
+
+def _stand_ins(judge: _Judge, rejections: dict[DeviceInfo, Rejection | None]) -> dict[DeviceInfo, Rejection]:
+    """The devices that would be chosen only because a better one is busy, and that nobody waits for."""
+    best = next((device for device, why in rejections.items() if why and why.passing), None)
+    return {
+        device: Rejection(f"no stand-in for a busy {best}", deliberate=True)
+        for device, why in rejections.items()
+        if best and not why and device.backend is not best.backend and judge.rank(best) < judge.rank(device)
+        and (device.backend is Backend.CPU or (device.backend in BRIDGED and not judge.is_wanted(device)))
+    }  # fmt: skip
+
+
+def _model(device: DeviceInfo) -> Hashable:
+    return device.name, device.arch
+
+
+def _pick(judge: _Judge, devices: list[DeviceInfo]) -> list[DeviceInfo]:
+    """The best of one backend, and of one model if as good and as free ones of a model are there."""
+    count = judge.request.count
+
+    def groups(among: list[DeviceInfo], by: Callable[[DeviceInfo], Hashable]) -> list[list[DeviceInfo]]:
+        found = collections.defaultdict(list)
+        for device in among:
+            found[by(device)].append(device)
+        return [group for group in found.values() if len(group) >= count]
+
+    def standing(group: list[DeviceInfo]) -> list[tuple[object, int]]:
+        return [(judge.rank(device).tier, judge.load(device)) for device in group[:count]]
+
+    mixed = next(iter(groups(devices, lambda device: device.backend)), [])
+    return next((group for group in groups(mixed, _model) if standing(group) == standing(mixed)), mixed)[:count]
+
+
+def _mismatch(judge: _Judge, chosen: list[DeviceInfo]) -> tuple[str, ...]:
+    named = all(judge.is_wanted(d) and judge.wanted[judge.position(d)].index is not None for d in chosen)
+    if named or len({*map(_model, chosen)}) < 2:
+        return ()
+    cards = ", ".join(f"{device} ({device.name})" for device in chosen)
+    return (f"using unlike cards, so the slowest sets the pace: {cards}. Fix: name matching ones in prefer",)
 
 
 def _share_of_rank(judge: _Judge, local_rank: int) -> list[DeviceInfo]:
@@ -224,14 +287,18 @@ def _describe(
         needs = [judge.asked] * (not request.fallback) + [f"{request.count} of one backend"] * (request.count > 1)
         needs += [f"{rules.gibibytes(request.min_memory)} of free memory"] if request.min_memory else []
         needs += [request.dtype] if request.dtype else []
+        needs += ["no load"] * request.idle
         lines = ["No device meets the request" + (f" for {', '.join(needs)}" if needs else "")]
+    taken = {*chosen}
     for device in devices:
-        if device in chosen:
+        if device in taken:
             verdict = "chosen" + f", though it has a load of {judge.load(device)}" * bool(judge.load(device))
         elif rejections[device]:
             verdict = str(rejections[device])
         elif chosen and judge.rank(chosen[-1]) < judge.rank(device):
             verdict = f"usable, but {chosen[-1]} {judge.rank(chosen[-1]).advantage_over(judge.rank(device))}"
+        elif chosen and device.backend is chosen[0].backend:
+            verdict = "usable, but unlike the others"
         else:
             verdict = f"usable, but its backend has fewer than {request.count} that fit"
         lines.append(f"  {device} ({device.name}): {verdict}")

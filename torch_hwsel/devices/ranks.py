@@ -11,13 +11,15 @@ class Launcher(NamedTuple):
     local_size: str
 
 
+SLURM_STEP = Launcher("SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE")
+_SLURM_JOB = Launcher("SLURM_LOCALID", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_TASKS_PER_NODE")
 # In order of precedence: torchrun inside a Slurm task is a torchrun job.
 LAUNCHERS = (
     Launcher("LOCAL_RANK", "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE"),
     Launcher(*(f"OMPI_COMM_WORLD_{name}" for name in ("LOCAL_RANK", "SIZE", "RANK", "LOCAL_SIZE"))),
     Launcher("MPI_LOCALRANKID", "PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),
-    Launcher("SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_TASKS_PER_NODE"),
-    Launcher("SLURM_LOCALID", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_TASKS_PER_NODE"),
+    SLURM_STEP,
+    _SLURM_JOB,
 )
 
 
@@ -38,5 +40,7 @@ def place(env: Mapping[str, str]) -> Place | None:
     """None outside a launcher."""
     for launcher in LAUNCHERS:
         if env.get(launcher.local_rank, "").strip() and env.get(launcher.world_size, "").strip():
-            return Place(number(env, launcher.local_rank), number(env, launcher.world_size), launcher)
+            found = Place(number(env, launcher.local_rank), number(env, launcher.world_size), launcher)
+            # A batch script is one process, though it is told that it is task 0 of all that its job may start.
+            return None if launcher is _SLURM_JOB and not found.local_rank else found
     return None

@@ -44,6 +44,7 @@ class Request(NamedTuple):
     fallback: bool = True
     count: int = 1  # type: ignore[assignment]
     pinned: bool = False  # `prefer` came from HWSEL_DEVICE
+    idle: bool = False
 
     def under_pin(self, pin: str | None) -> "Request":
         try:
@@ -54,8 +55,9 @@ class Request(NamedTuple):
 
 
 def parse(
-    prefer: Any = None, min_memory: Any = None, dtype: Any = None, fallback: bool = True, count: int = 1
-) -> Request:
+    prefer: Any = None, min_memory: Any = None, dtype: Any = None, fallback: bool = True, count: int = 1,
+    idle: bool = False,
+) -> Request:  # fmt: skip
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise ValueError(f"count must be a whole number of at least 1, not {count!r}")
     return Request(
@@ -64,6 +66,7 @@ def parse(
         None if dtype is None else dtypes.parse(dtype),
         bool(fallback),
         int(count),
+        idle=bool(idle),
     )
 
 

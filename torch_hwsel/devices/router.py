@@ -13,18 +13,20 @@ from typing import Any
 import torch
 
 from ..errors import HwselWarning, NoDeviceError, UnknownBackendError
-from . import claims, discovery, policy, request
+from . import claims, discovery, line, policy, request
 from .backend import BRIDGED, Backend
 from .machine import DeviceInfo, Machine, identity
 from .policy import Decision
 from .request import Request, Selector
+from .waiting import Wait
 
-_POLL_SECONDS = 0.5
+_PATIENCE = 20.0  # the least seconds to wait for another process's turn to end
 
 _lock = threading.RLock()
 _choices: dict[Request, tuple[DeviceInfo, ...]] = {}
 _shortcuts: dict[Hashable, torch.device] = {}  # by the arguments as given, so that a repeat parses nothing
 _verified: set[str] = set()
+_shared: set[str] = set()  # the devices that were busy when this process took them
 _warned: set[str] = set()
 
 
@@ -39,25 +41,26 @@ if hasattr(os, "register_at_fork"):
 
 def best_device(
     *, prefer: Any = None, min_memory: int | float | str | None = None, dtype: torch.dtype | str | None = None,
-    fallback: bool = True, verify: bool = False, wait: float | None = None,
+    fallback: bool = True, verify: bool = False, wait: float | None = None, idle: bool = False,
 ) -> torch.device:  # fmt: skip
     """A device that works, fits and is free. The same request gives the same device until `release()`.
 
     `prefer` is a backend, a device such as "cuda:1", or a sequence of them; `HWSEL_DEVICE` overrides it.
     With `fallback=False` only those will do, or without them any device but the CPU. `min_memory` is
     bytes, or text such as "8GB". `verify` tries a kernel in a child process first. `wait` is how many
-    seconds to wait for a device that fits and has no load. Raises `NoDeviceError` if none will do.
+    seconds to stand in line for a device that fits and has no load; after that the best there is will
+    do, unless `idle` is set. Raises `NoDeviceError` if none will do.
 
     >>> model = torch.nn.Linear(4, 2).to(best_device(min_memory="1MB"))
     """
     names = tuple(prefer) if type(prefer) is list else prefer
-    key = (names, min_memory, dtype, fallback, verify, wait, os.environ.get("HWSEL_DEVICE"))
+    key = (names, min_memory, dtype, fallback, verify, wait, idle, os.environ.get("HWSEL_DEVICE"))
     try:
         return _shortcuts[key]
     except (KeyError, TypeError):
         pass
     (device,) = best_devices(
-        1, prefer=prefer, min_memory=min_memory, dtype=dtype, fallback=fallback, verify=verify, wait=wait
+        1, prefer=prefer, min_memory=min_memory, dtype=dtype, fallback=fallback, verify=verify, wait=wait, idle=idle
     )
     with contextlib.suppress(TypeError):
         _shortcuts[key] = device
@@ -67,13 +70,14 @@ def best_device(
 def best_devices(
     count: int, *, prefer: Any = None, min_memory: int | float | str | None = None,
     dtype: torch.dtype | str | None = None, fallback: bool = True, verify: bool = False, wait: float | None = None,
+    idle: bool = False,
 ) -> list[torch.device]:  # fmt: skip
     """`count` distinct devices of one backend, best first. The other arguments are `best_device`'s.
 
     >>> best_devices(1, prefer="cpu")
     [device(type='cpu')]
     """
-    asked = request.parse(prefer, min_memory, dtype, fallback, count).under_pin(os.environ.get("HWSEL_DEVICE"))
+    asked = request.parse(prefer, min_memory, dtype, fallback, count, idle).under_pin(os.environ.get("HWSEL_DEVICE"))
     return [device.torch_device for device in acquire(asked, verify, request.parse_wait(wait))]
 
 
@@ -113,6 +117,7 @@ def _within(inner: Selector, outer: Selector) -> bool:
 def explain(
     *, machine: Machine | None = None, prefer: Any = None, min_memory: int | float | str | None = None,
     dtype: torch.dtype | str | None = None, fallback: bool = True, verify: bool = False, wait: float | None = None,
+    idle: bool = False,
 ) -> Decision:  # fmt: skip
     """What `best_device` would choose, here or on `machine`, and why. It neither claims nor waits.
 
@@ -120,7 +125,7 @@ def explain(
     Chose cpu ...
     """
     request.parse_wait(wait)
-    return decide(request.parse(prefer, min_memory, dtype, fallback), machine, verify)
+    return decide(request.parse(prefer, min_memory, dtype, fallback, idle=idle), machine, verify)
 
 
 def decide(asked: Request, machine: Machine | None, verify: bool) -> Decision:
@@ -128,7 +133,12 @@ def decide(asked: Request, machine: Machine | None, verify: bool) -> Decision:
         return policy.decide(machine, asked.under_pin(machine.env.get("HWSEL_DEVICE")))
     asked = asked.under_pin(os.environ.get("HWSEL_DEVICE"))
     with _lock:
-        return _choose(asked, verify, claim=False, patient=False)
+        machine = _discover(asked)
+        while True:
+            decision = policy.decide(line.counted(machine), asked, _held(asked))
+            if not (faults := _faults(decision, verify, opening=False)):
+                return decision
+            machine = _without(faults, machine, asked)
 
 
 def release() -> None:
@@ -138,32 +148,130 @@ def release() -> None:
     """
     with _lock:
         claims.release(claims.held())
-        for memory in (_choices, _shortcuts, _verified):
+        for memory in (_choices, _shortcuts, _verified, _shared):
             memory.clear()
 
 
-def acquire(asked: Request, verify: bool, wait: float) -> tuple[DeviceInfo, ...]:
-    deadline = time.monotonic() + wait
-    while True:
-        with _lock:
-            known = _choices.get(asked)
-            if known and not (verify and _unverified(known)):
-                return known
-            patient = time.monotonic() < deadline
-            decision = _choose(asked, verify, claim=True, patient=patient)
-            if not (patient and decision._worth_waiting):
-                if not decision._devices:
-                    raise NoDeviceError(str(decision))
-                _choices[asked] = decision._devices
-                for message in set(decision.warnings) - _warned:
-                    _warned.add(message)
-                    warnings.warn(message, HwselWarning, stacklevel=4)
-                return decision._devices
-        time.sleep(max(0.0, min(_POLL_SECONDS, deadline - time.monotonic())))
+def acquire(asked: Request, verify: bool, wait: float, program: str | None = None) -> tuple[DeviceInfo, ...]:
+    """Choose and claim. `program` is what others are told that the claim is for, if not this process's script."""
+    attempts = _Attempts(asked, verify, wait, program)
+    with contextlib.ExitStack() as stack:
+        stack.callback(attempts.wait.leave)
+        if wait:
+            stack.enter_context(discovery.repeatedly())
+        while True:
+            with _lock:
+                known = _choices.get(asked)
+                if known and not (verify and _unverified(known)):
+                    return known
+                if decision := attempts.next():
+                    break
+            attempts.sleep()
+    if not decision._devices:
+        raise NoDeviceError(str(decision))
+    messages = list(decision.warnings)
+    if wait and decision._busy:
+        cards = ", ".join(f"{device} ({device.name})" for device in decision._busy)
+        messages.append(f"using {cards}, still busy after a wait of {wait:g} s. Fix: wait longer, or ask for idle")
+    for message in [message for message in messages if message not in _warned]:
+        _warned.add(message)
+        warnings.warn(message, HwselWarning, stacklevel=4)
+    return decision._devices
+
+
+class _Attempts:
+    """The decisions that one call makes, until one of them stands."""
+
+    def __init__(self, asked: Request, verify: bool, wait: float, program: str | None) -> None:
+        self._asked, self._verify, self._program, self._queues = asked, verify, program, wait > 0
+        self._given_up = time.monotonic() + max(wait, _PATIENCE)
+        self._faults: dict[str, str] = {}
+        self._scene: line.Scene | None = None
+        self._stalled = False
+        self.wait = Wait(asked, wait, program)
+
+    def _machine(self) -> Machine:
+        return _without(self._faults, _discover(self._asked), self._asked)
+
+    def next(self) -> Decision | None:
+        """The final decision, with its devices claimed. None means sleep, and try again."""
+        asked, machine = self._asked, self._machine()
+        while True:
+            folder, before = claims.folder_for(machine), claims.held()
+            if self.wait.left > 0:
+                self.wait.join(folder, policy.decide(machine, asked, _held(asked))._wants)
+            # The wait for the turn is short, so that the facts are still fresh when it comes.
+            with claims.turn(folder, seconds=2, settled=self._queues or asked.idle) as had:
+                if not had and not self._goes_on_without_the_turn():
+                    self._scene = None
+                    return None
+                self._scene = line.scene(folder, machine, self.wait.ticket)
+                decision = policy.decide(self._scene.upon(machine) if folder else machine, asked, _held(asked))
+                if decision._worth_waiting and self.wait.left > 0:
+                    return None
+                for device in decision._devices:
+                    claims.claim(folder, device, self._program)
+                if not self._verify:
+                    self.wait.leave()
+            # Verifying takes seconds, so it happens under the claim and outside the turn.
+            if not (faults := _faults(decision, self._verify, opening=self._program is None)):
+                if decision._devices:
+                    _choices[asked] = decision._devices
+                    _shared.update(map(identity, decision._busy))
+                return decision
+            claims.release(claims.held() - before)
+            self._faults |= faults
+            machine = _without(faults, machine, asked)
+
+    def _goes_on_without_the_turn(self) -> bool:
+        problem = "another process has stalled while it holds the lock in the claim directory"
+        if time.monotonic() < self._given_up:
+            if self._queues and not self._stalled:
+                self.wait.say(problem)
+            self._stalled = True
+            return False
+        if self._asked.idle:
+            raise NoDeviceError(f"cannot make sure that a device is idle: {problem}")
+        warnings.warn(f"jobs that start together may pick the same device: {problem}", HwselWarning, stacklevel=6)
+        return True
+
+    def sleep(self) -> None:
+        def has_eased() -> bool:
+            with _lock:
+                return not policy.decide(scene.upon(self._machine()), self._asked, _held(self._asked))._worth_waiting
+
+        if self._scene:
+            self.wait.sleep(scene := self._scene, has_eased)
+
+
+def _held(asked: Request) -> frozenset[str]:
+    return claims.held() - _shared if asked.idle else claims.held()
 
 
 def _unverified(devices: tuple[DeviceInfo, ...]) -> list[DeviceInfo]:
     return [d for d in devices if d.backend is not Backend.CPU and identity(d) not in _verified]
+
+
+def _faults(decision: Decision, verify: bool, opening: bool) -> dict[str, str]:
+    """What only a trial shows to be wrong with the chosen devices."""
+    faults = {}
+    for device in _unverified(decision._devices):
+        if fault := (verify and discovery.verify(device)) or (opening and discovery.fails_to_open(device)):
+            faults[str(device)] = fault
+        elif verify:
+            _verified.add(identity(device))
+    return faults
+
+
+def _without(faults: dict[str, str], machine: Machine, asked: Request) -> Machine:
+    if not faults:
+        return machine
+
+    def marked(machine: Machine) -> Machine:
+        devices = (dataclasses.replace(d, fault=faults.get(str(d), d.fault)) for d in machine.devices)
+        return dataclasses.replace(machine, devices=tuple(devices))
+
+    return marked(_with_rescue(marked(machine), asked))
 
 
 def _discover(asked: Request) -> Machine:
@@ -177,32 +285,8 @@ def _discover(asked: Request) -> Machine:
 def _with_rescue(machine: Machine, asked: Request) -> Machine:
     if Backend.WGPU not in machine.torch.backends or any(d.backend in BRIDGED for d in machine.devices):
         return machine
-    chosen = policy.decide(machine, asked).chosen
+    chosen = policy.decide(machine, asked._replace(idle=False)).chosen
     wants_cpu = any(selector.backend is Backend.CPU for selector in asked.prefer[:1])
     if wants_cpu or (chosen and chosen.backend is not Backend.CPU) or not discovery.may_have_graphics():
         return machine
     return discovery.with_bridge(machine)
-
-
-def _choose(asked: Request, verify: bool, claim: bool, patient: bool) -> Decision:
-    machine = _discover(asked)
-    while True:
-        before = claims.held()
-        with claims.turn(machine) as turn:
-            decision = policy.decide(turn.count(machine), asked, before)
-            if patient and decision._worth_waiting:
-                return decision
-            for device in decision._devices if claim else ():
-                turn.claim(device)
-        # Verifying takes seconds, so it happens under the claim and outside the turn.
-        faults = {}
-        for device in _unverified(decision._devices) if verify else ():
-            if fault := discovery.verify(device):
-                faults[str(device)] = fault
-            else:
-                _verified.add(identity(device))
-        if not faults:
-            return decision
-        claims.release(claims.held() - before)
-        devices = (dataclasses.replace(d, fault=faults.get(str(d), d.fault)) for d in machine.devices)
-        machine = _with_rescue(dataclasses.replace(machine, devices=tuple(devices)), asked)

@@ -1,6 +1,7 @@
 """Why a device cannot be used, or does not fit a request. One rule, one function."""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from . import dtypes
@@ -19,16 +20,18 @@ class Rejection(NamedTuple):
         return self.cause + (f". Fix: {self.fix}" if self.fix else "")
 
 
+_BRIDGE = "torch-hwsel's wgpu extra"
 _BUILDS = {
     Backend.CUDA: "install a CUDA build of torch",
-    Backend.ROCM: "install a ROCm build of torch, or torch-hwsel[wgpu] if ROCm does not support this card",
+    Backend.ROCM: f"install a ROCm build of torch, or {_BRIDGE} if ROCm does not support this card",
     Backend.XPU: "install an XPU build of torch",
     Backend.MPS: "install an arm64 build of torch for macOS",
-    Backend.TPU: "install torch_xla[tpu]",
-    Backend.VULKAN: "install torch-hwsel[wgpu]",
-    Backend.WGPU: "install torch-hwsel[wgpu]",
+    Backend.TPU: "build torch_xla from source for this torch, since its releases end at torch 2.9",
+    Backend.VULKAN: f"install {_BRIDGE}",
+    Backend.WGPU: f"install {_BRIDGE}",
 }
 _JETSONS = (53, 62, 72, 87)
+_CUDA_12 = "install the CUDA 12.6 build of torch 2.14, the last release that has one"
 
 
 def gibibytes(amount: int) -> str:
@@ -36,8 +39,7 @@ def gibibytes(amount: int) -> str:
 
 
 def _major(version: str | None) -> int | None:
-    found = re.match(r"\d{1,4}", version or "")
-    return int(found[0]) if found else None
+    return next(iter(_version(version)), None)
 
 
 def _capability(arch: str | None) -> int | None:
@@ -45,24 +47,41 @@ def _capability(arch: str | None) -> int | None:
     return int(found[1]) if found else None
 
 
+def _version(text: str | None) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", text or "")[:2]))
+
+
 def _cuda_build_for(device: DeviceInfo) -> str:
+    """The way to a torch that has code for this card, and that its driver can run."""
     chip, driver = _capability(device.arch), _major(device.driver)
-    if chip is None:
-        return _BUILDS[Backend.CUDA]
-    if chip in _JETSONS:
-        return "install NVIDIA's build of torch for this Jetson"
-    if chip < 50:
-        return "install torch-hwsel[wgpu], since no current CUDA build supports this card"
-    if chip < 75:
-        return "install a CUDA 12.6 build of torch, or torch-hwsel[wgpu]"
-    if chip >= 100:
-        return "install a build of torch for CUDA 12.8 or newer"
-    return f"install a CUDA {driver} build of torch" if driver else _BUILDS[Backend.CUDA]
+    if chip == 87:
+        return "install JetPack with CUDA 13.2 or newer, and a CUDA 13.2 build of torch"
+    if chip and (chip < 50 or chip in _JETSONS):
+        return f"install {_BRIDGE}, since no torch from 2.11 on supports this card"
+    if chip and chip < 75:  # CUDA 13 dropped these
+        return "update the driver and " * (driver is not None and driver < 12) + f"{_CUDA_12}; or install {_BRIDGE}"
+    if driver is None or driver >= 13:
+        return "install a CUDA 13 build of torch"
+    other_way = f"; or {_CUDA_12}" * (driver == 12 and (chip or 0) < 100)
+    return f"update the driver to version 580 or newer, and use a CUDA 13 build of torch{other_way}"
+
+
+def _stacked_masks(env: Mapping[str, str]) -> Rejection | None:
+    """HIP's mask picks among the devices that ROCr's has left, so equal numbers in both often leave none."""
+    first = [entry for entry in env.get("ROCR_VISIBLE_DEVICES", "").split(",") if entry.strip() not in ("", "-1")]
+    name = next((name for name in MASKS[Backend.ROCM][:2] if name in env), "")
+    second = re.match(r"\s*(\d{1,4})", env.get(name, ""))
+    if not (first and second and int(second[1]) >= len(first)):
+        return None
+    cause = f"hidden, because {name}={env[name]!r} counts through ROCR_VISIBLE_DEVICES={env['ROCR_VISIBLE_DEVICES']!r}"
+    return Rejection(cause, f"unset {name}")
 
 
 def hidden(device: DeviceInfo, machine: Machine) -> Rejection | None:
     if device.index is not None or device.backend is Backend.CPU:
         return None
+    if device.backend is Backend.ROCM and (mistake := _stacked_masks(machine.env)):
+        return mistake
     masks = {name: machine.env[name] for name in MASKS.get(device.backend, ()) if name in machine.env}
     cause = "hidden by " + (" and ".join(f"{name}={value!r}" for name, value in masks.items()) or "the driver")
     mask = masks.get("CUDA_VISIBLE_DEVICES", "").strip()
@@ -83,7 +102,7 @@ def backend_missing(device: DeviceInfo, machine: Machine) -> Rejection | None:
     return Rejection(f"this install of torch {machine.torch.version} cannot drive {device.backend} devices", fix)
 
 
-def _runs_on(code: str, chip: int) -> bool:
+def _runs_on(code: str, chip: int, runtime: str | None) -> bool:
     found = re.fullmatch(r"(sm|compute)_(\d{2,3})([af]?)", code)
     if not found:
         return False
@@ -92,7 +111,7 @@ def _runs_on(code: str, chip: int) -> bool:
         return built == chip
     if found[1] == "compute" and not suffix:
         return built <= chip
-    if chip in _JETSONS or built in _JETSONS:
+    if built in _JETSONS or (chip in _JETSONS and _version(runtime) < (13, 2)):  # which let Orin run servers' code
         return built == chip
     return built // 10 == chip // 10 and built <= chip
 
@@ -103,10 +122,11 @@ def architecture_missing(device: DeviceInfo, machine: Machine) -> Rejection | No
         return None
     if device.backend is Backend.CUDA:
         chip = _capability(device.arch)
-        runs, fix = chip is None or any(_runs_on(code, chip) for code in archs), _cuda_build_for(device)
+        runs = chip is None or any(_runs_on(code, chip, machine.torch.runtime) for code in archs)
+        fix = _cuda_build_for(device)
     elif device.backend is Backend.ROCM:
         runs = any(_amd_runs_on(code, device.arch) for code in archs)
-        fix = "install a ROCm build of torch that lists it, or torch-hwsel[wgpu]"
+        fix = f"install a ROCm build of torch that lists it, or {_BRIDGE}"
     else:
         return None
     return None if runs else Rejection(f"this torch has code for {', '.join(archs)}, not {device.arch}", fix)
@@ -125,7 +145,7 @@ def driver_too_old(device: DeviceInfo, machine: Machine) -> Rejection | None:
         return None
     return Rejection(
         f"the driver supports CUDA {device.driver}, and this torch needs {machine.torch.runtime}",
-        f"update the driver, or install a CUDA {driver} build of torch",
+        _cuda_build_for(device),
     )
 
 
@@ -148,14 +168,28 @@ def needs_naming(device: DeviceInfo, machine: Machine) -> Rejection | None:
     return None
 
 
-def reached_natively(device: DeviceInfo, machine: Machine) -> Rejection | None:
+def reached_natively(machine: Machine) -> Callable[[DeviceInfo], Rejection | None]:
     """Graphics APIs ignore masks and load. They are no way round a card that is hidden, full or taken."""
-    if device.backend in BRIDGED:
-        for other in sorted(machine.devices, key=str):
-            same_card = other.name == device.name or (other.vendor is not None and other.vendor == device.vendor)
-            if same_card and other.backend not in BRIDGED and (other.index is None or not unusable(other, machine)):
-                return Rejection(f"its card is left to {other.backend}", deliberate=True)
-    return None
+    owners: dict[tuple[str, str | None], Backend] = {}
+    for other in sorted(machine.devices, key=str):
+        if other.backend not in BRIDGED and (other.index is None or not unusable(other, machine)):
+            owners.setdefault(("name", other.name), other.backend)
+            owners.setdefault(("vendor", other.vendor), other.backend)
+    owners.pop(("vendor", None), None)
+
+    def rule(device: DeviceInfo) -> Rejection | None:
+        owner = device.backend in BRIDGED and (
+            owners.get(("name", device.name)) or owners.get(("vendor", device.vendor))
+        )
+        return Rejection(f"its card is left to {owner}", deliberate=True) if owner else None
+
+    return rule
+
+
+def busy(device: DeviceInfo) -> Rejection:
+    """For a request that takes only idle devices."""
+    why = "claimed by another job" if device.claims else "promised to a waiter" if device.waiters else "in use"
+    return Rejection(f"not idle: {why}", "wait for it", passing=True)
 
 
 def lacks_dtype(device: DeviceInfo, request: Request) -> Rejection | None:
@@ -164,11 +198,15 @@ def lacks_dtype(device: DeviceInfo, request: Request) -> Rejection | None:
     return Rejection(f"cannot compute in {request.dtype}", f"use one of {', '.join(device.dtypes)}")
 
 
-def lacks_memory(device: DeviceInfo, request: Request) -> Rejection | None:
-    most = device.total_memory if device.free_memory is None else device.free_memory
+def lacks_memory(device: DeviceInfo, request: Request, host: DeviceInfo | None) -> Rejection | None:
+    most, total = device.total_memory if device.free_memory is None else device.free_memory, device.total_memory
+    if device.kind == "integrated" and device.free_memory is None and host and host.free_memory is not None:
+        # It shares the host's memory, unless, as on large APUs, the firmware has set more than that aside for it.
+        if not (device.backend is Backend.ROCM and (total or 0) > (host.total_memory or 0)):
+            most, total = min(host.free_memory, total or host.free_memory), total or host.total_memory
     if request.min_memory is None or most is None or most >= request.min_memory:
         return None
-    passing = device.total_memory is None or device.total_memory >= request.min_memory
+    passing = total is None or total >= request.min_memory
     return Rejection(
         f"has {gibibytes(most)} of memory free, not the {gibibytes(request.min_memory)} asked for",
         "wait for it, or ask for less" if passing else "ask for less",

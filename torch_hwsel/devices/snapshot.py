@@ -34,7 +34,7 @@ _BUILD = {
 }  # fmt: skip
 _DEVICE: dict[str, _Check] = {
     **dict.fromkeys(("name", "uuid", "vendor", "arch", "driver", "fault"), _TEXT),
-    **dict.fromkeys(("index", "total_memory", "free_memory", "processes", "claims"), _COUNT),
+    **dict.fromkeys(("index", "total_memory", "free_memory", "processes", "claims", "waiters"), _COUNT),
     **dict.fromkeys(("threads_per_block", "multiprocessors", "cores"), _COUNT),
     **dict.fromkeys(("utilization", "peak_flops"), _AMOUNT),
     **dict.fromkeys(("dtypes", "vector_instructions"), _TEXTS),

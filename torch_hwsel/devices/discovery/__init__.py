@@ -13,15 +13,18 @@ import torch
 
 from .. import ranks
 from ..backend import BRIDGED, MASKS, ORDER, Backend
-from ..machine import DeviceInfo, Machine, TorchBuild, torch_name
+from ..machine import CLAIMED, DeviceInfo, Machine, TorchBuild, torch_name
 from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
+from .probes import kernel
+
+repeatedly = child.repeatedly
 
 _NATIVE = {
     Backend.CUDA: cuda, Backend.ROCM: rocm, Backend.TPU: tpu, Backend.XPU: xpu, Backend.MPS: mps, Backend.CPU: cpu,
 }  # fmt: skip
 # All that a snapshot records of the environment.
 _VARIABLES = {
-    "HWSEL_DEVICE", "CUDA_DEVICE_ORDER", "HSA_OVERRIDE_GFX_VERSION",
+    "HWSEL_DEVICE", CLAIMED, "CUDA_DEVICE_ORDER", "HSA_OVERRIDE_GFX_VERSION",
     *(name for names in MASKS.values() for name in names),
     *(name for launcher in ranks.LAUNCHERS for name in launcher[:2]),
 }  # fmt: skip
@@ -64,10 +67,15 @@ def may_have_graphics() -> bool:
 def verify(device: DeviceInfo) -> str | None:
     """Run a real kernel on `device` in a child process. Returns what went wrong, if anything did."""
     try:
-        child.Probe("kernel", torch_name(device), imports_torch=True).answer()
+        child.Probe(kernel.__name__.rpartition(".")[2], torch_name(device), imports_torch=True).answer()
     except child.ProbeError as error:
         return f"a trial kernel failed: {error}"
     return None
+
+
+def fails_to_open(device: DeviceInfo) -> str | None:
+    """Import what this process needs to use `device`. Returns what went wrong, if anything did."""
+    return tpu.fails_to_load() if device.backend is Backend.TPU else None
 
 
 def _broken(backend: Backend, error: Exception) -> DeviceInfo:
@@ -81,7 +89,7 @@ def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
         Backend.ROCM: torch.version.hip,
         Backend.XPU: torch.version.xpu,
         Backend.MPS: torch.backends.mps.is_built(),
-        Backend.TPU: importlib.util.find_spec("torch_xla"),
+        Backend.TPU: tpu.has_driver(),
         **dict.fromkeys(BRIDGED, importlib.util.find_spec("wgpu")),
     }
     backends = tuple(sorted((backend for backend, built in drives.items() if built), key=ORDER.__getitem__))

@@ -1,20 +1,22 @@
 """Ask a driver from a child process, so that its crash, hang or chatter costs nothing else."""
 
+import contextlib
 import functools
+import importlib
 import json
 import math
 import os
+import queue
 import re
-import select
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import warnings
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
@@ -22,10 +24,15 @@ from ... import _torch_private as private
 from .. import snapshot
 from ..backend import Backend
 from ..machine import DeviceInfo
+from . import probes
+from .probes import __main__ as runner
 
-_DRIVER_SECONDS, _TORCH_SECONDS = 20.0, 60.0
+if TYPE_CHECKING:  # so that the tools that freeze a program find them
+    from .probes import libcuda, nvml  # noqa: F401
+
+_DRIVER_SECONDS, _TORCH_SECONDS, _LONGEST_SECONDS = 20.0, 60.0, 1e6
 _MOST_BYTES = 1 << 20
-_PROBES = Path(__file__).with_name("probes")
+_MARK = "hwsel-probe-says:"
 
 
 class ProbeError(Exception):
@@ -40,64 +47,155 @@ def _timeout(default: float) -> float:
         return default
     if not re.fullmatch(r"\d*\.?\d+ ?s?", typed) or not 0 < (seconds := float(typed.rstrip(" s"))) < math.inf:
         raise ValueError(f"HWSEL_PROBE_TIMEOUT is {typed!r}: set it to a number of seconds above 0")
-    return seconds
+    return min(seconds, _LONGEST_SECONDS)
 
 
-class Probe:
-    """The `probe` function of one file in `folder`, which starts running at once."""
+class _Asking:
+    """A question that is under way. A subclass starts the work, and says how to stop it."""
 
-    def __init__(self, name: str, *args: str, folder: Path = _PROBES, imports_torch: bool = False) -> None:
-        self._name = name
-        self._seconds = _timeout(_TORCH_SECONDS if imports_torch else _DRIVER_SECONDS)
+    def __init__(self, name: str, seconds: float) -> None:
+        self._name, self._seconds = name, _timeout(seconds)
         self._deadline = time.monotonic() + self._seconds
-        self._line = b""
-        self._process: subprocess.Popen[bytes] | None = None
-        # Without `site`, Python starts in a few milliseconds. torch may need its .pth files.
-        flags = ["-I"] if imports_torch else ["-I", "-S"]
-        runner = [str(_PROBES / "__main__.py"), os.pathsep.join(map(str, sys.path)), str(folder / f"{name}.py")]
-        try:
-            self._chatter = tempfile.TemporaryFile()
-            self._process = subprocess.Popen(
-                [sys.executable, *flags, *runner, *args],
-                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._chatter,
-            )  # fmt: skip
-        except OSError as error:
-            raise ProbeError(f"the {name} probe could not start: {error}") from None
-        self._answered = threading.Event()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._last_words = ""
+        self.stop: Callable[[], object] = lambda: None
+        self.repeats = False
 
-    def _listen(self) -> None:
-        """Unloading a driver takes as long as loading it, so the answer does not wait for the exit."""
-        assert self._process and self._process.stdout
-        with self._process.stdout as pipe:
-            self._line = pipe.readline(_MOST_BYTES)
-        if self._line:
-            self._answered.set()
-        self._process.wait()
-        self._answered.set()
+    def _listen(self, pipe: IO[bytes], wait: Callable[[], int]) -> None:
+        """Unloading a driver takes as long as loading it, so an answer does not wait for the exit."""
+
+        def listen() -> None:
+            with pipe:
+                while line := pipe.readline(_MOST_BYTES):
+                    if (text := line.decode(errors="replace").strip()).startswith(_MARK):
+                        self._outcomes.put(text.removeprefix(_MARK))
+                    else:
+                        self._last_words = text[-300:] or self._last_words
+            self.stop, self.repeats = lambda: None, False
+            self._outcomes.put({"exit": wait()})
+
+        threading.Thread(target=listen, daemon=True).start()
 
     def answer(self) -> Any:
-        assert self._process
-        with self._chatter:
-            try:
-                in_time = self._answered.wait(self._deadline - time.monotonic())
-            finally:
-                self._process.kill()
-            if not in_time:
-                raise ProbeError(f"the {self._name} probe hung, and was stopped after {self._seconds:g} s")
-            if not self._line:
-                code = self._process.returncode
-                self._chatter.seek(max(0, self._chatter.seek(0, os.SEEK_END) - 1000))
-                words = self._chatter.read().decode(errors="replace").strip().rpartition("\n")[2]
-                ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-                raise ProbeError(f"the {self._name} probe crashed ({ending}) {words}".strip())
         try:
-            ((outcome, value),) = json.loads(self._line).items()
+            found = self._outcomes.get(timeout=max(self._deadline - time.monotonic(), 0))
+            ((outcome, value),) = (json.loads(found) if isinstance(found, str) else found).items()
+        except queue.Empty:
+            self.repeats = False
+            raise ProbeError(f"the {self._name} probe hung, and was stopped after {self._seconds:g} s") from None
         except (ValueError, AttributeError):
-            raise ProbeError(f"the {self._name} probe printed rubbish: {self._line[:60]!r}") from None
+            raise ProbeError(f"the {self._name} probe printed rubbish: {found[:60]!r}") from None
+        finally:
+            if not self.repeats:
+                self.stop()
+        if outcome == "exit":
+            ending = signal.strsignal(-value) if value < 0 else f"exit status {value}"
+            raise ProbeError(f"the {self._name} probe crashed ({ending}) {self._last_words}".strip())
         if outcome != "answer":
             raise ProbeError(value)
         return value
+
+    def in_fork(self, function: Callable[[], object]) -> None:
+        try:
+            readable, writable = os.pipe()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks a probe does not take
+                pid = os.fork()
+        except OSError as error:
+            raise ProbeError(f"the {self._name} probe could not start: {error}") from None
+        if pid == 0:
+            try:
+                os.dup2(writable, 1), os.dup2(writable, 2)
+                runner.tell(writable, _MARK, runner.outcome(function))
+            finally:
+                os._exit(0)
+        os.close(writable)
+        self.stop = lambda: _kill(pid)
+        self._listen(open(readable, "rb"), lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+class Probe(_Asking):
+    """The `probe` function of one module in `package`, which starts running at once."""
+
+    def __init__(
+        self, name: str, *args: str, package: ModuleType = probes, imports_torch: bool = False, repeats: bool = False
+    ) -> None:
+        super().__init__(name, _TORCH_SECONDS if imports_torch else _DRIVER_SECONDS)
+
+        def function() -> object:
+            return importlib.import_module(f"{package.__name__}.{name}").probe(*args)
+
+        if interpreter():
+            self._in_interpreter(os.path.join(package.__path__[0], f"{name}.py"), args, imports_torch, repeats)
+        elif sys.platform == "linux" and not (imports_torch and torch.cuda.is_initialized()):
+            self.in_fork(function)
+        else:
+            threading.Thread(target=lambda: self._outcomes.put(runner.outcome(function)), daemon=True).start()
+
+    def _in_interpreter(self, file: str, args: tuple[str, ...], site: bool, repeats: bool) -> None:
+        # Without `site`, Python starts in a few milliseconds. torch may need its .pth files.
+        self.repeats = repeats and sys.platform == "linux"
+        options = f"{'site' * site},{'repeat' * self.repeats}"
+        command = [sys.executable, "-I", "-S", runner.__file__, _MARK, options, os.pathsep.join(map(str, sys.path))]
+        try:
+            process = subprocess.Popen(
+                [*command, file, *args],
+                stdin=subprocess.PIPE if self.repeats else subprocess.DEVNULL,
+                stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=self.repeats,
+            )  # fmt: skip
+        except OSError as error:
+            raise ProbeError(f"the {self._name} probe could not start: {error}") from None
+        assert process.stdout
+        self._questions, self.stop = process.stdin, process.kill
+        if self.repeats:
+            self.stop = lambda: _kill(-process.pid)  # with its fork
+            self.again()
+        self._listen(process.stdout, lambda: (process.stdin and process.stdin.close(), process.wait())[1])
+
+    def again(self) -> None:
+        assert self._questions
+        self._deadline = time.monotonic() + self._seconds
+        with contextlib.suppress(OSError, ValueError):  # it has ended, which `answer` will report
+            os.write(self._questions.fileno(), b"\n")
+
+
+def interpreter() -> str | None:
+    """The Python to start. In a frozen program there is none: `sys.executable` is that program."""
+    return None if getattr(sys, "frozen", False) or "__compiled__" in globals() else sys.executable or None
+
+
+class _Kept(threading.local):
+    probes: dict[tuple[str, ...], Probe] | None = None
+
+
+_kept = _Kept()
+
+
+@contextlib.contextmanager
+def repeatedly() -> Iterator[None]:
+    """Within this, `ask` keeps its child for the next time, which then costs a fork and not a start of Python."""
+    kept = _kept.probes = {}
+    try:
+        yield
+    finally:
+        _kept.probes = None
+        for probe in kept.values():
+            probe.stop()
+
+
+def ask(name: str, *args: str) -> Probe:
+    if _kept.probes is None:
+        return Probe(name, *args)
+    if (probe := _kept.probes.get((name, *args))) and probe.repeats:
+        probe.again()
+    else:
+        probe = _kept.probes[(name, *args)] = Probe(name, *args, repeats=True)
+    return probe
 
 
 def device(backend: Backend, facts: dict[str, Any]) -> DeviceInfo:
@@ -113,26 +211,6 @@ def compiled_architectures() -> tuple[str, ...]:
     """The architectures in this torch. Asking spoils CUDA for later forks, so a fork does the asking."""
     if not hasattr(os, "fork") or torch.cuda.is_initialized():
         return tuple(private.cuda_arch_flags())
-    readable, writable = os.pipe()
-    with open(readable, "rb", buffering=0) as answer, open(writable, "wb", buffering=0) as sink:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # about threads: the fork takes no lock
-                pid = os.fork()
-        except OSError as error:
-            raise ProbeError(error) from None
-        if pid == 0:
-            try:
-                sink.write(" ".join(private.cuda_arch_flags()).encode() + b"\n")
-            finally:
-                os._exit(0)
-        sink.close()
-        waiting = select.poll()
-        waiting.register(answer)
-        text = answer.read(4096) if waiting.poll(_timeout(_DRIVER_SECONDS) * 1000) else b""
-    if not text:
-        os.kill(pid, signal.SIGKILL)
-    threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
-    if not text:
-        raise ProbeError("torch did not answer")
-    return tuple(text.decode().split())
+    asking = _Asking("architecture", _DRIVER_SECONDS)
+    asking.in_fork(private.cuda_arch_flags)
+    return tuple(asking.answer())

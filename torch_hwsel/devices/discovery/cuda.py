@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         _numberings[None] = _numbered_by_torch()
     known = _numberings.get(None) or _numberings.get(settings)
     numbering = None if known else child.Probe("libcuda")
-    monitor = child.Probe("nvml", str(os.getpid()))
+    monitor = child.ask("nvml", str(os.getpid()))
     _prepare_meanwhile()
     try:
         watched = monitor.answer()
@@ -43,7 +44,8 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         _numberings[settings] = driver
 
     unlisted = {_bare(facts["uuid"]): facts for facts in watched["devices"] if facts.get("uuid")}
-    joined = [facts | _known(unlisted.pop(_bare(facts["uuid"]), {})) for facts in driver["devices"]]
+    lost = {"fault": watched.get("unnamed_fault")}
+    joined = [facts | _known(unlisted.pop(_bare(facts["uuid"]), lost)) for facts in driver["devices"]]
     fault = driver.get("fault")
     masked = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not joined and not fault and masked is None:
@@ -80,17 +82,41 @@ def _driver_may_exist() -> bool:
 
 def _numbered_by_torch() -> dict[str, Any]:
     cards = private.initialised_cuda_devices()
+    # torch gives every card the current device's clock rate.
+    clocks = {_bare(facts["uuid"]): facts["kilohertz"] for facts in _in_bus_order()} if len(cards) > 1 else None
     return {
         "devices": [
             {
                 "index": index, "name": card.name, "uuid": f"GPU-{card.uuid}", "arch": f"sm_{card.major}{card.minor}",
                 "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
-                "kind": "integrated" if card.is_integrated else "discrete", "kilohertz": card.clock_rate,
+                "kind": "integrated" if card.is_integrated else "discrete",
+                "kilohertz": card.clock_rate if clocks is None else clocks.get(str(card.uuid)),
                 "threads_per_block": card.max_threads_per_block, "in_use_here": private.cuda_has_context(index),
             }
             for index, card in enumerate(cards)
         ]
     }  # fmt: skip
+
+
+def _in_bus_order() -> list[dict[str, Any]]:
+    """Every card, whatever the mask. Empty if the driver will not say."""
+    if ("all",) not in _numberings and (child.interpreter() or sys.platform == "linux"):
+        with contextlib.suppress(child.ProbeError):
+            _numberings["all",] = child.Probe("libcuda", "all").answer()
+    return list(_numberings.get(("all",), {}).get("devices", ()))
+
+
+def bus_indices(devices: Sequence[DeviceInfo]) -> list[int] | None:
+    """The numbers that select `devices` under CUDA_DEVICE_ORDER=PCI_BUS_ID. None if only UUIDs will."""
+    known = {facts["uuid"]: facts["index"] for facts in _in_bus_order()}
+    return [known[device.uuid] for device in devices] if all(device.uuid in known for device in devices) else None
+
+
+def running() -> dict[str, list[tuple[int, int | None]]]:
+    """By UUID, each process that computes on a card, with the bytes that it has there."""
+    with contextlib.suppress(child.ProbeError):
+        return {facts["uuid"]: facts["running"] for facts in child.Probe("nvml", "-1").answer()["devices"]}
+    return {}
 
 
 def _bare(uuid: str) -> str:

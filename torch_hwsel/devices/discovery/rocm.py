@@ -1,6 +1,7 @@
 """AMD GPUs. torch numbers them, and the PCI address joins that with the kernel driver's figures."""
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -11,24 +12,30 @@ from . import child, sysfs
 from .probes import torch_devices
 
 _VENDOR = 0x1002
+_numberings: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}  # asking imports torch, and only load changes
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
     cards = {card.address: card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu}
     listed: list[dict[str, Any]] = []
     if torch.version.hip and (cards or sysfs.any_exists("/dev/kfd", "/dev/dxg") or os.name == "nt"):
-        in_process = torch.cuda.is_initialized()
-        listed = (
-            torch_devices.probe("rocm")
-            if in_process
-            else child.Probe("torch_devices", "rocm", imports_torch=True).answer()
-        )
+        masks = tuple(map(os.environ.get, MASKS[Backend.ROCM]))
+        if torch.cuda.is_initialized():
+            listed = torch_devices.probe("rocm")
+        else:
+            listed = _numberings.get(masks) or child.Probe("torch_devices", "rocm", imports_torch=True).answer()
+            _numberings[masks] = listed
     addresses = [facts["address"] for facts in listed]
     # The partitions of one card share its address, so its totals say nothing about any one of them.
     devices = [
         (_load(cards[a]) if (a := facts["address"]) in cards and addresses.count(a) == 1 else {}) | facts
         for facts in listed
     ]
+    for facts in devices:
+        # torch gives every card the current device's clock rate, so the kernel driver's top level comes first.
+        levels = facts["address"] in cards and cards[facts["address"]].text("pp_dpm_sclk")
+        kilohertz = max((1000 * int(n) for n in re.findall(r"(?i)(\d+)mhz", levels or "")), default=facts["kilohertz"])
+        facts["peak_flops"] = 2e3 * facts["lanes"] * kilohertz
     masked = any(name in os.environ for name in MASKS[Backend.ROCM])
     for address, card in cards.items():
         if address not in addresses:

@@ -1,6 +1,9 @@
 """Google's TPUs, from the PCI bus alone: torch_xla would ask a metadata server."""
 
+import importlib.util
 import os
+
+import torch
 
 from ..backend import Backend
 from ..machine import DeviceInfo
@@ -31,3 +34,21 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         )
         for n, chip in zip(numbers, chips, strict=True)
     ]  # fmt: skip
+
+
+def has_driver() -> bool:
+    """Whether torch_xla is there, and is not for another torch: each release loads beside only its own."""
+    if not importlib.util.find_spec("torch_xla"):
+        return False
+    from importlib import metadata
+
+    versions = [found.version for found in metadata.distributions(name="torch_xla")]
+    return not versions or versions[0].split(".")[:2] == torch.__version__.split(".")[:2]
+
+
+def fails_to_load() -> str | None:
+    try:
+        import torch_xla  # noqa: F401
+    except (ImportError, OSError) as error:
+        return f"torch_xla does not load beside torch {torch.__version__}: {error}"
+    return None

@@ -4,7 +4,6 @@ A Vulkan adapter is listed under both `vulkan` and `wgpu`.
 """
 
 import functools
-from pathlib import Path
 from typing import Any
 
 from ... import wgpu as bridge
@@ -17,7 +16,7 @@ activate, is_active = bridge.activate, bridge.is_active
 
 @functools.cache
 def _adapters() -> list[dict[str, Any]]:
-    return child.Probe("adapters", folder=Path(bridge.__file__).parent, imports_torch=True).answer()
+    return child.Probe("adapters", package=bridge, imports_torch=True).answer()
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:

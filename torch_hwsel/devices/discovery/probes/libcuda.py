@@ -8,7 +8,11 @@ _THREADS, _KILOHERTZ, _MULTIPROCESSORS, _INTEGRATED, _MODE, _MAJOR, _MINOR = 1, 
 _PROHIBITED, _EXCLUSIVE = 2, 3
 
 
-def probe() -> dict[str, object]:
+def probe(which: str = "visible") -> dict[str, object]:
+    """With "all", every card in bus order, whatever the mask."""
+    if which == "all":
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:

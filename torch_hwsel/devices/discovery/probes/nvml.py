@@ -5,11 +5,18 @@ from typing import Any
 
 import pynvml
 
+_FAULTS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus, and needs a reset or a reboot",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
+}
+_faults: list[str] = []  # of the card in hand
+
 
 def _ask(query: Callable[..., Any], *args: Any) -> Any:
     try:
         return query(*args)
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        _faults.extend(filter(None, [_FAULTS.get(error.value)]))
         return None
 
 
@@ -39,6 +46,7 @@ def _facts(handle: Any, card: Any, asker: int) -> dict[str, Any]:
         "free_memory": memory and memory.free,
         "utilization": rates and rates.gpu,
         "processes": None if running is None else len(others),
+        "running": [[p.pid, p.usedGpuMemory] for p in others],
         "lists_asker": any(p.pid == asker for p in running or ()),
         "exclusive": None if mode is None else mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     }
@@ -50,9 +58,18 @@ def _process_name(pid: int) -> str:
 
 def probe(asker: str) -> dict[str, Any]:
     pynvml.nvmlInit()
-    cards = [_ask(pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(pynvml.nvmlDeviceGetCount())]
+    devices, unnamed_fault = [], None
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        _faults.clear()
+        card = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        parts = [] if card is None else [_facts(part, card, int(asker)) for part in _slices(card)]
+        fault = next(iter(_faults), None)
+        devices += [facts | {"fault": fault} for facts in parts]
+        if fault and not any(facts["uuid"] for facts in parts):
+            unnamed_fault = fault
     version = _ask(pynvml.nvmlSystemGetCudaDriverVersion_v2)
     return {
         "version": version and f"{version // 1000}.{version % 1000 // 10}",
-        "devices": [_facts(part, card, int(asker)) for card in cards if card is not None for part in _slices(card)],
+        "devices": devices,
+        "unnamed_fault": unnamed_fault,  # of a card that is too far gone to give its UUID
     }

@@ -17,7 +17,7 @@ def _rocm() -> list[dict[str, Any]]:
             "uuid": f"{address}-{card.uuid}",  # consumer cards all report the same UUID
             "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
             "threads_per_block": card.max_threads_per_block,
-            "peak_flops": 2e3 * lanes * card.multi_processor_count * card.clock_rate,
+            "lanes": lanes * card.multi_processor_count, "kilohertz": card.clock_rate,
         }  # fmt: skip
         # An integrated GPU mostly uses system memory, which the driver's VRAM figures leave out.
         devices.append(facts | ({"kind": "integrated", "free_memory": None} if card.is_integrated else {}))

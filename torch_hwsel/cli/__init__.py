@@ -1,15 +1,25 @@
 """The `hwsel` command. Exit status 1 means no device, and 2 bad usage."""
 
 import argparse
-import json
+import contextlib
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import metadata
 
-from .devices import jobs, policy, request, router, rules, snapshot
-from .devices.machine import DeviceInfo, Machine, torch_name
-from .errors import NoDeviceError
+from ..devices import claims, jobs, masks, policy, request, router, snapshot, usage
+from ..devices.backend import BRIDGED
+from ..devices.machine import Machine, torch_name
+from ..errors import NoDeviceError
+from . import kernels, listing
+
+
+def _version() -> str:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return f"torch-hwsel {metadata.version('torch-hwsel')}"
+    return "torch-hwsel, from a source tree that is not installed"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,13 +30,15 @@ def _parser() -> argparse.ArgumentParser:
     asking.add_argument("--min-memory", metavar="SIZE", help="free memory needed: 20GB, 512MiB")
     asking.add_argument("--dtype", help="a dtype that the device must compute in: bfloat16")
     asking.add_argument("--no-fallback", action="store_true", help="accept only --prefer, or without it no CPU")
+    asking.add_argument("--idle", action="store_true", help="accept only devices with no load")
     asking.add_argument("--verify", action="store_true", help="try a real kernel on the device first")
     asking.add_argument("--count", type=int, default=1, metavar="N", help="how many devices (default: 1)")
 
     parser = argparse.ArgumentParser(prog="hwsel", description="Find a PyTorch device that works, fits and is free.")
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, action, parents, purpose in (
-        ("list", _list, [replay], "show every device"),
+        ("list", _list, [replay], "show every device, and who holds it, uses it or waits for it"),
         ("select", _select, [replay, asking], "print the best device, as torch names it"),
         ("doctor", _doctor, [replay, asking], "say why each device is or is not chosen, and the fix"),
         ("snapshot", _snapshot, [], "print this machine as JSON, for --machine or a bug report"),
@@ -35,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, parents=parents, help=purpose, description=purpose).set_defaults(action=action)
     commands.choices["list"].add_argument("--json", action="store_true", help="print JSON, not a table")
     run = commands.choices["run"]
-    run.add_argument("--wait", type=float, metavar="SECONDS", help="wait this long for devices with no load")
+    run.add_argument("--wait", type=float, metavar="SECONDS", help="stand in line this long for devices with no load")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
@@ -48,34 +60,21 @@ def _replayed(options: argparse.Namespace) -> Machine | None:
 
 
 def _request(options: argparse.Namespace) -> request.Request:
-    return request.parse(options.prefer, options.min_memory, options.dtype, not options.no_fallback, options.count)
+    fallback = not options.no_fallback
+    return request.parse(options.prefer, options.min_memory, options.dtype, fallback, options.count, options.idle)
 
 
 def _bold(text: str) -> str:
     return f"\x1b[1m{text}\x1b[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
 
 
-def _row(device: DeviceInfo, machine: Machine) -> list[str]:
-    why = rules.unusable(device, machine) or rules.occupied(device) or rules.needs_naming(device, machine)
-    cells = [
-        device, device.name, device.arch,
-        *(None if size is None else rules.gibibytes(size) for size in (device.free_memory, device.total_memory)),
-        None if device.utilization is None else f"{device.utilization:g}%", device.claims,
-        why.cause if why else "busy" if policy.load(device) else "ready",
-    ]  # fmt: skip
-    return ["-" if cell is None else policy.printable(str(cell)) for cell in cells]
-
-
 def _list(options: argparse.Namespace) -> int:
     machine = _replayed(options) or Machine.current()
+    people = usage.current(machine) if options.machine is None else {}
     if options.json:
-        print(json.dumps([snapshot.device_fields(device) for device in machine.devices], indent=2))
-        return 0
-    rows = [["DEVICE", "NAME", "ARCH", "FREE", "TOTAL", "USE", "CLAIMS", "STATE"]]
-    rows += [_row(device, machine) for device in machine.devices]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    heading, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    print(_bold(heading), *lines, sep="\n")
+        print(listing.as_json(machine, people))
+    else:
+        print("\n\n".join("\n".join([_bold(heading), *rows]) for heading, *rows in listing.tables(machine, people)))
     return 0
 
 
@@ -92,7 +91,9 @@ def _select(options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     decision = router.decide(_request(options), _replayed(options), options.verify)
     verdict, *lines = str(decision).splitlines()
-    print(_bold(verdict), *lines, sep="\n")
+    print(_bold(verdict), *lines, sep="\n", flush=True)
+    if decision.chosen:
+        print(*map(policy.printable, kernels.report(decision.chosen, is_here=options.machine is None)), sep="\n")
     return 0 if decision.chosen else 1
 
 
@@ -106,19 +107,36 @@ def _run(options: argparse.Namespace) -> int:
     if not command:
         raise ValueError("run needs a command, as in: hwsel run -- python train.py")
     asked = _request(options).under_pin(os.environ.get("HWSEL_DEVICE"))
-    devices = router.acquire(asked, options.verify, request.parse_wait(options.wait))
     try:
-        return jobs.run(command, jobs.confined(os.environ, devices))
-    except OSError as error:
-        _complain(f"cannot run {command[0]}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        devices = router.acquire(asked, options.verify, request.parse_wait(options.wait), program=command[0])
+        env = masks.confined(os.environ, devices)
+        if devices[0].backend in BRIDGED:
+            _complain(f"warning: the command will use {devices[0]} only if it calls torch_hwsel.best_device()")
+        try:
+            return jobs.run(command, env, claims.Bequest(devices))
+        except OSError as error:
+            _complain(f"cannot run {command[0]}: {error.strerror}")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        router.release()
 
 
 def _complain(message: object) -> None:
     print(f"hwsel: {message}", file=sys.stderr)
 
 
+def _mend_streams() -> None:
+    """A closed stream's number would go to the next file opened, such as a claim, and the command would write to it."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _mend_streams()
     options = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -1,0 +1,111 @@
+"""The line of waiters. Each has a lease on a record, and they are served in the order of their arrival times."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from . import claims, leases, records
+from .backend import Backend
+from .machine import DeviceInfo, Machine, identity
+from .records import Record
+
+_MOST_WAITERS = 1000  # of one user
+_SILENT_SECONDS = 10.0  # a live waiter touches its file every second
+
+
+class Waiter(NamedTuple):
+    path: Path
+    text: bytes
+    record: Record
+
+    @property
+    def order(self) -> tuple[float, str]:
+        return self.record.since, self.path.name
+
+    def is_unchanged(self) -> bool:
+        file = leases.look(self.path)
+        return file is not None and file.text == self.text and _is_fresh(file)
+
+    def is_stopped(self) -> bool:
+        """Sooner than its silence would tell, where this process can see that one."""
+        import psutil
+
+        try:
+            process = psutil.Process(self.record.pid)
+            stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return stopped and process.uids().effective == self.record.user
+        except psutil.Error:
+            return False
+
+
+def _is_fresh(file: leases.Held) -> bool:
+    return abs(time.time() - file.touched) < _SILENT_SECONDS
+
+
+def waiters(folder: Path, names: Iterable[str]) -> list[Waiter]:
+    """Those in line, first first. A stopped one is left out, and has its place again when it goes on."""
+    found = []
+    for name in names:
+        if re.fullmatch(r"wait\.\d+\.\d+", name) and (file := leases.look(folder / name)) and _is_fresh(file):
+            record = records.read(file)
+            if record and not (waiter := Waiter(folder / name, file.text, record)).is_stopped():
+                found.append(waiter)
+    return sorted(found, key=lambda waiter: waiter.order)
+
+
+class Ticket:
+    """This caller's place in line."""
+
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.record = record
+        paths = (folder / f"wait.{leases.user_id()}.{n}" for n in range(_MOST_WAITERS))
+        self._lease = leases.first_free(paths, lambda: self.record.line(), lasting=False)
+        self.order = record.since, self._lease.path.name
+
+    def release(self) -> None:
+        self._lease.release()
+
+
+class Scene(NamedTuple):
+    """What other processes hold and wait for, at one moment."""
+
+    slots: dict[str, list[Path]]
+    ahead: list[Waiter]
+
+    def upon(self, machine: Machine) -> Machine:
+        def counted(device: DeviceInfo) -> DeviceInfo:
+            if device.backend is Backend.CPU:
+                return device
+            key = claims.key(device)
+            waiting = sum(key in waiter.record.wants for waiter in self.ahead)
+            return dataclasses.replace(device, claims=len(self.slots.get(key, ())), waiters=waiting)
+
+        return dataclasses.replace(machine, devices=tuple(map(counted, machine.devices)))
+
+
+def scene(folder: Path | None, machine: Machine, ticket: Ticket | None = None) -> Scene:
+    """To a caller without a ticket, every waiter is ahead."""
+    if folder is None:
+        return Scene({}, [])
+    try:
+        names = leases.names(folder)
+    except FileNotFoundError:
+        names = []
+    ahead = [waiter for waiter in waiters(folder, names) if ticket is None or waiter.order < ticket.order]
+    return Scene(claims.taken(folder, names, map(claims.key, machine.devices)), ahead)
+
+
+def keys(devices: Collection[DeviceInfo]) -> tuple[str, ...]:
+    unique = {identity(device): device for device in devices if device.backend is not Backend.CPU}
+    return tuple(sorted(map(claims.key, unique.values())))
+
+
+def counted(machine: Machine) -> Machine:
+    """`machine`, with each device's counts of other processes' claims and of waiters."""
+    if (folder := claims.folder_for(machine)) is None:
+        return machine
+    with claims.turn(folder, seconds=2):
+        return scene(folder, machine).upon(machine)

@@ -1,0 +1,137 @@
+"""Calls that mean the same on every backend, the CPU included. Each takes a device or its name."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import dtypes, inventory, request, router
+from .machine import DeviceInfo
+
+Device = torch.device | str | int | DeviceInfo
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}  # best first
+
+
+def _device(device: Device) -> torch.device:
+    """A backend alone means its current device. Only "auto" and "gpu" set off a choice."""
+    if isinstance(device, torch.device):
+        return device
+    selectors = request.parse_selectors(device)
+    if len(selectors) > 1 or device is None:
+        raise ValueError(f"one device is needed, such as 'cuda:0', not {device!r:.80}")
+    if not selectors or selectors[0].backend is None:
+        return router.resolve(device)
+    backend, index = selectors[0]
+    assert backend
+    named = DeviceInfo(backend, "", index or 0).torch_device
+    return torch.device(named.type) if index is None else named
+
+
+def _call(name: str, device: torch.device) -> Any:
+    """`torch.<backend>.name(device)`, or None for a backend that has no such function."""
+    function = getattr(getattr(torch, device.type, None), name, None)
+    return function and (function() if device.type == "mps" else function(device))
+
+
+def synchronize(device: Device) -> None:
+    """Wait until `device` has finished all of its work.
+
+    >>> synchronize("cpu")
+    """
+    if (device := _device(device)).type == "xla":
+        import torch_xla
+
+        torch_xla.sync(wait=True)
+    else:
+        _call("synchronize", device)
+
+
+def empty_cache(device: Device) -> None:
+    """Give back the memory that torch keeps for reuse on `device`'s backend.
+
+    >>> empty_cache("cpu")
+    """
+    if function := getattr(getattr(torch, _device(device).type, None), "empty_cache", None):
+        function()
+
+
+def peak_memory(device: Device, reset: bool = False) -> int | None:
+    """The most bytes that tensors have held on `device`, or None if torch does not count. `reset` then starts anew.
+
+    >>> peak_memory("cpu") is None
+    True
+    """
+    peak: int | None = _call("max_memory_allocated", device := _device(device))
+    if reset and peak:  # before a backend's first use there is nothing to reset, and CUDA would raise
+        _call("reset_peak_memory_stats", device)
+    return peak
+
+
+def generator(device: Device, seed: int) -> torch.Generator:
+    """A seeded generator that random ops on `device` accept.
+
+    >>> torch.rand(1, generator=generator("cpu", 0))
+    tensor([0.4963])
+    """
+    device = _device(device)
+    return torch.Generator("cpu" if device.type in ("wgpu", "xla", "meta") else device).manual_seed(seed)
+
+
+@functools.cache
+def _native_half(device: torch.device) -> torch.dtype | None:
+    natives = () if device.type == "meta" else inventory.device_info(device).dtypes
+    return next((dtype for name, dtype in _HALVES.items() if name in natives), None)
+
+
+def _half(device: torch.device, dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None:
+        return _native_half(device)
+    if (name := dtypes.parse(dtype)) not in (*_HALVES, "float32"):
+        raise ValueError(f"mixed precision takes bfloat16 or float16, or float32 for none, not {name}")
+    return _HALVES.get(name)
+
+
+def autocast(device: Device, dtype: torch.dtype | str | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Mixed precision in `dtype`. By default that is native bfloat16, else native float16, else it is off.
+
+    >>> with autocast("cpu", "bf16"):
+    ...     (torch.eye(2) @ torch.eye(2)).dtype
+    torch.bfloat16
+    """
+    half = _half(device := _device(device), dtype)
+    return torch.autocast("cpu" if device.type == "meta" else device.type, half, enabled=half is not None)
+
+
+def grad_scaler(device: Device, dtype: torch.dtype | str | None = None) -> torch.amp.GradScaler:
+    """The scaler that goes with `autocast(device, dtype)`: it is on exactly when that is float16.
+
+    >>> grad_scaler("cpu", torch.float16).is_enabled(), grad_scaler("cpu", torch.bfloat16).is_enabled()
+    (True, False)
+    """
+    half = _half(device := _device(device), dtype)
+    return torch.amp.GradScaler(device.type, enabled=half is torch.float16)
+
+
+@dataclasses.dataclass
+class _Timing:
+    seconds: float = float("nan")  # until the block ends
+
+
+@contextlib.contextmanager
+def timer(device: Device) -> Iterator[_Timing]:
+    """The wall time of a block, with `device`'s work finished at both ends.
+
+    >>> with timer("cpu") as timing:
+    ...     _ = torch.ones(8).sum()
+    >>> timing.seconds > 0
+    True
+    """
+    synchronize(device := _device(device))
+    timing, start = _Timing(), time.perf_counter()
+    yield timing
+    synchronize(device)
+    timing.seconds = time.perf_counter() - start

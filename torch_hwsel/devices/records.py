@@ -1,0 +1,57 @@
+"""Who holds a device or waits for one, as written in the claim directory. Another user's record is untrusted."""
+
+import dataclasses
+import json
+import os
+import re
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .leases import Held
+from .policy import printable
+
+_LONGEST_TEXT = 80
+_YEAR_3000 = 32_503_680_000
+
+
+@dataclass(frozen=True)
+class Record:
+    pid: int
+    program: str
+    since: float
+    request: str = ""  # a waiter's, in words
+    wants: tuple[str, ...] = ()  # the keys of the devices that a waiter could use
+    user: int | None = None  # the file's owner, which nobody can forge
+
+    def line(self) -> bytes:
+        fields = dataclasses.asdict(self)
+        del fields["user"]
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def of_this_process(program: str | None = None) -> Record:
+    """`program` is a path. By default it is the script that Python runs."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    name = os.path.basename(program or script or sys.executable or "python")
+    if name == "__main__.py" and script:
+        name = os.path.basename(os.path.dirname(script))
+    return Record(os.getpid(), tidy(name), time.time())
+
+
+def tidy(text: str) -> str:
+    return printable(text[:_LONGEST_TEXT])
+
+
+def read(held: Held) -> Record | None:
+    """None for anything but a well-formed record. Unknown keys are ignored."""
+    try:
+        fields: Any = json.loads(held.text)
+        pid, program, since, request, wants = (fields[key] for key in ("pid", "program", "since", "request", "wants"))
+        sound = type(pid) is int and 0 < pid < 2**31 and type(since) is float and 0 < since < _YEAR_3000
+        if sound and type(program) is type(request) is str and all(re.fullmatch(r"[\w-]{1,40}", key) for key in wants):
+            return Record(pid, tidy(program), since, tidy(request), tuple(wants), held.owner)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    return None
