@@ -54,6 +54,10 @@ def test_what_the_bridge_needs():
     assert list(inspect.signature(torch._tensor_str._tensor_str).parameters)[1] == "indent"
     assert bridge.slot_owner() is None
     assert torch.ops.aten.native_layer_norm_backward.default in bridge.decompositions()
+    asked = "synchronizeDevice isAllocatorInitialized emptyCache getDeviceStats resetPeakStats getDeviceIndex".split()
+    callers = inspect.getsource(torch.accelerator) + inspect.getsource(torch.accelerator.memory)
+    assert all(f"torch._C._accelerator_{name}(" in callers for name in asked)
+    assert list(inspect.signature(torch._TorchCompileInductorWrapper.__call__).parameters)[1:3] == ["model_", "inputs_"]
     assert bridge.schema(torch.ops.aten.add.out).arguments[-1].is_out
 
 

@@ -4,22 +4,17 @@ import copy
 import io
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
-import transformers
+from torch.nn import functional
 
 import torch_hwsel as hw
 
 from ..children import python
 from ..ops.twins import assert_near
-
-
-@pytest.fixture
-def device(monkeypatch):
-    monkeypatch.setenv("HWSEL_WGPU_STRICT", "1")
-    torch.manual_seed(0)
-    return hw.resolve("wgpu:0")
 
 
 def test_factories_and_reading_back(device):
@@ -138,6 +133,13 @@ print(state["2.weight"].tolist(), state["mask"].tolist(), state["2.weight"].is_s
     assert torch.load(io.BytesIO(saved.getvalue()), map_location=device).device == device
 
 
+def test_storages(device):
+    assert torch.UntypedStorage(6, device=device).nbytes() == 6 and not torch.UntypedStorage(device="wgpu").nbytes()
+    for storage in (torch.UntypedStorage([1, 2], device=device), torch.UntypedStorage([1, 2]).to(device=device)):
+        assert storage.device == device and storage.clone().cpu().tolist() == [1, 2]
+        assert storage.new().device == device
+
+
 def test_pickling(device):
     x = torch.arange(7, device=device)[1:] > 3
     assert torch.equal(pickle.loads(pickle.dumps(x)), x)
@@ -153,47 +155,15 @@ def test_recurrent_layers(layer, device):
         assert_near(actual, expected, slack=4)
 
 
-def resnet18():
-    config = transformers.ResNetConfig(
-        depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10
-    )
-    return (
-        transformers.ResNetForImageClassification(config),
-        torch.randn(4, 3, 64, 64),
-        torch.tensor([1, 7, 3, 0]),
-    )
-
-
-def gpt2():
-    config = transformers.GPT2Config(
-        vocab_size=211, n_embd=64, n_layer=2, n_head=4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
-    )
-    tokens = torch.randint(211, (2, 24))
-    return transformers.GPT2LMHeadModel(config), tokens, tokens
-
-
-@pytest.mark.parametrize("build", [resnet18, gpt2])
-def test_models_match_the_cpu_forward_and_backward(build, device):
-    model, inputs, labels = build()
-    results = []
-    for place, each in ((device, copy.deepcopy(model).to(device)), ("cpu", model)):
-        output = each(inputs.to(place), labels=labels.to(place))
-        output.loss.backward()
-        gradients = torch.cat([p.grad.flatten().cpu() for p in each.parameters()])
-        results.append([output.logits.cpu(), gradients, *(b.cpu().float() for b in each.buffers())])
-    for ours, cpus in zip(*results, strict=True):
-        assert (ours - cpus).norm() <= 5e-5 * cpus.norm()
-
-
 def test_an_op_without_a_kernel_warns_once_is_counted_and_fails_when_strict(device, monkeypatch):
-    x = torch.tensor([3.0, 1, 2], device=device)
-    with pytest.raises(NotImplementedError, match=r"aten::sort.*HWSEL_WGPU_STRICT"):
-        x.sort()
+    x = torch.tensor([3.0, 1, 3], device=device)
+    with pytest.raises(NotImplementedError, match=r"aten::mode.*HWSEL_WGPU_STRICT"):
+        x.mode()
     monkeypatch.setenv("HWSEL_WGPU_STRICT", "0")
-    with pytest.warns(hw.HwselWarning, match="aten::sort") as caught:
-        assert x.sort().indices.tolist() == x.sort().indices.tolist() == [1, 2, 0]
-    assert len(caught) == 1 and hw.wgpu.fallback_counts()["aten::sort"] == 2
-    assert hw.kernel_for("relu", x.cpu().double().to(device)) == "aten"
+    with pytest.warns(hw.HwselWarning, match="aten::mode") as caught:
+        assert x.mode().values.item() == x.mode().values.item() == 3
+    assert len(caught) == 1 and hw.wgpu.fallback_counts()["aten::mode"] == 2
+    assert hw.kernel_for("relu", x.double()) == "aten"
 
 
 def test_errors_are_clear(device):
@@ -207,6 +177,23 @@ def test_errors_are_clear(device):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         x[None] @ x[None]
     assert x.sum().item() == 4
+
+
+@pytest.mark.parametrize("call", ["write_buffer", "create_buffer"])
+def test_a_driver_that_runs_out_of_memory(call, device, monkeypatch):
+    import wgpu
+
+    from torch_hwsel.wgpu import runtime
+
+    def refuse(*args, **kwargs):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+
+    torch.wgpu.empty_cache()
+    driver = runtime.of(0)._device
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match=r"wgpu:0 .* ran out of memory"):
+        patch.setattr(driver.queue if call == "write_buffer" else driver, call, refuse)
+        torch.ones(3_456_789).to(device)
+    assert torch.ones(3).to(device).sum() == 3
 
 
 def test_the_released_functions_of_torch_wgpu(device):
@@ -233,3 +220,96 @@ def test_memory_stays_flat(device):
         optimizer.step()
         reserved.append(torch.wgpu.memory_reserved())
     assert reserved[-1] == reserved[10]
+
+
+def test_uploads_leave_the_process_no_larger(device):
+    x, sizes = torch.ones(2**21), []
+    for _ in range(100):
+        x.to(device)
+        sizes.append(psutil.Process().memory_info().rss)
+    assert max(sizes) - sizes[0] < 150 << 20
+    large = torch.arange(10_000_001, dtype=torch.int32)  # it goes up in pieces
+    assert torch.equal(large.to(device).cpu(), large)
+
+
+@pytest.mark.parametrize("size", [5, 1000])
+def test_views_follow_a_resize(size, device):
+    x = torch.arange(3.0, device=device)
+    view = x[:2]
+    assert x.resize_(size)[:3].tolist() == [0, 1, 2]
+    x.fill_(7)
+    assert view.tolist() == [7, 7]
+    view.copy_(torch.tensor([1.0, 2]))
+    assert x[:4].tolist() == pickle.loads(pickle.dumps(x))[:4].tolist() == [1, 2, 7, 7]
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_ops_that_take_no_index_from_the_end(index, transposed, device):
+    x, index = torch.zeros(4, 4, device=device), torch.tensor([index], device=device)
+    x, row = x.T if transposed else x, torch.ones(1, 4, device=device)
+    for call in (
+        lambda: x.index_add_(0, index, row), lambda: x.index_copy_(0, index, row), lambda: x.index_select(0, index),
+        lambda: x.index_reduce_(0, index, row, "amax"), lambda: x.gather(0, index[None]),
+        lambda: x.scatter_(0, index[None], row), lambda: functional.embedding(index, x),
+        lambda: functional.embedding_bag(index[None], x), lambda: functional.nll_loss(row, index),
+    ):  # fmt: skip
+        with pytest.raises(IndexError):
+            call().cpu()
+    assert not x.any()
+
+
+def test_values_that_only_a_kernel_sees_raise(device):
+    def made(*values):
+        return torch.tensor(values, device=device)
+
+    for call in (
+        lambda: functional.binary_cross_entropy(made(1.5), made(1.0)), lambda: torch.bernoulli(made(1.5)),
+        lambda: functional.binary_cross_entropy(made(0.5), made(-1.0)), lambda: made(0.0, 0.0).multinomial(1),
+        lambda: made(torch.nan, 1).multinomial(2, True), lambda: made(-1.0, 2).multinomial(1),
+    ):  # fmt: skip
+        with pytest.raises(RuntimeError, match="probability"):
+            call().cpu()
+    for call in (
+        lambda: made(2, -1).repeat_interleave(made(2, -1)),
+        lambda: made(1, 2).masked_scatter(made(True), made(1)),
+    ):
+        with pytest.raises(RuntimeError, match="count"):
+            call().cpu()
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_indices_may_stay_on_the_cpu(layer, device):
+    model = layer(4, 3).to(device)
+    model(torch.tensor([[1], [1], [3]])).sum().backward()
+    assert model.weight.grad[:, 0].tolist() == [0, 2, 0, 1]
+
+
+def test_a_repeated_call_replays_its_plan_and_any_other_does_not(device, monkeypatch):
+    from torch_hwsel.wgpu.shaders import shader
+
+    x, y = torch.arange(4.0, device=device), torch.ones(4, device=device)
+    assert torch.add(x, y, alpha=2).tolist() == [2, 3, 4, 5]
+    with monkeypatch.context() as patch:
+        patch.setattr(shader, "run", None)
+        assert torch.add(y, x, alpha=2).tolist() == [1, 3, 5, 7]
+    whole = x.long()
+    assert [(whole * n).dtype for n in (1, 1.0, True)] == [torch.int64, torch.float32, torch.int64]
+    assert [(1 / (y * zero))[0].item() for zero in (0.0, -0.0)] == [torch.inf, -torch.inf]
+    assert [(y * torch.tensor(n))[0].item() for n in (2.0, 3.0)] == [2, 3]
+    assert [x[1:].add_(other[:3]).tolist() for other in (y, x)] == [[2, 3, 4], [2, 5, 7]]
+    assert [y.clone().copy_(other)[1].item() for other in (x, x._neg_view())] == [2, -2]
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert (whole * 1.0).dtype == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_threads_share_plans_and_buffers(device):
+    def work(number):
+        x = torch.full((33,), float(number), device=device)
+        return [functional.layer_norm(x * 2, (33,), bias=x).sum().item() for _ in range(100)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [[33 * number] * 100 for number in range(4)]

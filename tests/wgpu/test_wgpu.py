@@ -1,6 +1,8 @@
 """The bridge takes over its process, so each of these starts another."""
 
 import functools
+import json
+import math
 import re
 
 import pytest
@@ -8,9 +10,14 @@ import pytest
 import torch_hwsel as hw
 
 from ..children import needs, python
+from ..devices.test_neutral import check_the_example
+from ..test_docs import RECIPES
 from ..test_examples import accuracy
+from .survey import VERDICTS
 
 pytestmark = pytest.mark.slow
+# Thousands of shaders run on a few elements each, which llvmpipe's optimiser and its threads only slow down.
+QUICK_COMPILES = {"GALLIVM_PERF": "nopt", "LP_NUM_THREADS": 0}
 
 
 @functools.cache
@@ -31,8 +38,9 @@ def outcomes(*arguments, **variables):
     return {word: int(count) for count, word in re.findall(r"(\d+) (passed|skipped)", summary)}
 
 
-def test_ordinary_code():
-    assert outcomes("tests/wgpu/in_process.py").keys() == {"passed"}
+@pytest.mark.parametrize("file", ["in_process", "kernels", "scripts"])
+def test_ordinary_code(file):
+    assert outcomes(f"tests/wgpu/{file}.py").keys() == {"passed"}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +52,24 @@ def test_the_op_suite(files):
     assert counts["passed"] > max(15, counts.get("skipped", 0))
 
 
+def test_the_accelerate_recipe():
+    assert "ran on wgpu:0" in python("-c", RECIPES["Accelerate"], HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1).stdout
+
+
+@pytest.mark.versions
+def test_the_trainer_recipe_trains_saves_and_resumes():
+    output = python("-c", RECIPES["transformers' Trainer"], HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1).stdout
+    (first, before), (last, after) = re.findall(r"step (\d+) loss (\S+)", output)
+    assert "ran on wgpu:0" in output and (first, last) == ("4", "8") and float(after) < float(before) < math.log(50)
+
+
+def test_the_example_that_does_not_branch():
+    output = check_the_example("wgpu:0", HWSEL_WGPU_STRICT=1)
+    half = "float16" if "float16" in adapters()[0].dtypes else "float32"
+    assert f"products in torch.{half}" in output and re.search(r"peak bytes: \d{5}", output)
+
+
+@pytest.mark.versions
 def test_digits_in_strict_mode():
     output = python("examples/digits.py", "--epochs=4", HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1, timeout=1800).stdout
     assert "device: wgpu:0" in output and "kernels: wgsl" in output and accuracy(output) >= 97
@@ -51,8 +77,12 @@ def test_digits_in_strict_mode():
 
 @pytest.mark.parametrize("shard", ["0/3", "1/3", "2/3"])
 def test_each_op_in_torchs_database_gets_its_stored_verdict(shard):
-    output = python("-m", "tests.wgpu.survey", "--shard", shard, timeout=3000).stdout
-    assert int(re.search(r"(\d+) native", output.splitlines()[-1])[1]) > 120
+    output = python("-m", "tests.wgpu.survey", "--shard", shard, "--most", 3, timeout=3000, **QUICK_COMPILES).stdout
+    assert int(re.search(r"(?m)^float32: .*?(\d+) native", output)[1]) > 150
+
+
+def test_at_least_500_ops_are_native():
+    assert list(json.loads(VERDICTS.read_text())["ops"].values()).count("native") >= 500
 
 
 def test_the_survey_fails_when_a_kernel_crashes():
@@ -95,3 +125,54 @@ def test_where_it_cannot_work_it_says_so(setup, words):
         check=False,
     )
     assert "NoDeviceError" in done.stderr and words in done.stderr
+
+
+@pytest.mark.versions
+def test_choosing_it_loads_no_triton_and_leaves_no_llvm_for_triton_to_trip_on():
+    script = """
+import ctypes, sys, torch, torch_hwsel as hw
+torch.ones(2, device=hw.resolve("wgpu:0")).sum().item()
+assert "triton" not in sys.modules and not hasattr(ctypes.CDLL(None), "LLVMContextCreate")
+"""
+    python("-c", script)
+
+
+def test_workers_that_touch_its_tensors_raise_and_others_work():
+    script = """
+import os, sys, pytest, torch, torch_hwsel as hw
+from torch.utils.data import DataLoader
+device = hw.resolve("wgpu:0")
+x = torch.ones(4, 2, device=device)
+if not (child := os.fork()):
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+for data, options in (
+    (x, {}), (x, {"batch_size": None}), ([x], {"collate_fn": lambda batch: batch[0] + 1}),
+    ([1], {"collate_fn": lambda batch: torch.ones(1, device=device)}), (x, {"multiprocessing_context": "spawn"}),
+):
+    with pytest.raises(RuntimeError, match="keep the dataset on the CPU"):
+        next(iter(DataLoader(data, num_workers=1, timeout=60, **options)))
+with pytest.raises(RuntimeError, match="cannot be shared"):
+    x.share_memory_()
+print(sum(batch.to(device).sum() for batch in DataLoader(torch.ones(8), 2, num_workers=1)))
+"""
+    assert python("-c", script, timeout=120).stdout == "tensor(8., device='wgpu:0')\n"
+
+
+@pytest.mark.parametrize("moment", ["before", "during a wait"])
+def test_a_lost_device_raises_and_goes_on_raising(moment):
+    script = """
+import sys, threading, pytest, torch, torch_hwsel as hw
+x = torch.ones(4, device=hw.resolve("wgpu:0"))
+from torch_hwsel.wgpu import runtime
+device = runtime.of(0)._device
+if sys.argv[1] == "before":
+    device.destroy()
+else:  # a wait that nothing answers
+    device._poller._poll_func = lambda block: threading.Event().wait(0.1)
+    threading.Timer(0.5, device.destroy).start()
+for use in (lambda: (x + x).cpu(), lambda: x + x, lambda: torch.ones(1).to(x.device), torch.wgpu.synchronize):
+    with pytest.raises(RuntimeError, match="wgpu:0 .* was lost"):
+        use()
+"""
+    python("-c", script, moment, timeout=60)

@@ -1,9 +1,11 @@
-"""Every use of private or experimental torch API by the bridge. tests/test_private_api.py pins them."""
+"""Every use of private or experimental torch API by the bridge. The tests pin them."""
 
+import contextlib
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,47 +14,75 @@ OpOverload = Any
 
 _EXTERNAL_DEVICE = 12  # DLPack's kDLExtDev, which torch reads as the outside backend
 _DLPACK_CODES = {torch.bool: 6, torch.bfloat16: 4, torch.uint8: 1}
+# DLPack's DLManagedTensor after its first field, the address. The shape and the strides follow it.
+_FIELDS, _RECORD_BYTES = struct.Struct("iiiBBHPPQPP"), 64
+_AUTOCAST = _c.DispatchKeySet(_c.DispatchKey.AutocastPrivateUse1)
+_CPU = _c.DispatchKeySet(_c.DispatchKey.CPU)
 
 
-class _Managed(ctypes.Structure):
-    """DLPack's DLManagedTensor."""
-
-    _fields_ = (
-        ("address", ctypes.c_uint64), ("device_type", ctypes.c_int32), ("index", ctypes.c_int32),
-        ("rank", ctypes.c_int32), ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.c_void_p), ("strides", ctypes.c_void_p), ("offset", ctypes.c_uint64),
-        ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p),
-    )  # fmt: skip
+def keep_for_good(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 # One record serves every tensor, and lasts for good: torch looks for its deleter as each one dies.
 _lock = threading.RLock()
-_shape, _strides = (ctypes.c_int64 * 64)(), (ctypes.c_int64 * 64)()
-_record = _Managed(
-    device_type=_EXTERNAL_DEVICE, lanes=1, shape=ctypes.addressof(_shape), strides=ctypes.addressof(_strides)
-)
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_record))
+_record = (ctypes.c_uint64 * (_RECORD_BYTES // 8 + 2 * 64))()
+_record_at, _record_tail = ctypes.addressof(_record), memoryview(_record).cast("B")[8:]
+keep_for_good(_record)
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
 
 
-def tensor_at(
-    address: int, index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
-    """A plain tensor on `wgpu:index`. Its address is a label, which nothing may read through."""
+class Description(NamedTuple):
+    fields: bytes
+    seen_as: torch.dtype | None  # for a dtype that DLPack lacks
+
+
+def describe(index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Description:
+    plain = dtype in _DLPACK_CODES or (dtype.is_signed and (dtype.itemsize > 1 or dtype == torch.int8))
+    code = _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0) if plain else 0
+    rank, sizes = len(shape), _record_at + _RECORD_BYTES
+    fields = _FIELDS.pack(_EXTERNAL_DEVICE, index, rank, code, 8 * dtype.itemsize, 1, sizes, sizes + 8 * rank, 0, 0, 0)
+    return Description(fields + struct.pack(f"{2 * rank}q", *shape, *strides), None if plain else dtype)
+
+
+def tensor_at(address: int, description: Description) -> torch.Tensor:
+    """A plain tensor on wgpu. Its address is a label, which nothing may read through."""
     # The engine has a thread for device 0 alone, and for none if a backward ran before registration.
     # On the calling thread it needs neither. The switch is per thread, so each one sets it here.
     _c._set_multithreading_enabled(False)
-    plain = dtype in _DLPACK_CODES or (dtype.is_signed and (dtype.itemsize > 1 or dtype == torch.int8))
-    code = _DLPACK_CODES.get(dtype, 5 if dtype.is_complex else 2 if dtype.is_floating_point else 0) if plain else 0
+    fields, seen_as = description
     with _lock:
-        rank = len(shape)
-        _shape[:rank], _strides[:rank] = [*shape], [*strides]
-        _record.address, _record.index, _record.rank = address, index, rank
-        _record.code, _record.bits = code, 8 * dtype.itemsize
-        tensor: torch.Tensor = _c._from_dlpack(_capsule(ctypes.addressof(_record), b"dltensor", None))
-    return tensor if plain else tensor.view(dtype)
+        _record[0], _record_tail[: len(fields)] = address, fields
+        tensor: torch.Tensor = _c._from_dlpack(_capsule(_record_at, b"dltensor", None))
+    return tensor.view(seen_as) if seen_as else tensor
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    guard: contextlib.AbstractContextManager[Any] = _c._ExcludeDispatchKeyGuard(_AUTOCAST)
+    return guard
+
+
+def by_the_cpus_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For an op whose CPU kernel only calls other ops."""
+    return op.redispatch(_CPU, *args, **kwargs)
+
+
+def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+    """Set a function of torch's to `make(function)`."""
+    setattr(owner, name, make(getattr(owner, name)))
+
+
+def answer_for_accelerator(**functions: Callable[..., Any]) -> None:
+    """torch.accelerator asks a C++ allocator and a C++ stream, which a Python backend lacks."""
+    for name, function in functions.items():
+        setattr(_c, f"_accelerator_{name}", function)
+
+
+def around_inductor(make: Callable[[Any], Any]) -> None:
+    """Replace what `torch.compile` calls, by default, with each graph and its inputs."""
+    replace(torch._TorchCompileInductorWrapper, "__call__", make)
 
 
 def slot_owner() -> str | None:

@@ -4,9 +4,11 @@ Discovery runs `probe` in a child process, from this file alone, so it cannot us
 """
 
 import collections
+import contextlib
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 _APIS = ("Vulkan", "Metal", "D3D12")  # in order of preference; OpenGL's compute support is too thin
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
@@ -23,6 +25,9 @@ def _model(adapter: Any) -> tuple[int, int]:
 
 def adapters() -> list[Any]:
     """Discrete cards first and software last. Of a model that several APIs reach, the best API's."""
+    # Merely listing OpenGL's adapters makes Mesa's LLVM global, and a later `import triton` then crashes on it.
+    with contextlib.suppress(RuntimeError):  # the instance exists already
+        set_instance_extras(backends=["Primary"])
     found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] in _APIS]
     found.sort(key=lambda a: _APIS.index(a.info["backend_type"]))
     best_api = {_model(a): a.info["backend_type"] for a in reversed(found)}

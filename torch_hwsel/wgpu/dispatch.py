@@ -1,23 +1,26 @@
 """Where an ATen op on wgpu runs: in a kernel of ours, through torch's decomposition, or on the CPU."""
 
+import contextlib
 import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import HwselWarning
-from . import _private, fallbacks
+from . import _private, fallbacks, plans, tape
 from ._private import OpOverload
 from .shaders.shader import Unsupported
 
 Kernel = Callable[..., Any]
 KERNELS: dict[OpOverload, Kernel] = {}
+UNPLANNED: set[OpOverload] = set()  # no two of their calls are alike, or none can be replayed
 COMPOSITES: dict[OpOverload, Kernel] = {}  # written in other ops, which autograd then follows
 aten: Any = torch.ops.aten
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class _Thread(threading.local):
@@ -33,11 +36,12 @@ class NoKernelError(NotImplementedError):
     pass
 
 
-def kernel(*ops: OpOverload) -> Callable[[Kernel], Kernel]:
+def kernel(*ops: OpOverload, planned: bool = True) -> Callable[[Kernel], Kernel]:
     """Mark a function as the kernel of these ops. It raises `Unsupported` to decline."""
 
     def mark(function: Kernel) -> Kernel:
         KERNELS.update(dict.fromkeys(ops, function))
+        UNPLANNED.update(() if planned else ops)
         return function
 
     return mark
@@ -54,16 +58,31 @@ def entry(op: OpOverload) -> Kernel:
             pass
         return on_cpu(op, args, kwargs)
 
-    return run
+    return run if op in UNPLANNED else plans.planned(run)
 
 
 def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Every op without a kernel. In-place and `out=` forms go by way of their functional form."""
+    """Every op without a kernel."""
+    return _indirect_entry(op)(*args, **kwargs)
+
+
+@functools.cache
+def _indirect_entry(op: OpOverload) -> Kernel:
+    return plans.planned(functools.partial(_indirectly, op))
+
+
+def _indirectly(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """By torch's decomposition, if it has one. In-place and `out=` forms go by way of their functional form."""
     functional, outs = _functional_form(op)
     function = KERNELS.get(functional) or _decompositions().get(functional)
     # A decomposition may end in a primitive that calls the same op again.
     if function is None or functional in _thread.decomposing or not _has_kernels_for(args):
         return on_cpu(op, args, kwargs)
+    targets = [kwargs[name] for name in outs] or [args[0]] * (functional is not op)
+    for target in targets:
+        check_writable(target)
+    if len(starts := [target.data_ptr() for target in targets if target.numel()]) > len(set(starts)):
+        raise RuntimeError(f"{op}: the out tensors must not overlap")
     _thread.decomposing.append(functional)
     try:
         results = function(*args, **{name: value for name, value in kwargs.items() if name not in outs})
@@ -75,14 +94,55 @@ def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return on_cpu(op, args, kwargs)
     if functional is op:
         return results
-    targets = [kwargs[name] for name in outs] or [args[0]]
     for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
         if not torch.can_cast(result.dtype, target.dtype) or not (outs or target.shape == result.shape):
             raise RuntimeError(
                 f"{op}: a {result.dtype} result of {result.shape} does not fit {target.dtype}, {target.shape}"
             )
+        if target.dtype != result.dtype and outs:
+            if len(outs) > 1:
+                raise RuntimeError(f"{op}: expected an out tensor of {result.dtype}, but got {target.dtype}")
+            _check_on_meta(op, args, kwargs)
+        if target.device != result.device:
+            raise RuntimeError(f"{op}: expected all tensors to be on one device, but found wgpu and {target.device}")
         _write(target, result)
     return tuple(targets) if len(targets) > 1 else targets[0]
+
+
+def _check_on_meta(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Some ops convert their result for `out`, and others refuse."""
+    args, kwargs = _private.map_leaves(lambda v: v.to("meta") if isinstance(v, torch.Tensor) else v, (args, kwargs))
+    with contextlib.suppress(NotImplementedError):
+        op(*args, **kwargs)
+
+
+def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """torch's decomposition of `op`, for the cases that its kernel leaves out."""
+    if not _has_kernels_for(args):
+        raise Unsupported
+    return _decompositions()[op](*args, **kwargs)
+
+
+def check_writable(target: torch.Tensor) -> None:
+    if 0 in target.stride() and any(n > 1 and s == 0 for n, s in zip(target.shape, target.stride(), strict=True)):
+        if target.numel():
+            raise RuntimeError(
+                "more than one element of the written-to tensor refers to one memory location: clone() it first"
+            )
+
+
+def _dtype_beside(tensor: torch.Tensor, number: complex) -> torch.dtype:
+    return torch.bool if isinstance(number, bool) else torch.result_type(tensor, number)
+
+
+def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+    """torch hands Python the tensors that it made from numbers as numbers again, which not every op takes back."""
+    model = next((a for a in args if isinstance(a, torch.Tensor)), None)
+    return [
+        torch.tensor(value, dtype=_WIDEST[type(value)], device="cpu").to(_dtype_beside(model, value))
+        if model is not None and type(value) in _WIDEST and str(argument.type) == "Tensor" else value
+        for argument, value in zip(_private.schema(op).arguments, args, strict=False)
+    ]  # fmt: skip
 
 
 def _has_kernels_for(args: tuple[Any, ...]) -> bool:
@@ -95,7 +155,8 @@ def _write(target: torch.Tensor, result: torch.Tensor) -> None:
 
 @functools.cache
 def _decompositions() -> dict[OpOverload, Kernel]:
-    return {op: function for op, function in _private.decompositions().items() if op.namespace == "aten"}
+    unlike = aten._scaled_dot_product_flash_attention_for_cpu.default  # its decomposition returns other values
+    return {op: f for op, f in _private.decompositions().items() if op.namespace == "aten" and op is not unlike}
 
 
 def _name(op: OpOverload) -> str:
@@ -129,6 +190,7 @@ def _is_strict() -> bool:
 
 
 def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tape.spoil()
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     devices: list[torch.device] = []
 
@@ -150,13 +212,7 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
     cpu_args, cpu_kwargs = _private.map_leaves(to_cpu, (args, kwargs))
     declared = _private.schema(op).arguments
-    # torch hands Python the tensors that it made from numbers as numbers again.
-    model = next((a for a in cpu_args if isinstance(a, torch.Tensor)), None)
-    cpu_args = [
-        torch.tensor(value, dtype=torch.result_type(model, value), device="cpu")
-        if model is not None and isinstance(value, int | float | complex) and str(argument.type) == "Tensor" else value
-        for argument, value in zip(declared, cpu_args, strict=False)
-    ]  # fmt: skip
+    cpu_args = numbers_as_tensors(op, cpu_args)
     results = op(*cpu_args, **cpu_kwargs)  # first, so that bad arguments get torch's own error
 
     name = f"{op.namespace}::{_name(op)}"

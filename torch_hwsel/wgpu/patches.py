@@ -1,29 +1,139 @@
 """Everything that the bridge changes in torch, beyond adding a backend."""
 
-from typing import Any
+import copy
+import functools
+import sys
+import timeit
+import warnings
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
 
 import torch
+from torch.multiprocessing import reductions
+from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
-from . import _private, tensors
+from ..errors import HwselWarning
+from . import _private, module, runtime, tensors
+
+Function = Callable[..., Any]
 
 
 def apply(aten: torch.library.Library) -> None:
     _route_storage_allocation()
+    _refuse_sharing()
     with private.overriding_kernels():
         aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
     # torch's formatter would compute in float64 on the device.
-    _private.before_printing(lambda tensor: tensor.cpu() if tensor.device.type == "wgpu" else tensor)
+    _private.before_printing(lambda tensor: tensor.cpu() if _is_ours(tensor) else tensor)
+    _private.answer_for_accelerator(
+        synchronizeDevice=module.synchronize, isAllocatorInitialized=lambda: True, emptyCache=module.empty_cache,
+        emptyHostCache=lambda: None, getDeviceStats=module.statistics, resetPeakStats=module.reset_peak_memory_stats,
+        resetAccumulatedStats=lambda index: None, getMemoryInfo=_no_memory_info, getDeviceIndex=module.current_device,
+    )  # fmt: skip
+    _make_the_benchmark_timer_wait()
+    _private.around_inductor(_eagerly)
+    _private.replace(torch.nn.TransformerEncoder, "forward", _without_nested_tensors)
+
+
+def _is_ours(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | torch.UntypedStorage) and value.device.type == "wgpu"
+
+
+def _no_memory_info(index: int) -> NoReturn:
+    raise NotImplementedError("WebGPU does not report an adapter's free or total memory")
+
+
+def _make_the_benchmark_timer_wait() -> None:
+    """torch 2.11 decides on import whether there is an accelerator to wait for."""
+
+    def timer() -> float:
+        module.synchronize()
+        return timeit.default_timer()
+
+    if benchmark := sys.modules.get("torch.utils.benchmark"):
+        start = benchmark.Timer.__init__
+        start.__defaults__ = tuple(timer if value is timeit.default_timer else value for value in start.__defaults__)
 
 
 def _route_storage_allocation() -> None:
-    """`deepcopy` and `torch.load` ask for storage from a C++ allocator, which a Python backend lacks."""
-    clone = torch.UntypedStorage.clone
-    torch.UntypedStorage.clone = (  # type: ignore[method-assign]
-        lambda self: tensors.storage_like(self, self.device) if self.device.type == "wgpu" else clone(self)
-    )
+    """`deepcopy`, `torch.load` and others ask for storage from a C++ allocator, which a Python backend lacks."""
+
+    def allocating(new: Function) -> Any:
+        def allocate(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if (device := torch.device(kwargs.get("device") or "cpu")).type != "wgpu":
+                return new(cls, *args, **kwargs)
+            if args and not isinstance(args[0], int):
+                return tensors.storage_like(new(cls, *args), device)
+            return tensors.empty(device, args or (0,), torch.uint8).untyped_storage()
+
+        return staticmethod(allocate)
 
     def restore(storage: Any, location: str) -> Any:
         return tensors.storage_like(storage, torch.device(location)) if location.startswith("wgpu") else None
 
+    _private.replace(torch.UntypedStorage, "__new__", allocating)
+    _private.replace(
+        torch.UntypedStorage,
+        "new",
+        lambda new: lambda self: torch.UntypedStorage(device=self.device) if _is_ours(self) else new(self),
+    )
     torch.serialization.register_package(9, lambda storage: None, restore)
+
+
+def _cannot_share() -> NoReturn:
+    raise RuntimeError(
+        "a wgpu tensor cannot be shared with another process, such as a DataLoader worker: "
+        "keep the dataset on the CPU, and move each batch in the main process"
+    )
+
+
+def _refuse_sharing() -> None:
+    """torch would copy a storage to shared memory from its address, which is only a label."""
+
+    def reducer(original: Function) -> Function:
+        def reduce(value: Any) -> Any:
+            if not _is_ours(value):
+                return original(value)
+            # A worker's queue would print an error and drop the batch, so the receiver raises it.
+            return (_cannot_share, ()) if runtime.is_forked() or get_worker_info() else _cannot_share()
+
+        return reduce
+
+    for class_ in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(class_, reducer(reductions.reduce_tensor))
+    ForkingPickler.register(torch.UntypedStorage, reducer(reductions.reduce_storage))
+    _private.replace(
+        torch.UntypedStorage,
+        "share_memory_",
+        lambda share: lambda self: _cannot_share() if _is_ours(self) else share(self),
+    )
+
+
+@functools.cache
+def _say_that_it_is_eager() -> None:
+    warnings.warn("torch.compile has no compiler for wgpu, so the model runs eagerly", HwselWarning, stacklevel=2)
+
+
+def _eagerly(inductor: Function) -> Function:
+    def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(_is_ours, (*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)))):
+            return inductor(self, graph, inputs, *args, **kwargs)
+        _say_that_it_is_eager()
+        return graph.forward
+
+    return compile_graph
+
+
+def _without_nested_tensors(forward: Function) -> Function:
+    """The encoder takes any outside backend to have them."""
+
+    @functools.wraps(forward)
+    def run(self: Any, src: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(src) and not self.training and not torch.compiler.is_compiling():
+            self = copy.copy(self)
+            self.use_nested_tensor = False
+        return forward(self, src, *args, **kwargs)
+
+    return run

@@ -1,34 +1,44 @@
-"""One adapter's buffers, pipelines and queue."""
+"""One adapter's pipelines and queue."""
 
-import array
+import contextlib
 import functools
+import os
+import struct
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 import wgpu
 
+from . import _private, faults, native, tape
 from .adapters import adapters
+from .buffers import Block, Pools
+from .tape import Launch
 
 PARAMETER_WORDS = 128
+FORKED = (
+    "wgpu cannot be used in a process that was forked after it started, such as a DataLoader worker: "
+    "keep the dataset on the CPU, and move each batch in the main process"
+)
 _SLOT_BYTES = 4 * PARAMETER_WORDS
 _BATCH = 64  # dispatches in a submission: enough to hide its cost, few enough to keep the GPU fed
 _MOST_IN_FLIGHT = 64  # submissions that the host may run ahead by
-_MOST_BIND_GROUPS = 8192
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_MOST_STAGED = 32 << 20  # bytes of uploads that the driver may hold a copy of
+_MOST_BIND_GROUPS = 16384
+_PULSE = 1.0  # seconds between checks, during a wait, that the device is still there
 
 
-class Block:
-    """A pooled buffer, on loan to one storage."""
+class _Refusal:
+    """Takes the place of a lock, so that whatever would use the device raises, at no cost until then."""
 
-    __slots__ = ("__weakref__", "buffer", "pool", "runtime")
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
-    def __init__(self, runtime: "Runtime", buffer: Any, pool: list[Any]) -> None:
-        self.runtime, self.buffer, self.pool = runtime, buffer, pool
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError(self.reason)
 
-    def __del__(self) -> None:
-        self.pool.append(self.buffer)  # the queue keeps order, so the next user may have it at once
+    def __exit__(self, *_: object) -> None: ...
 
 
 class Runtime:
@@ -43,85 +53,110 @@ class Runtime:
             name: value for name, value in adapter.limits.items() if "compute" in name or "storage-buffer" in name
         }
         limits["max-buffer-size"] = adapter.limits["max-buffer-size"]
+        self.most_bindings: int = min(limits["max-storage-buffers-per-shader-stage"], 64)
         self._device = adapter.request_device_sync(required_limits=limits)
         # Kernels index with 32-bit signed integers.
-        self._largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
-        self._lock = threading.RLock()
-        self._pools: dict[int, list[Any]] = {}
-        self.reserved = self._peak_in_use = 0
+        largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
+        self.pools = Pools(self._device, largest)
+        self._lock: contextlib.AbstractContextManager[Any] = threading.RLock()
         self._pipelines: dict[Hashable, tuple[Any, Any]] = {}
         self._bind_groups: dict[Hashable, Any] = {}
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
-        self._parameters = self._device.create_buffer(size=_BATCH * _SLOT_BYTES, usage=usage)
-        self._words = array.array("I", bytes(_BATCH * _SLOT_BYTES))
-        self._pending: list[tuple[Any, Any, int]] = []
-        self._touched: set[Any] = set()
-        self._in_flight = 0
-        self.fault = self.allocate(4)  # kernels set its first word when an index is out of range
-        self._may_have_fault = False
+        self._parameters = self._device.create_buffer(size=_BATCH * _SLOT_BYTES + 4, usage=usage)
+        self._binder = native.Binder(self._device, self._parameters, _SLOT_BYTES, self.most_bindings)
+        self._slots = native.offsets(_BATCH, _SLOT_BYTES)
+        self._pending: list[tuple[Launch, Any]] = []
+        self._touched: set[int] = set()
+        self._in_flight = self._staged = 0
+        self.pools.add(256)
+        self.fault = self.pools.lend(self, 256)  # a kernel that meets a bad value writes why in its first word
 
-    @property
-    def in_use(self) -> int:
-        return self.reserved - sum(size * len(pool) for size, pool in self._pools.items())
+    def __str__(self) -> str:
+        return f"wgpu:{self.index} ({self.name})"
+
+    def refuse(self, reason: str) -> None:
+        self._lock = _Refusal(reason)
+
+    @contextlib.contextmanager
+    def _explaining(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except wgpu.GPUError as error:
+            if "device is lost" in str(error).lower():
+                self.refuse(reason := f"{self} was lost, and its tensors with it: the driver reset it, or ran out of "
+                            "memory. Start again from a checkpoint, in a new process")  # fmt: skip
+                raise RuntimeError(reason) from error
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower():
+                raise torch.OutOfMemoryError(
+                    f"{self} ran out of memory {work}: it holds {self.pools.reserved} bytes. Use a smaller batch"
+                ) from error
+            raise
 
     def allocate(self, size: int) -> Block:
-        if size > self._largest:
+        if size > self.pools.largest:
             raise torch.OutOfMemoryError(
-                f"wgpu:{self.index} ({self.name}) cannot hold a tensor of {size} bytes: "
-                f"its limit for one is {self._largest}. Use a smaller batch"
+                f"{self} cannot hold a tensor of {size} bytes: its limit for one is {self.pools.largest}. "
+                "Use a smaller batch"
             )
-        step = max(256, 1 << max(size.bit_length() - 4, 0))  # eight sizes an octave
-        size = min(-(-max(size, 1) // step) * step, self._largest)
-        with self._lock:
-            pool = self._pools.setdefault(size, [])
-            return Block(self, pool.pop() if pool else self._new_buffer(size), pool)
+        return self.take(self.pools.rounded(size))
 
-    def _new_buffer(self, size: int) -> Any:
-        self._peak_in_use = max(self._peak_in_use, self.in_use + size)
-        if self.reserved > 2 * self._peak_in_use + (64 << 20):  # sizes that no longer come up
+    def take(self, size: int) -> Block:
+        """A block of a size that `allocate` has given before."""
+        with self._lock:
+            if not self.pools.idle.get(size):
+                self._add_buffer(size)
+            block = self.pools.lend(self, size)
+        if tape.thread.tape:
+            tape.thread.tape.allocated(block)
+        return block
+
+    def _add_buffer(self, size: int) -> None:
+        if self.pools.is_hoarding(size):
             self.empty_cache()
-        for last_try in (False, True):
-            try:
-                buffer = self._device.create_buffer(size=size, usage=_USAGE)
-                break
-            except wgpu.GPUError as error:
-                if last_try:
-                    raise torch.OutOfMemoryError(
-                        f"wgpu:{self.index} ({self.name}) is out of memory: it holds {self.reserved} bytes, "
-                        f"and {size} more were asked for"
-                    ) from error
-                self.empty_cache()
-        self.reserved += size
-        return buffer
+        with contextlib.suppress(wgpu.GPUError):
+            return self.pools.add(size)
+        self.empty_cache()
+        with self._explaining(f"when {size} more bytes were asked for"):
+            self.pools.add(size)
+
+    def exchange(self, a: Block, b: Block) -> None:
+        tape.spoil()
+        with self._lock:
+            self._submit()
+            self._bind_groups.clear()
+            self.pools.exchange(a, b)
 
     def empty_cache(self) -> None:
         with self._lock:
-            idle = [pool.pop() for pool in self._pools.values() for _ in range(len(pool))]
-            self._wait()
+            self._fetch(self.fault, 0, 0)
             self._bind_groups.clear()
-            for buffer in idle:
-                self.reserved -= buffer.size
-                buffer.destroy()
+            self.pools.release_idle()
 
     def dispatch(
-        self, source: Callable[..., str], form: Hashable, blocks: Sequence[Block], writable: tuple[bool, ...],
+        self, source: Callable[..., str], form: Hashable, blocks: list[Block], writable: tuple[bool, ...],
         words: Sequence[int], groups: int,
     ) -> None:  # fmt: skip
         """Queue `groups` workgroups of the shader `source(form, writable)`, which compiles once."""
-        buffers = [block.buffer for block in blocks]
         with self._lock:
-            key = (source, form, writable)
-            if key not in self._pipelines:
-                self._pipelines[key] = self._compile(source(form, writable), writable)
-            pipeline, layout = self._pipelines[key]
-            bind_group = self._bind_groups.get((layout, *buffers)) or self._bind(layout, buffers)
-            start = len(self._pending) * PARAMETER_WORDS
-            self._words[start : start + len(words)] = array.array("I", words)
-            self._pending.append((pipeline, bind_group, groups))
-            self._touched.update(buffers)
-            self._may_have_fault |= blocks[-1] is self.fault
+            if not (compiled := self._pipelines.get(key := (source, form, writable))):
+                with self._explaining("compiling a kernel"):
+                    compiled = self._pipelines[key] = self._compile(source(form, writable), writable)
+        parameters = struct.pack(f"{len(words)}I", *words).ljust(_SLOT_BYTES, b"\0")
+        down = -(-groups // 65535)  # the most that an axis takes
+        self.launch(Launch(*compiled, parameters, -(-groups // down), down), blocks)
+
+    def launch(self, launch: Launch, blocks: list[Block]) -> None:
+        if tape.thread.tape:
+            tape.thread.tape.launched(launch, blocks)
+        with self._lock:
+            addresses = [block.address for block in blocks]
+            group = self._bind_groups.get((launch.layout, *addresses)) or self._bind(launch.layout, addresses)
+            self._pending.append((launch, group))
+            self._touched.update(addresses)
             if len(self._pending) == _BATCH:
                 self._submit()
+                if self._in_flight >= _MOST_IN_FLIGHT:
+                    self._fetch(self.fault, 0, 0)
 
     @functools.cache  # noqa: B019  a runtime lasts as long as the process
     def _layouts(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -138,81 +173,109 @@ class Runtime:
         stage = {"module": self._device.create_shader_module(code=code), "entry_point": "main"}
         return self._device.create_compute_pipeline(layout=whole, compute=stage), layout
 
-    def _bind(self, layout: Any, buffers: list[Any]) -> Any:
+    def _bind(self, layout: Any, addresses: list[int]) -> Any:
         if len(self._bind_groups) >= _MOST_BIND_GROUPS:
             self._bind_groups.clear()
-        parts = [(self._parameters, _SLOT_BYTES), *((buffer, buffer.size) for buffer in buffers)]
-        entries = [{"binding": i, "resource": {"buffer": b, "offset": 0, "size": n}} for i, (b, n) in enumerate(parts)]
-        group = self._bind_groups[(layout, *buffers)] = self._device.create_bind_group(layout=layout, entries=entries)
+        buffers = [self.pools.buffers[address] for address in addresses]
+        group = self._bind_groups[(layout, *addresses)] = self._binder.bind(layout, buffers)
         return group
 
-    def _submit(self) -> None:
+    def _submit(self, copies: Sequence[tuple[Any, ...]] = ()) -> None:
         pending, self._pending = self._pending, []
         self._touched.clear()
-        if not pending:
-            return
-        self._device.queue.write_buffer(self._parameters, 0, self._words, 0, len(pending) * _SLOT_BYTES)
-        encoder = self._device.create_command_encoder()
-        compute, current = encoder.begin_compute_pass(), None
-        for slot, (pipeline, bind_group, groups) in enumerate(pending):
-            if pipeline is not current:
-                compute.set_pipeline(current := pipeline)
-            compute.set_bind_group(0, bind_group, [slot * _SLOT_BYTES])
-            rows = -(-groups // 65535)  # the most that an axis takes
-            compute.dispatch_workgroups(-(-groups // rows), rows, 1)
-        compute.end()
-        self._device.queue.submit([encoder.finish()])
+        with self._explaining("starting its work"):
+            encoder = self._device.create_command_encoder()
+            if pending:
+                self._device.queue.write_buffer(self._parameters, 0, b"".join([each.parameters for each, _ in pending]))
+                native.encode(compute := encoder.begin_compute_pass(), pending, self._slots)
+                compute.end()
+            for copy in copies:
+                encoder.copy_buffer_to_buffer(*copy)
+            self._device.queue.submit([encoder.finish()])
         self._in_flight += 1
-        if self._in_flight >= _MOST_IN_FLIGHT:
-            self._wait()
 
-    def _wait(self) -> bool:
-        """Finish all queued work. Returns whether any of it met a bad index."""
-        self._submit()
-        self._in_flight = 0
-        return any(self._device.queue.read_buffer(self.fault.buffer, 0, 4))
+    def _fetch(self, block: Block, offset: int, size: int) -> memoryview:
+        """Finish all queued work. Returns `size` bytes of `block`, and then the fault word."""
+        buffers = self.pools.buffers
+        with self._explaining(f"reading {size} bytes"):
+            self._check_pulse()
+            usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
+            landing = self._device.create_buffer(size=size + 4, usage=usage)
+            copies = [(buffers[block.address], offset, landing, 0, size)] * bool(size)
+            self._submit([*copies, (buffers[self.fault.address], 0, landing, size, 4)])
+            mapped = landing.map_async("READ_NOSYNC")
+            while not native.is_settled(mapped, _PULSE):  # wgpu only logs a loss, and would wait for ever
+                self._check_pulse()
+            self._check_pulse()
+            mapped.sync_wait()
+            data: memoryview = landing.read_mapped()
+            landing.destroy()
+        self._in_flight = self._staged = 0
+        return data
 
-    def synchronize(self) -> None:
-        with self._lock:
-            self._may_have_fault = False
-            if self._wait():
-                self.write(self.fault, 0, bytes(4))
-                raise IndexError(
-                    f"an index was out of range, in an op on wgpu:{self.index} since the last read from it"
-                )
-
-    def write(self, block: Block, offset: int, data: Any) -> None:
-        """`offset` and the size of `data` are multiples of 4."""
-        with self._lock:
-            if block.buffer in self._touched:  # the write would overtake work that is not submitted yet
-                self._submit()
-            self._device.queue.write_buffer(block.buffer, offset, data)
+    def _check_pulse(self) -> None:
+        """A write raises on a lost device. This one goes to a spare word."""
+        self._device.queue.write_buffer(self._parameters, _BATCH * _SLOT_BYTES, bytes(4))
 
     def read(self, block: Block, offset: int, size: int) -> memoryview:
+        tape.spoil()
         with self._lock:
-            if self._may_have_fault:
-                self.synchronize()
-            self._submit()
-            self._in_flight = 0
-            data: memoryview = self._device.queue.read_buffer(block.buffer, offset, size)
-            return data
+            data = self._fetch(block, offset, size)
+            if code := data[size]:
+                self.write(self.fault, 0, memoryview(bytes(4)))
+                raise faults.error(code, f"wgpu:{self.index}")
+            return data[:size]
+
+    def synchronize(self) -> None:
+        self.read(self.fault, 0, 0)
+
+    def write(self, block: Block, offset: int, data: memoryview) -> None:
+        """`offset` and the number of bytes are multiples of 4."""
+        tape.spoil()
+        with self._lock, self._explaining(f"uploading {len(data)} bytes"):
+            if block.address in self._touched:  # the write would overtake work that is not submitted yet
+                self._submit()
+            for start in range(0, len(data), _MOST_STAGED):
+                piece = data[start : start + _MOST_STAGED]
+                self._device.queue.write_buffer(self.pools.buffers[block.address], offset + start, piece)
+                self._staged += max(len(piece), 4096)
+                if self._staged >= _MOST_STAGED:
+                    self._fetch(self.fault, 0, 0)
 
 
 _adapters = functools.cache(adapters)
-_runtimes: dict[int, Runtime] = {}
-_opening = threading.Lock()
+OPEN: dict[int, Runtime] = {}
+_opening: contextlib.AbstractContextManager[Any] = threading.Lock()
 
 
 def of(index: int | None) -> Runtime:
     """The runtime of `wgpu:index`. Without an index, the first that was opened."""
     if index is None:
-        index = next(iter(_runtimes), 0)
-    if index not in _runtimes:
+        index = next(iter(OPEN), 0)
+    if index not in OPEN:
         with _opening:
-            if index not in _runtimes:
-                _runtimes[index] = Runtime(index)
-    return _runtimes[index]
+            if index not in OPEN:
+                OPEN[index] = Runtime(index)
+    return OPEN[index]
 
 
 def adapter_count() -> int:
     return len(_adapters())
+
+
+def is_forked() -> bool:
+    return isinstance(_opening, _Refusal)
+
+
+def _refuse_after_fork() -> None:
+    """The driver's threads are not copied, so even freeing its objects would hang."""
+    global _opening
+    if _adapters.cache_info().currsize:
+        _opening = _Refusal(FORKED)
+        _private.keep_for_good((_adapters(), *OPEN.values()))
+        for runtime in OPEN.values():
+            runtime.refuse(FORKED)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_refuse_after_fork)

@@ -4,8 +4,6 @@ They are plain `torch.Tensor`s, so views, strides and autograd are torch's own. 
 the storage object, and holds the same bytes that the CPU would.
 """
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +11,8 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from . import _private, runtime
-from .runtime import Block
-
-# Far enough apart that torch's overlap checks see separate storages, and never a mapped address.
-_addresses = itertools.cycle(range(1 << 62, 1 << 63, 1 << 32))
-# Pickling reaches a storage through its bare address.
-_by_address: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+from . import _private, buffers, runtime
+from .buffers import Block
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -28,26 +21,48 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return layout.dense_strides(shape, reversed(range(len(shape))))
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(reversed(strides))
 
 
 def empty(
     device: torch.device, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
 ) -> torch.Tensor:
     strides = contiguous_strides(shape) if strides is None else strides
-    if min((*shape, *strides), default=0) < 0 or len(shape) > 64:
+    if min((*shape, *strides), default=0) < 0 or len(shape) > 64 or len(shape) != len(strides):
         raise RuntimeError(f"cannot create a tensor of shape {tuple(shape)} and strides {tuple(strides)}")
     owner = runtime.of(device.index)
     block = owner.allocate(span(shape, strides) * dtype.itemsize)
-    _by_address[address := next(_addresses)] = block
-    tensor = _private.tensor_at(address, owner.index, shape, strides, dtype)
+    return over(block, _private.describe(owner.index, shape, strides, dtype))
+
+
+def over(block: Block, description: _private.Description) -> torch.Tensor:
+    tensor = _private.tensor_at(block.address, description)
     tensor.untyped_storage().block = block  # type: ignore[attr-defined]
     return tensor
 
 
 def block_of(tensor: torch.Tensor) -> Block:
     storage = tensor.untyped_storage()
-    return getattr(storage, "block", None) or _by_address[storage.data_ptr()]
+    if block := getattr(storage, "block", None) or buffers.LOANS.get(storage.data_ptr(), lambda: None)():
+        return block
+    if tensor.device.type == "wgpu":
+        raise NotImplementedError("wgpu cannot use a slice of a storage, or a tensor that another library made")
+    raise RuntimeError(f"expected all tensors to be on one device, but found wgpu and {tensor.device}")
+
+
+def grown(tensor: torch.Tensor, count: int) -> torch.UntypedStorage:
+    """A storage of `count` elements on `tensor`'s own block, so that its views go on sharing its values."""
+    block = block_of(tensor)
+    if count * tensor.itemsize > block.size:
+        larger = empty(tensor.device, (count * tensor.itemsize,), torch.uint8)
+        held = over(block, _private.describe(block.runtime.index, (block.size,), (1,), torch.uint8))
+        larger[: block.size] = held
+        block.runtime.exchange(block, block_of(larger))
+    return over(block, _private.describe(block.runtime.index, (count,), (1,), tensor.dtype)).untyped_storage()
 
 
 def storage_like(storage: Any, device: torch.device) -> torch.UntypedStorage:
@@ -70,10 +85,11 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def upload(values: torch.Tensor, tensor: torch.Tensor) -> None:
-    """Fill `tensor`, which is dense and owns its whole storage, from a CPU tensor that broadcasts to it."""
+    """Fill `tensor`, which is dense and starts its storage, from a CPU tensor that broadcasts to it."""
     size = tensor.numel() * tensor.itemsize
-    staging = torch.empty(layout.cdiv(size, 16) * 16, dtype=torch.uint8, device="cpu")
+    if not size:
+        return
+    staging = torch.empty(layout.cdiv(size, 4) * 4, dtype=torch.uint8, device="cpu")
     staging.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(values.detach())
-    if size:
-        block = block_of(tensor)
-        block.runtime.write(block, 0, staging.numpy())
+    block = block_of(tensor)
+    block.runtime.write(block, 0, staging.numpy().data)

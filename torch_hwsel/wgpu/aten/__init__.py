@@ -1,3 +1,20 @@
 """The ATen ops that have WGSL kernels. Importing this fills `dispatch.KERNELS`."""
 
-from . import elementwise, indexing, memory, normalization, pooling, products, random, recurrent, reductions  # noqa: F401
+from . import (  # noqa: F401
+    elementwise,
+    embeddings,
+    indexing,
+    losses,
+    memory,
+    normalization,
+    optimizers,
+    pooling,
+    products,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    scans,
+    sorting,
+    transformer,
+)

@@ -9,10 +9,14 @@ import torch
 from hwsel_kernels.runtime import layout
 
 from .. import tensors
-from ..dispatch import COMPOSITES, aten, kernel, on_cpu
+from ..dispatch import COMPOSITES, aten, check_writable, decomposed, kernel, on_cpu
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 
+_DOUBLES = {
+    (torch.float32, torch.float64): Formula("to_double(a)", "f", "r"),
+    (torch.float64, torch.float32): Formula("from_double(a)", "r", "f"),
+}
 _ORDERS = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
 
 
@@ -36,24 +40,16 @@ def empty_strided(
     return tensors.empty(device, size, dtype or torch.get_default_dtype(), stride)
 
 
-@kernel(aten.resize_.default)
+@kernel(aten.resize_.default, planned=False)
 def resize_(x: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
     if x.shape == tuple(size) and memory_format is None:
         return x
+    if min(size, default=0) < 0:
+        raise RuntimeError(f"cannot resize a tensor to {tuple(size)}")
     storage, offset = x.untyped_storage(), int(x.storage_offset())
-    held = storage.nbytes() // x.itemsize
-    if offset + math.prod(size) > held:
-        grown = tensors.empty(x.device, (offset + math.prod(size),), x.dtype)
-        grown[:held] = x.as_strided((held,), (1,), 0)
-        storage = grown.untyped_storage()
+    if (offset + math.prod(size)) * x.itemsize > storage.nbytes():
+        storage = tensors.grown(x, offset + math.prod(size))
     return x.set_(storage, offset, size, _strides(size, memory_format))
-
-
-def check_writable(target: torch.Tensor) -> None:
-    if target.numel() and any(n > 1 and s == 0 for n, s in zip(target.shape, target.stride(), strict=True)):
-        raise RuntimeError(
-            "more than one element of the written-to tensor refers to one memory location: clone() it first"
-        )
 
 
 def apart_from(target: torch.Tensor, value: Any) -> Any:
@@ -89,13 +85,15 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
         values = _to_cpu(source) if source.device.type == "wgpu" else source.cpu()
         values = values.conj() if target.is_conj() else values
         values = -values if target.is_neg() else values
-        owns_storage = target.is_contiguous() and target.nbytes == target.untyped_storage().nbytes()
-        source = target if owns_storage else tensors.empty(target.device, target.shape, target.dtype)
+        directly = target.is_contiguous() and not target.storage_offset() and target.nbytes % 4 == 0
+        source = target if directly else tensors.empty(target.device, target.shape, target.dtype)
         tensors.upload(values, source)
-        if owns_storage:
+        if directly:
             return target
     source = apart_from(target, source)
-    if source.dtype != target.dtype:
+    if formula := _DOUBLES.get((source.dtype, target.dtype)):
+        pointwise.into(target, formula, source)
+    elif source.dtype != target.dtype:
         if not shader.computes(source.dtype, target.dtype):
             return on_cpu(aten.copy_.default, (target, source), {})
         kind = shader.letter(source.dtype)
@@ -116,7 +114,8 @@ def copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 @kernel(aten._to_copy.default)
 def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> torch.Tensor:
     """torch's own would ask for pinned memory when `non_blocking`."""
-    return torch.empty_like(x, **options).copy_(x)
+    out = torch.empty_like(x, **options)
+    return out if out.is_meta else out.copy_(x)
 
 
 # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
@@ -125,7 +124,7 @@ COMPOSITES[aten._has_compatible_shallow_copy_type.default] = lambda *pair: (
 )
 
 
-@kernel(aten._local_scalar_dense.default)
+@kernel(aten._local_scalar_dense.default, planned=False)
 def item(x: torch.Tensor) -> Any:
     return _to_cpu(x).item()
 
@@ -158,6 +157,14 @@ def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.T
         return out.resize_(values.shape).copy_(values)
     out.resize_(len(range(start, end, step)))
     return pointwise.into(out, Formula("long_add(a, long_mul(b, Long(i, 0u)))", "ii", "i"), start, step)
+
+
+@kernel(aten.linspace.out)
+def linspace(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
+    if not out.is_floating_point() or out.itemsize > 4:  # the CPU rounds integers' ends first, and works in float64
+        raise shader.Unsupported
+    values = decomposed(aten.linspace.default, start, end, steps, dtype=out.dtype, device=out.device)
+    return out.resize_(values.shape).copy_(values)
 
 
 @kernel(aten.cat.default)

@@ -112,11 +112,3 @@ def average_pool_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> to
     return pointwise.into(
         torch.empty_like(x), _MEAN_BACKWARD, whole=[grad.contiguous()], settings=_mean_settings(x, *rest)
     )
-
-
-@kernel(aten._adaptive_avg_pool2d_backward.default)
-def adaptive_average_pool_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    sides = list(zip(x.shape[-2:], grad.shape[-2:], strict=True))
-    if any(pooled == 0 or size % pooled for size, pooled in sides):
-        raise Unsupported
-    return average_pool_backward(grad, x, [size // pooled for size, pooled in sides])

@@ -9,29 +9,56 @@ import torch
 from hwsel_kernels.runtime import layout
 
 from ..dispatch import aten, kernel
-from ..shaders import gemm, pointwise
+from ..shaders import gemm, pointwise, shader
 from ..shaders.pointwise import Formula
+from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
+from .reductions import kind_of
+
+Optional = torch.Tensor | None
+_FEW = 4  # rows or columns. A tile has 64 of each, so for fewer it mostly multiplies padding
 
 
-def _matmul(a: torch.Tensor, b: torch.Tensor, rank: int) -> torch.Tensor:
+def _folded(a: torch.Tensor, b: torch.Tensor, bias: Optional) -> torch.Tensor:
+    """The product as a reduction, which follows the larger operand through memory. It also takes integers."""
+    kind = kind_of(a.dtype)
+    inputs = sorted((a.unsqueeze(-2), b.mT.unsqueeze(-3)), key=torch.numel, reverse=True)
+    times, plus = (shader.JOINS[join][kind == "i"].format for join in ("mul", "add"))
+    code = times("a", "b")
+    if bias is not None:
+        code = f"if i == 0u {{ return {plus(code, 'c')}; }} return {code};"
+        inputs.append(bias.unsqueeze(-1))
+    return reduce("sum", [a.dim()], a.dtype, Formula(code, kind * len(inputs), kind), *inputs, keepdim=False)
+
+
+def _matmul(
+    a: torch.Tensor, b: torch.Tensor, rank: int, bias: Optional = None, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
     if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
         raise Unsupported
+    if a.dtype != b.dtype or a.dtype == torch.bool or (bias is not None and bias.dtype != a.dtype):
+        raise Unsupported
+    shape = (*a.shape[:-1], b.shape[-1])
+    bias = None if bias is None else bias.expand(shape)
+    if bias is not None and ((beta, alpha) != (1, 1) or not a.shape[-1]):
+        return _blend(bias, _matmul(a, b, rank), beta, alpha)
+    if min(shape[-2:]) <= _FEW or not a.is_floating_point():
+        return _folded(a, b, bias)
     access = gemm.Access(
         "at = z * a_z + row * a_row + k * a_k;", "at = z * b_z + row * b_row + k * b_k;", "(z * M + m) * N + n",
-        a.stride(-1) == 1, b.stride(-2) == 1,
+        a.stride(-1) == 1, b.stride(-2) == 1, "z * bias_z + m * bias_m + n * bias_n",
     )  # fmt: skip
-    (a_z, a_row, a_k), (b_z, b_k, b_row) = ((0, *t.stride())[-3:] for t in (a, b))
+    names = ("a_z", "a_row", "a_k", "b_z", "b_k", "b_row", "bias_z", "bias_m", "bias_n")
+    strides = [step for t in (a, b, bias) if t is not None for step in (0, *t.stride())[-3:]]
     sizes = (math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1])
-    shape = (*a.shape[:-1], b.shape[-1])
-    return gemm.product(access, a, b, shape, sizes, a_z=a_z, a_row=a_row, a_k=a_k, b_z=b_z, b_row=b_row, b_k=b_k)
+    return gemm.product(access, a, b, shape, sizes, bias, **dict(zip(names, strides, strict=False)))
 
 
 def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> torch.Tensor:
-    if bias.dtype != product.dtype:
-        raise Unsupported
-    code = "c * a" if beta == 0 else "c * a + d * b"  # a zero beta ignores NaN in the bias
-    return pointwise.into(product, Formula(code, "ffff", "f"), product, bias.expand(product.shape), alpha, beta)
+    kind = kind_of(product.dtype)
+    times, plus = (shader.JOINS[join][kind == "i"].format for join in ("mul", "add"))
+    code = times("c", "a") if beta == 0 else plus(times("c", "a"), times("d", "b"))  # a zero beta ignores NaN
+    return pointwise.into(product, Formula(code, kind * 4, kind), product, bias, alpha, beta)
 
 
 @kernel(aten.mm.default)
@@ -46,17 +73,24 @@ def bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 @kernel(aten.addmm.default)
 def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-    return _blend(bias, mm(a, b), beta, alpha)
+    return _matmul(a, b, 2, bias, beta, alpha)
 
 
 @kernel(aten.addmv.default)
 def addmv(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-    return _blend(bias, mm(a, b.unsqueeze(-1)).squeeze(1), beta, alpha)
+    return _matmul(a, b.unsqueeze(-1), 2, bias.unsqueeze(-1), beta, alpha).squeeze(1)
 
 
 @kernel(aten.baddbmm.default)
 def baddbmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-    return _blend(bias, bmm(a, b), beta, alpha)
+    return _matmul(a, b, 3, bias, beta, alpha)
+
+
+@kernel(aten.addbmm.default)
+def addbmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
+    if a.dim() != 3 or b.dim() != 3 or len(a) != len(b):
+        raise Unsupported
+    return _matmul(a.transpose(0, 1).flatten(1), b.flatten(0, 1), 2, bias, beta, alpha)
 
 
 class _Window(NamedTuple):

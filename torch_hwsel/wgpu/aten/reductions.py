@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..dispatch import KERNELS, aten, kernel
-from ..shaders import shader
+from ..dispatch import KERNELS, aten, decomposed, kernel
+from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
@@ -18,7 +18,7 @@ Dims = int | Sequence[int] | None
 def wrapped(x: torch.Tensor, dims: Dims) -> list[int]:
     """The dimensions meant, from 0. None and [] mean all. Bad ones are left for the CPU to report."""
     dims, rank = [dims] if isinstance(dims, int) else dims or range(x.dim()), max(x.dim(), 1)
-    if any(not -rank <= d < rank for d in dims) or len({d % rank for d in dims}) < len(dims):
+    if rank > 64 or any(not -rank <= d < rank for d in dims) or len({d % rank for d in dims}) < len(dims):
         raise Unsupported
     return [d % rank for d in dims if x.dim()]
 
@@ -27,13 +27,13 @@ def terms(x: torch.Tensor, dims: Sequence[int]) -> int:
     return math.prod(x.shape[d] for d in dims)
 
 
-def _kind(dtype: torch.dtype) -> str:
+def kind_of(dtype: torch.dtype) -> str:
     return "f" if shader.letter(dtype) == "f" else "i"
 
 
 def _floating(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     x = x.to(dtype or x.dtype)
-    if _kind(x.dtype) != "f":
+    if kind_of(x.dtype) != "f":
         raise Unsupported
     return x
 
@@ -42,13 +42,13 @@ def _accumulate(
     fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> torch.Tensor:
     x = x.to(dtype or x.dtype)
-    kind = _kind(x.dtype)
+    kind = kind_of(x.dtype)
     result = dtype or (x.dtype if kind == "f" else torch.int64)
     return reduce(fold, wrapped(x, dim), result, Formula("a", kind, kind), x, keepdim=keepdim)
 
 
 def extreme(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False) -> torch.Tensor:
-    dims, kind = wrapped(x, dim), _kind(x.dtype)
+    dims, kind = wrapped(x, dim), kind_of(x.dtype)
     if not terms(x, dims):
         raise Unsupported
     return reduce(fold, dims, x.dtype, Formula("a", kind, kind), x, keepdim=keepdim)
@@ -56,7 +56,7 @@ def extreme(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False)
 
 def _located(fold: str, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
     """The extreme, and where it first stands."""
-    best, kind = extreme(fold, x, dim, True), _kind(x.dtype)
+    best, kind = extreme(fold, x, dim, True), kind_of(x.dtype)
     found = "is_nan(a) || equal(a, b)" if kind == "f" else "long_equal(a, b)"
     formula = Formula(f"Long(select(0xffffffffu, i, {found}), 0u)", kind * 2, "i")
     place = reduce("min", wrapped(x, dim), torch.int64, formula, x, best, keepdim=keepdim)
@@ -117,17 +117,13 @@ def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepd
 KERNELS[aten.var.correction] = lambda *args, **kwargs: var_mean(*args, **kwargs)[0]
 
 
-@kernel(aten.cumsum.default)
-def cumsum(x: torch.Tensor, dim: int, *, dtype: Any = None) -> torch.Tensor:
-    """By doubling: each pass adds the running sum from `reach` places back."""
-    x, dims = x.to(dtype or x.dtype), wrapped(x, dim)
-    kind = _kind(x.dtype)
-    total = x.to(torch.float32 if kind == "f" else torch.int64, copy=True)
-    length, reach = terms(x, dims), 1
-    while reach < length:
-        total.narrow(dim, reach, length - reach).add_(total.narrow(dim, 0, length - reach).clone())
-        reach *= 2
-    return total.to(dtype or (x.dtype if kind == "f" else torch.int64))
+@kernel(aten.linalg_vector_norm.default)
+def vector_norm(x: torch.Tensor, order: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """The usual one is a single fold, since clipping takes it of every gradient."""
+    if order != 2 or dtype not in (None, x.dtype):
+        return decomposed(aten.linalg_vector_norm.default, x, order, dim, keepdim, dtype=dtype)
+    squares = reduce("sum", wrapped(x, dim), torch.float32, Formula("a * a", "f", "f"), _floating(x), keepdim=keepdim)
+    return pointwise.new(x.dtype, Formula("root(a)", "f", "f"), squares)
 
 
 @kernel(aten.equal.default)

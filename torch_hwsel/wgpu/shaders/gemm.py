@@ -28,6 +28,7 @@ class Access(NamedTuple):
     out: str
     a_along_k: bool  # whether neighbours in memory are neighbours along K
     b_along_k: bool
+    bias: str = ""  # the offset of what to add to (`m`, `n`), if a bias is given
 
 
 class _Form(NamedTuple):
@@ -75,10 +76,12 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
             f"let b{q} = b_tile[{depth * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64)
         )
         multiply += "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
-    stores = "".join(
-        f"{{ let n = first + {j}; if m < M && n < N {{ store_out(u32(part * count + {access.out}), values[{j}]); }} }}"
-        for j in range(4)
-    )
+    bias = ""
+    if len(form.dtypes) > 3:
+        text += shader.source(3, "bias", form.dtypes[3], "f", writable[3])
+        bias = f" + select(0.0, load_bias(u32(bias_start + {access.bias})), part == 0)"
+    put = f"store_out(u32(part * count + {access.out}), values[{{}}]{bias});"
+    stores = "".join(f"{{ let n = first + {j}; if m < M && n < N {{ {put.format(j)} }} }}" for j in range(4))
     text += f"fn put(part: i32, z: i32, m: i32, first: i32, values: vec4<f32>) {{ {settings} {stores} }}"
     store = "".join(
         f"put(part, z, top + {64 * p + i} + i32(y) * 4, left + {64 * q} + i32(x) * 4, sum{p}{i}{q});"
@@ -110,9 +113,11 @@ def product(
     b: torch.Tensor,
     shape: Sequence[int],
     sizes: Sequence[int],
+    bias: torch.Tensor | None = None,
+    /,
     **settings: int,
 ) -> torch.Tensor:
-    """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K)."""
+    """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K), and a `bias` needs K to be positive."""
     if a.dtype != b.dtype or shader.letter(a.dtype) != "f" or a.is_cpu or b.is_cpu:
         raise shader.Unsupported
     matrices, m, n, k = sizes
@@ -128,6 +133,8 @@ def product(
         "matrices": matrices, "M": m, "N": n, "K": k, "parts": parts, "steps": layout.cdiv(steps, parts),
         "count": matrices * m * n, "a_start": int(a.storage_offset()), "b_start": int(b.storage_offset()),
     }  # fmt: skip
-    form = _Form(access, tuple(settings), (out.dtype, a.dtype, b.dtype), (tile_m, tile_n))
-    shader.run(_generate, form, [out], [a, b], list(settings.values()), tiles * parts)
+    read = [a, b] if bias is None else [a, b, bias]
+    settings["bias_start"] = int(read[-1].storage_offset())
+    form = _Form(access, tuple(settings), (out.dtype, *(t.dtype for t in read)), (tile_m, tile_n))
+    shader.run(_generate, form, [out], read, list(settings.values()), tiles * parts)
     return out if parts == 1 else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)

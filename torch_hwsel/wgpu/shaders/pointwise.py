@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hwsel_kernels.runtime import layout
@@ -27,7 +28,7 @@ class Formula(NamedTuple):
     takes: str
     gives: str
     reads: str = ""
-    scatters: str = ""  # "set" or "add"
+    scatters: str = ""  # "once" if no element is written twice, "set", or one of `shader.JOINS`
 
     def function(self, settings: int = 0) -> str:
         inputs = "".join(f", {name}: {TYPES[kind]}" for name, kind in zip(NAMES, self.takes, strict=False))
@@ -97,7 +98,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         elif slot:
             text += shader.source(slot, name, dtype, kind, writable[slot])
         elif formula.scatters:
-            text += shader.shared_sink(0, name, dtype, kind, formula.scatters == "add")
+            text += shader.shared_sink(0, name, dtype, kind, formula.scatters)
             text += f"fn write(at: i32, value: {TYPES[kind]}) {{ store_out({word(1)} + u32(at), value); }}\n"
         else:
             text += shader.sink(0, name, dtype, kind)
@@ -105,8 +106,8 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         slot = len(strided) + i
         text += shader.source(slot, f"whole{i}", dtype, kind, writable[slot])
         text += f"fn read{i}(at: i32) -> {TYPES[kind]} {{ return load_whole{i}({word(1 + slot)} + u32(at)); }}\n"
-    if "fault()" in formula.code:
-        text += shader.binding(len(writable) - 1, "fault", True) + "fn fault() { fault_words[0] = 1u; }\n"
+    if "fault(" in formula.code:
+        text += shader.binding(len(writable) - 1, "fault", True) + "fn fault(code: u32) { fault_words[0] = code; }\n"
 
     def call(lane: int) -> str:
         def load(name: str) -> str:
@@ -184,13 +185,18 @@ def into(
         _plans[key] = _plan(form, shape, strided, in_order=bool(whole or settings))
     form, count, axes, groups = _plans[key]
     words = [count, *offsets, *axes, *[n & 0xFFFFFFFF for n in settings], *numbers]
-    shader.run(_generate, form, [out], [*found, *whole], words, groups, "fault()" in formula.code)
+    shader.run(_generate, form, [out], [*found, *whole], words, groups, "fault(" in formula.code)
     return out
 
 
 def broadcast_shape(found: Sequence[torch.Tensor]) -> Sequence[int]:
     shape = found[0].shape
-    return shape if all(t.shape == shape for t in found) else torch.broadcast_shapes(*(t.shape for t in found))
+    if all(t.shape == shape for t in found):
+        return shape
+    try:
+        return np.broadcast_shapes(*(t.shape for t in found))  # torch's own imports SymPy, and takes ten times as long
+    except (ValueError, RuntimeError):
+        return torch.broadcast_shapes(*(t.shape for t in found))
 
 
 def new(dtype: torch.dtype, formula: Formula, *inputs: Any) -> torch.Tensor:
@@ -202,3 +208,10 @@ def new(dtype: torch.dtype, formula: Formula, *inputs: Any) -> torch.Tensor:
     else:
         strides = layout.pointwise_strides(shape, found)
     return into(tensors.empty(first.device, shape, dtype, strides), formula, *inputs)
+
+
+def require(fault: int, condition: str, takes: str, *inputs: Any) -> None:
+    """Make the next read from the device raise, unless `condition` holds for every element."""
+    found = [t for t in inputs if isinstance(t, torch.Tensor)]
+    formula = Formula(f"if !({condition}) {{ fault({fault}u); }}", takes, "f", scatters="once")
+    into(tensors.empty(found[0].device, (), torch.float32), formula, *inputs, over=broadcast_shape(found))

@@ -48,6 +48,16 @@ fn long_mul(a: Long, b: Long) -> Long {
   let high = x.y * y.y + (middle >> 16u) + ((x.x * y.y + (middle & 0xffffu)) >> 16u);
   return Long(a.x * b.x, high + a.x * b.y + a.y * b.x);
 }
+fn long_power(a: Long, b: Long) -> Long {
+  if negative(b) { return select(Long(), select(long(1), a, (b.x & 1u) == 1u), long_equal(long_abs(a), long(1))); }
+  var result = long(1);
+  var base = a;
+  for (var n = b; nonzero(n); n = Long((n.x >> 1u) | (n.y << 31u), n.y >> 1u)) {
+    if (n.x & 1u) == 1u { result = long_mul(result, base); }
+    base = long_mul(base, base);
+  }
+  return result;
+}
 fn long_trunc_divide(a: Long, b: Long) -> Long {
   var n = long_abs(a);
   let d = long_abs(b);

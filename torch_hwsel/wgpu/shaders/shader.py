@@ -36,6 +36,14 @@ _CASTS = {
     "fi": "float_to_long({})", "fb": "(magnitude({}) != 0u)", "if": "long_to_float({})", "ib": "nonzero({})",
     "bf": "f32({})", "bi": "Long(u32({}), 0u)",
 }  # fmt: skip
+# How two floats, two integers and two bools become one.
+JOINS = {
+    "add": ("{} + {}", "long_add({}, {})", "{} || {}"),
+    "mul": ("{} * {}", "long_mul({}, {})", "{} && {}"),
+    "max": ("larger({}, {})", "long_larger({}, {})", "{} || {}"),
+    "min": ("smaller({}, {})", "long_smaller({}, {})", "{} && {}"),
+    "log_add_exp": ("log_add_exp({}, {})",),
+}
 
 
 class Unsupported(Exception):
@@ -122,17 +130,30 @@ def sink(slot: int, name: str, dtype: torch.dtype, kind: str) -> str:
     return binding(slot, name, True, "u32" if per_word == 1 else "atomic<u32>") + f"{head} {body} }}\n"
 
 
-def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, adds: bool) -> str:
-    """Like `sink`, for when several threads may write one element. With `adds`, they add to it."""
+def both_ways(slot: int, name: str, dtype: torch.dtype) -> str:
+    """`sink`, and `load_NAME(at)` on the same binding, for floats."""
+    bits = (
+        f"{name}_words[at]"
+        if dtype.itemsize == 4
+        else f"extractBits(atomicLoad(&{name}_words[at / 2u]), at % 2u * 16u, 16u)"
+    )
+    load = f"fn load_{name}(at: u32) -> f32 {{ return {decode(f'Long({bits}, 0u)', dtype, 'f')}; }}\n"
+    return sink(slot, name, dtype, "f") + load
+
+
+def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, join: str) -> str:
+    """Like `sink`, for when several threads may write one element. One of `JOINS` keeps what each of them brings."""
     words, per_word, width = f"{name}_words", max(4 // dtype.itemsize, 1), 8 * dtype.itemsize
-    if width == 64 and not adds:
+    if join == "once" or (join == "set" and per_word == 1):
         return sink(slot, name, dtype, kind)
     if width == 64:
+        if join != "add":
+            raise Unsupported
         body = f"""let low = atomicAdd(&{words}[2u * at], value.x);
           atomicAdd(&{words}[2u * at + 1u], value.y + u32(low + value.x < low));"""
     else:
         old = decode(f"Long(extractBits(seen, shift, {width}u), 0u)", dtype, kind)
-        new = {"f": f"{old} + value", "i": f"long_add({old}, value)", "b": f"{old} || value"}[kind] if adds else "value"
+        new = "value" if join == "set" else JOINS[join]["fib".index(kind)].format(old, "value")
         body = f"""let shift = at % {per_word}u * {width}u;
           var seen = atomicLoad(&{words}[at / {per_word}u]);
           loop {{
@@ -157,7 +178,8 @@ def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
 
 @functools.cache
 def _prelude() -> dict[str, str]:
-    text = re.sub("//.*", "", (resources.files(__package__) / "prelude.wgsl").read_text())
+    files = resources.files(__package__)
+    text = re.sub("//.*", "", "".join((files / name).read_text() for name in ("prelude.wgsl", "special.wgsl")))
     return {part.partition("(")[0]: f"fn {part}" for part in re.split("(?m)^fn ", text)[1:]}
 
 

@@ -1,0 +1,209 @@
+"""Kernels at the sizes and values that OpInfo's samples miss. test_wgpu.py runs this file in a process of its own."""
+
+import functools
+import itertools
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from ..ops.twins import assert_near
+
+EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2, 3, torch.inf, -torch.inf, torch.nan])
+
+
+def same(actual, expected, **bounds):
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, **bounds)
+
+
+def outcome(function, *args):
+    try:
+        return function(*args).cpu()
+    except (RuntimeError, TypeError) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.bool, torch.float16])
+def test_numbers_and_scalar_tensors_promote_and_fail_as_on_the_cpu(dtype, device):
+    x = torch.tensor([200, 3, 0, 127]).to(dtype)
+    ops = [torch.add, torch.sub, torch.mul, torch.div, torch.floor_divide, torch.remainder, torch.fmod, torch.pow]
+    ops += [torch.maximum, torch.minimum, torch.clamp_min, torch.clamp_max, torch.lt, torch.eq, torch.logical_and]
+    ops += [
+        torch.bitwise_and,
+        torch.Tensor.mul_,
+        lambda a, b: torch.where(a > 3, a, b),
+        lambda a, b: a.masked_fill(a > 3, b),
+    ]
+    wrong = []
+    for (place, op), number, form in itertools.product(enumerate(ops), (300, -3, True, 2.5), ("number", "cpu", "ours")):
+        other = number if form == "number" else torch.tensor(number)
+        expected = outcome(op, x.clone(), other)
+        actual = outcome(op, x.to(device), other.to(device) if form == "ours" else other)
+        try:
+            assert actual == expected if isinstance(expected, type) else same(actual, expected) is None
+        except (AssertionError, TypeError):
+            wrong.append((place, op.__name__, number, form, actual, expected))
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["asin", "acos", "atan", "asinh", "acosh", "erfc", "erfinv", "erfcx", "ndtri", "log_ndtr", "lgamma", "digamma"],
+)
+def test_functions_across_their_whole_range(name, device):
+    x = torch.cat([torch.logspace(-30, 30, 301), torch.linspace(0.003, 9, 701), 1 - torch.logspace(-7, 0, 50), EDGES])
+    x, function = torch.cat([x, -x]), getattr(torch, name, None) or getattr(torch.special, name)
+    floor = 5e-6 if "gamma" in name else 1e-37  # near their roots they are differences
+    same(function(x.to(device)), function(x.double()).float(), rtol=3e-5, atol=floor)
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot", "fmod", "remainder", "floor_divide", "fmax", "fmin", "logaddexp"])
+def test_functions_of_two_floats(name, device):
+    x = torch.cat([EDGES, torch.randn(20) * 10, torch.tensor([0.1, 1e-15, -1e15, 12345.678])])
+    exact = {"rtol": 0, "atol": 0} if name in ("fmod", "remainder") else {}
+    same(getattr(torch, name)(x.to(device)[:, None], x.to(device)), getattr(torch, name)(x[:, None], x), **exact)
+
+
+def test_the_little_float64_is_exact(device):
+    bits = torch.randint(-(2**63), 2**63 - 1, (20_000,))
+    singles = torch.cat([bits.view(torch.float32), EDGES, torch.logspace(-45, -37, 99)])
+    ties = (singles.double() + singles.nextafter(torch.tensor(0.0)).double()) / 2
+    doubles = torch.cat([bits.view(torch.float64), singles.double(), ties, 2 ** torch.arange(-1074, 1024.0).double()])
+    same(singles.to(device).double(), singles.double(), rtol=0, atol=0)
+    same(doubles.to(device).float(), doubles.float(), rtol=0, atol=0)
+    same(doubles.to(device).reciprocal(), doubles.reciprocal(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [1, 32, 33, 1000, 50_257])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_sorting_and_scanning(length, dtype, device):
+    x = torch.randint(-20, 20, (length, 2)).to(dtype)
+    ours = x.to(device)
+    same((ours.cumsum(0), *ours.cummax(0)), (x.cumsum(0), *x.cummax(0)))
+    x[torch.randint(length, (10,)), 0] = EDGES if dtype.is_floating_point else torch.arange(-5, 5) * 2**60
+    for descending in (False, True):
+        options = {"dim": 0, "descending": descending, "stable": True}
+        same(tuple(x.to(device).sort(**options)), tuple(x.sort(**options)))
+
+
+@pytest.mark.parametrize(("count", "replacement"), [(1, False), (2, False), (3, True)])
+def test_multinomial_draws_by_the_weights(count, replacement, device):
+    weights = torch.tensor([0, 1, 0, 3, 6, 0.0])
+    draws = weights.to(device).expand(20_000, 6).multinomial(count, replacement).cpu()
+    shares = draws[:, 0].bincount(minlength=6) / 20_000
+    same(shares, weights / 10, rtol=0, atol=0.012)
+    assert weights[draws].all() and (replacement or (draws.diff() != 0).all())
+
+
+def test_randperm(device):
+    first, second = (torch.randperm(100, device=device).tolist() for _ in range(2))
+    assert sorted(first) == [*range(100)] and first != second
+
+
+OPTIMIZERS = [
+    functools.partial(torch.optim.SGD, momentum=0.9, dampening=0.1, weight_decay=0.1),
+    functools.partial(torch.optim.SGD, momentum=0.9, nesterov=True, maximize=True),
+    torch.optim.SGD,
+    functools.partial(torch.optim.Adam, weight_decay=0.1, amsgrad=True, maximize=True),
+    torch.optim.AdamW,
+]
+
+
+def parameters():
+    """More than one launch takes: one empty, one channels-last, and one of several workgroups."""
+    shapes = [(0,), (), (3000,), *[(n, 3) for n in range(1, 17)]]
+    return [*map(torch.randn, shapes), torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("form", ["foreach", "fused"])
+def test_optimizers(optimizer, form, device):
+    def train(place, dtype, **options):
+        torch.manual_seed(0)
+        weights = [t.to(place, dtype) for t in parameters()]
+        step = optimizer(weights, lr=0.1, **options)
+        for _ in range(3):
+            for weight, grad in zip(weights, parameters(), strict=True):
+                weight.grad = grad.to(place, dtype)
+            step.step()
+        return torch.cat([t.flatten() for t in weights])
+
+    assert_near(train(device, torch.float32, **{form: True}), train("cpu", torch.float64, foreach=False), slack=2)
+
+
+def test_a_fused_step_is_a_few_launches(device, monkeypatch):
+    from torch_hwsel.wgpu.runtime import Runtime, of
+
+    weights = [torch.ones(5, device=device) for _ in range(48)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    (optimizer := torch.optim.AdamW(weights, fused=True)).step()
+    launches = []
+    monkeypatch.setattr(Runtime, "launch", lambda *args: launches.append(args))
+    optimizer.step()
+    assert 0 < len(launches) <= 6 + math.ceil(48 / (of(0).most_bindings // 5))
+
+
+def test_foreach_ops_on_awkward_lists(device):
+    def run(place):
+        base, half = torch.arange(12.0, device=place).view(3, 4), torch.ones(7, dtype=torch.float16, device=place)
+        torch._foreach_add_([base[0], base[0], base[1]], [1.0, 2.0, 3.0])  # one storage, twice the same
+        torch._foreach_mul_([base[:, ::2]], 2)  # gaps
+        torch._foreach_add_([half[1:4]], [half[4:]], alpha=2)
+        mixed = torch._foreach_div([base, base.long()], [base[2], base.T.T + 1])
+        return [base, half, *mixed, *torch._foreach_sqrt([base.T]), *torch._foreach_add([half], [base[0, 0]])]
+
+    same(run(device), run("cpu"))
+
+
+def with_gradients(function, *inputs):
+    inputs = [t.requires_grad_() for t in inputs]
+    out = function(*inputs)
+    slope = torch.arange(out.numel()).cos().view(out.shape).to(out)
+    return [out, *torch.autograd.grad(out, inputs, slope)]
+
+
+def check_with_gradients(function, shapes, device, slack=4):
+    inputs = [torch.randn(shape) for shape in shapes]
+    actual = with_gradients(function, *(t.to(device) for t in inputs))
+    for pair in zip(actual, with_gradients(function, *(t.double() for t in inputs)), strict=True):
+        assert_near(*pair, slack=slack)
+
+
+@pytest.mark.parametrize("size", [{"size": (50, 3)}, {"scale_factor": 2.3}, {"size": (1, 13)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "nearest"}, {"mode": "nearest-exact"}, {"mode": "area"}, {"mode": "bilinear"}, {"mode": "bicubic"},
+        {"mode": "bilinear", "align_corners": True}, {"mode": "bicubic", "antialias": True},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_resampling(size, options, device):
+    check_with_gradients(lambda x: functional.interpolate(x, **size, **options), [(2, 3, 7, 13)], device, slack=10)
+
+
+@pytest.mark.parametrize("width", [1, 5, 300, 50_257, 140_000])
+def test_rows_of_any_width(width, device):
+    check_with_gradients(lambda x: x.log_softmax(-1) + x.softmax(-1), [(3, width)], device)
+    if width > 1:
+        check_with_gradients(
+            lambda x, *rest: functional.layer_norm(x, [width], *rest), [(3, width), width, width], device
+        )
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(1, 700, 300), (4, 9, 70), (70, 9000, 5), (65, 33, 129)])
+def test_linear(rows, inner, columns, device):
+    check_with_gradients(functional.linear, [(rows, inner), (columns, inner), columns], device, slack=8)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_that_are_empty_or_padded(mode, device):
+    indices, offsets = torch.tensor([1, 2, 2, 0, 0, 4, 1]), torch.tensor([0, 0, 3, 5, 7])
+
+    def bags(weight):
+        places = indices.to(weight.device), offsets.to(weight.device)
+        return functional.embedding_bag(places[0], weight, places[1], mode=mode, padding_idx=0)
+
+    check_with_gradients(bags, [(5, 3)], device)

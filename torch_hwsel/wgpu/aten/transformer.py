@@ -1,0 +1,52 @@
+"""The fast path that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` take in inference."""
+
+import torch
+from torch.nn import functional
+
+from ..dispatch import aten, kernel
+
+Optional = torch.Tensor | None
+_PADDING = 1  # the mask type that has a row for each sequence, and a column for each key
+
+
+@kernel(aten._native_multi_head_attention.default)
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, width: int, heads: int, in_weight: torch.Tensor,
+    in_bias: torch.Tensor, out_weight: torch.Tensor, out_bias: torch.Tensor, mask: Optional = None,
+    need_weights: bool = True, average: bool = True, mask_type: int | None = None,
+) -> tuple[torch.Tensor, Optional]:  # fmt: skip
+    q, k, v = (
+        functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    )
+    scores = (q * (width // heads) ** -0.5) @ k.mT
+    if mask is not None:
+        mask = mask[:, None, None] if mask_type == _PADDING and mask.dim() == 2 else mask
+        scores = scores.masked_fill_(mask.bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    out = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return out, (weights.mean(1) if average else weights) if need_weights else None
+
+
+@kernel(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(
+    x: torch.Tensor, width: int, heads: int, in_weight: torch.Tensor, in_bias: torch.Tensor, out_weight: torch.Tensor,
+    out_bias: torch.Tensor, use_gelu: bool, norm_first: bool, eps: float, gain1: torch.Tensor, shift1: torch.Tensor,
+    gain2: torch.Tensor, shift2: torch.Tensor, up_weight: torch.Tensor, up_bias: torch.Tensor,
+    down_weight: torch.Tensor, down_bias: torch.Tensor, mask: Optional = None, mask_type: int | None = None,
+) -> torch.Tensor:  # fmt: skip
+    def attend(x: torch.Tensor) -> torch.Tensor:
+        return attention(x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, True, mask_type)[
+            0
+        ]
+
+    def feed_forward(x: torch.Tensor) -> torch.Tensor:
+        hidden = functional.linear(x, up_weight, up_bias)
+        return functional.linear(functional.gelu(hidden) if use_gelu else hidden.relu(), down_weight, down_bias)
+
+    for block, gain, shift in ((attend, gain1, shift1), (feed_forward, gain2, shift2)):
+        if norm_first:
+            x = x + block(functional.layer_norm(x, (width,), gain, shift, eps))
+        else:
+            x = functional.layer_norm(x + block(x), (width,), gain, shift, eps)
+    return x

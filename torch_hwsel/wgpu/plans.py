@@ -1,0 +1,162 @@
+"""An op's Python runs once for each kind of call. Later calls replay its allocations and launches.
+
+A call's kind is all that the op can see without reading the device: its tensors' layouts, which of them share a
+storage, and its other arguments. An op that sees more spoils its tape, and runs in Python every time.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _private, tape, tensors
+from .buffers import Block
+from .tape import Launch, Tape
+
+_MOST = 8192  # plans in a generation. One that goes unused for a whole generation is dropped
+_PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+class _Unplannable(Exception):
+    pass
+
+
+class _Step(NamedTuple):
+    sizes: list[int]  # to allocate first
+    launch: Launch | None
+    bound: list[int]
+    finished: list[int]  # blocks that nothing needs afterwards
+
+
+class _Plan(NamedTuple):
+    runtime: Any
+    steps: list[_Step]
+    results: list[Any]  # each None, an argument's number, or a new tensor's block and description
+    container: type | None
+
+
+_recent: dict[Hashable, _Plan | None] = {}
+_older: dict[Hashable, _Plan | None] = {}
+
+
+def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, int]) -> tuple[Any, ...]:
+    kind: list[Any] = []
+    for value in values:
+        if (class_ := type(value)) in _PLAIN:
+            kind += (class_, value)
+        elif class_ is float:
+            kind.append(value.hex())  # tells the zeros apart, and makes NaN equal to itself
+        elif class_ is list:
+            kind.append(_kind(value, found, blocks))
+        elif not isinstance(value, torch.Tensor):
+            raise _Unplannable
+        elif value.is_cpu and not value.dim():
+            kind += (torch.Tensor, value.dtype, _kind([value.item()], found, blocks))
+        else:
+            storage = value.untyped_storage()
+            if not (block := getattr(storage, "block", None)) or value.is_conj():
+                raise _Unplannable
+            found.append(value)
+            kind += (
+                block.runtime, blocks.setdefault(block, len(blocks)), value.shape, value.stride(), value.dtype,
+                value.storage_offset(), storage.nbytes(), value.is_neg(),
+            )  # fmt: skip
+    return tuple(kind)
+
+
+def planned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, through the plans."""
+
+    def directly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with _private.without_autocast():
+            return function(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        found: list[torch.Tensor] = []
+        blocks: dict[Block, int] = {}
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            key = (function, _kind(values, found, blocks), torch.get_default_dtype(), *kwargs)
+        except _Unplannable:
+            key = None
+        if plan := _recent.get(key):
+            return _replay(plan, found, blocks)
+        if key in _older:
+            _keep(key, _older.pop(key))
+            return run(*args, **kwargs)
+        if key is None or key in _recent or tape.thread.tape:
+            return directly(args, kwargs)
+        written = tape.thread.tape = Tape(blocks)
+        try:
+            results = directly(args, kwargs)
+        finally:
+            tape.thread.tape = None
+        try:
+            after: dict[Block, int] = {}
+            if not written.is_repeatable or _kind(values, [], after) != key[1] or after != blocks:
+                raise _Unplannable
+            _keep(key, _plan(written, results, found))
+        except _Unplannable:
+            _keep(key, None)
+        return results
+
+    return run
+
+
+def _keep(key: Hashable, plan: _Plan | None) -> None:
+    global _recent, _older
+    if len(_recent) >= _MOST:
+        _recent, _older = {}, _recent
+    _recent[key] = plan
+
+
+def _plan(written: Tape, results: Any, found: list[torch.Tensor]) -> _Plan:
+    container = type(results) if type(results) in (tuple, list) else None
+    described = [_result(written, result, found) for result in (results if container else [results])]
+    kept = [result[0] for result in described if isinstance(result, tuple)]
+    if written.runtime is None or len(set(kept)) < len(kept):
+        raise _Unplannable
+    steps: list[_Step] = []
+    sizes: list[int] = []
+    for event in written.events:
+        if isinstance(event, int):
+            sizes.append(event)
+        else:
+            steps.append(_Step(sizes, *event, []))
+            sizes = []
+    steps += [_Step(sizes, None, [], [])] * bool(sizes)
+    last_uses = {slot: step for step in steps for slot in step.bound}
+    for slot, step in last_uses.items():
+        if slot >= written.first_new and slot not in kept:
+            step.finished.append(slot)
+    return _Plan(written.runtime, steps, described, container)
+
+
+def _result(written: Tape, result: Any, found: list[torch.Tensor]) -> Any:
+    if result is None:
+        return None
+    if (number := next((n for n, tensor in enumerate(found) if tensor is result), None)) is not None:
+        return number
+    if not isinstance(result, torch.Tensor) or result.device.type != "wgpu" or result.storage_offset():
+        raise _Unplannable
+    slot = written.slots.get(id(tensors.block_of(result)), 0)
+    if slot < written.first_new or result.is_neg() or result.is_conj():
+        raise _Unplannable
+    return slot, _private.describe(written.runtime.index, result.shape, result.stride(), result.dtype)
+
+
+def _replay(plan: _Plan, found: list[torch.Tensor], inputs: Iterable[Block]) -> Any:
+    runtime, steps, described, container = plan
+    blocks: list[Any] = [runtime.fault, *inputs]
+    for sizes, launch, bound, finished in steps:
+        for size in sizes:
+            blocks.append(runtime.take(size))
+        if launch:
+            runtime.launch(launch, [blocks[slot] for slot in bound])
+        for slot in finished:
+            blocks[slot] = None
+    results = [
+        tensors.over(blocks[each[0]], each[1]) if type(each) is tuple else None if each is None else found[each]
+        for each in described
+    ]
+    return container(results) if container else results[0]

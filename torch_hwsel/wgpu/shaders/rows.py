@@ -1,0 +1,81 @@
+"""The row engine: several folds along each row of a matrix, and then its new values, in one launch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from hwsel_kernels.runtime import layout
+
+from .. import tensors
+from . import shader
+from .pointwise import NAMES
+from .shader import THREADS, word
+
+WIDEST = 1 << 17  # beyond it one workgroup a row is too few, and its sums too long
+
+
+class Passes(NamedTuple):
+    """Expressions over the inputs `a`, `b`, ..., the row's `width`, a number `eps`, and the earlier folds by name."""
+
+    folds: tuple[tuple[str, str, str], ...]  # a name, "add" or "max", and the term
+    result: str
+    saved: tuple[str, ...] = ()  # one float32 a row each
+
+
+class _Form(NamedTuple):
+    passes: Passes
+    dtypes: tuple[torch.dtype | float, ...]  # of the result, then of each input, or the constant in its place
+    lanes: int
+
+
+def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
+    """The words: the rows, the width, eps, then each tensor's offset and two strides."""
+    passes, (result, *inputs), lanes = form
+    assert isinstance(result, torch.dtype)
+    text = shader.sink(0, "out", result, "f") + f"var<workgroup> totals: array<f32, {THREADS}>;"
+    text += "".join(shader.sink(1 + n, f"saved{n}", torch.float32, "f") for n in range(len(passes.saved)))
+    loads, count = "", 0
+    for name, dtype in zip(NAMES, inputs, strict=False):
+        if isinstance(dtype, float):
+            loads += f"let {name} = {dtype}f;"
+            continue
+        slot, at, count = 1 + len(passes.saved) + count, 3 + 3 * count, count + 1
+        text += shader.source(slot, name, dtype, "f", writable[slot])
+        loads += f"let {name} = load_{name}({word(at)} + row * {word(at + 1)} + i * {word(at + 2)});"
+    along = f"for (var i = lane; i < end; i += {lanes}u)"
+    body = f"""let lane = thread % {lanes}u; let row = group * {THREADS // lanes}u + thread / {lanes}u;
+      let end = select(0u, {word(1)}, row < {word(0)}); let width = f32({word(1)});
+      let eps = bitcast<f32>({word(2)});"""
+    for name, fold, term in passes.folds:
+        join = shader.JOINS[fold][0].format
+        body += f"""var {name} = {"-inf()" if fold == "max" else "0.0"};
+          {along} {{ {loads} {name} = {join(name, f"({term})")}; }}
+          totals[thread] = {name};
+          for (var reach = {lanes // 2}u; reach > 0u; reach /= 2u) {{
+            workgroupBarrier();
+            if lane < reach {{ totals[thread] = {join("totals[thread]", "totals[thread + reach]")}; }}
+          }}
+          workgroupBarrier(); {name} = totals[thread - lane]; workgroupBarrier();"""
+    saves = "".join(f"store_saved{n}(row, {code});" for n, code in enumerate(passes.saved))
+    body += f"{along} {{ {loads} store_out(row * end + i, {passes.result}); }} if lane == 0u && end > 0u {{ {saves} }}"
+    return shader.program(text, body)
+
+
+def along_rows(
+    passes: Passes, dtype: torch.dtype, *inputs: torch.Tensor | float, eps: float = 0.0
+) -> Sequence[torch.Tensor]:
+    """The contiguous result, then what `passes` saves. The inputs are matrices that broadcast to the first."""
+    found = [t for t in inputs if isinstance(t, torch.Tensor)]
+    (rows, width), device = found[0].shape, found[0].device
+    if not 0 < width <= WIDEST or any(shader.letter(t.dtype) != "f" for t in found):
+        raise shader.Unsupported
+    outs = [tensors.empty(device, (rows, width), dtype)]
+    outs += [tensors.empty(device, (rows, 1), torch.float32) for _ in passes.saved]
+    lanes = layout.power_of_two(width // 4, 1, THREADS)
+    words = [rows, width, shader.scalar_words(eps, "f")[0]]
+    for t in found:
+        words += (int(t.storage_offset()), *layout.broadcast_strides(t.shape, t.stride(), (rows, width)))
+    form = _Form(passes, (dtype, *(t.dtype if isinstance(t, torch.Tensor) else t for t in inputs)), lanes)
+    shader.run(_generate, form, outs, found, words, layout.cdiv(rows, THREADS // lanes))
+    return outs
