@@ -20,18 +20,20 @@ def measured():
     return results | {"device": f"{adapters[0].name} (wgpu)"}
 
 
-@pytest.mark.parametrize("case", [bridge.MATMUL, *bridge.POINTWISE, bridge.RESNET])
+@pytest.mark.parametrize("case", bridge.CASES)
 def test_wgpu(case, measured, benchmark):
     """pytest-benchmark's own time here is the peer's whole measurement: the figures are in `extra_info`."""
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    device = torch.device("cuda" if torch.cuda.device_count() and case != bridge.RESNET else "cpu")
-    ours, peer = measured[case], benchmark.pedantic(bridge.measure, (case, device), rounds=1)
-    sample, expected = (torch.tensor(side["sample"]) for side in (ours, peer))
-    assert (sample - expected).norm() <= 1e-5 * expected.norm()
-    name = "CPU" if device.type == "cpu" else "cuBLAS" if case == bridge.MATMUL else "ATen on CUDA"
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"
+    names = ["cuda"] * bool(torch.cuda.device_count())
+    names += ["cpu"] * (case == bridge.RESNET or not names)
+    ours = measured[case]
+    peers = benchmark.pedantic(lambda: {name.upper(): bridge.measure(case, torch.device(name)) for name in names})
+    for peer in peers.values():
+        sample, expected = (torch.tensor(side["sample"]) for side in (ours, peer))
+        assert (sample - expected).norm() <= 1e-5 * expected.norm()
     benchmark.extra_info.update(
         device=measured["device"], group="wgpu, float32", case=case, first_call=ours["first_call"],
-        eager={"hwsel": ours["seconds"], name: peer["seconds"]},
+        eager={"hwsel": ours["seconds"]} | {name: peer["seconds"] for name, peer in peers.items()},
     )  # fmt: skip
 
 
