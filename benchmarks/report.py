@@ -103,23 +103,22 @@ def main() -> None:
     for (device, _), result in latest.items():
         devices[device][result.get("group", "notes")].append(result)
 
-    lines: list[str] = []
+    page = options.docs / "performance.md"
+    head, _, written = page.read_text("utf-8").partition(MARKER)
+    # A device keeps its place on the page, and the chart is the first one's.
+    sections = {text.splitlines()[0].partition(", torch ")[0]: text.rstrip() for text in written.split("\n## ")[1:]}
     for device, groups in sorted(devices.items(), key=lambda item: -len(item[1])):
         notes = groups.pop("notes", [])
         versions = {result["torch"] for results in groups.values() for result in results if "torch" in result}
-        heading = ", torch ".join([device, *sorted(versions)])
-        if not lines and groups:
-            chart(groups, heading, options.docs / "performance.png")
-            lines += ["", "![Each case's speed relative to its peer](performance.png)"]
-        lines += ["", f"## {heading}"]
+        lines = [heading := ", torch ".join([device, *sorted(versions)])]
         for group, results in groups.items():
             lines += ["", f"### {group}", "", *table(results)]
         lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in notes)] * bool(notes)
-    page = options.docs / "performance.md"
-    head, _, sections = page.read_text("utf-8").partition(MARKER)
-    for section in sections.split("\n## ")[1:]:
-        lines += [] if section.startswith(tuple(devices)) else ["", f"## {section.rstrip()}"]
-    page.write_text(head + "\n".join([MARKER, *lines, ""]), "utf-8")
+        sections[device] = "\n".join(lines)
+        if groups and device == next(iter(sections)):
+            chart(groups, heading, options.docs / "performance.png")
+    parts = [MARKER, "![Each case's speed relative to its peer](performance.png)"]
+    page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
