@@ -87,8 +87,6 @@ def each_kernel(chip):
     """Every kernel that this chip runs."""
     half = halves(chip)[-1]
     launch.Launch(toolchain.hwsel_trial, META)(1, new(torch.float32, 1))
-    run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
-    run_product("conv half nhwc", tiles.PORTABLE[2][-1], half)
     for dtype in (half, torch.float32):
         x = new(dtype, 1024, 1024)
         pointwise.plan(formulas.tanh, x)(x)
@@ -101,6 +99,8 @@ def each_kernel(chip):
     run_loss(half, 64, 50257, smoothing=0.1)
     run_depthwise(half, 64, 3, torch.channels_last)
     if chip.has_bfloat16:
+        run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
+        run_product("conv half nhwc", tiles.PORTABLE[2][-1], half)
         run_attention(1024, 128, torch.float32)
     if chip.arch == "sm_90":
         for kind in ("matmul half nt", "conv half nhwc"):

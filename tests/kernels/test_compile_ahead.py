@@ -16,6 +16,7 @@ SHARED_MEMORY = {
 
 HOPPER_ONLY = {name for name in KERNELS if re.search("_tma|_split_|_halve", name)}
 ATTENTION = {name for name in KERNELS if "attention" in name}
+PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d", name)}
 
 
 def compiled(arch, *job):
@@ -32,7 +33,7 @@ def compiled(arch, *job):
     "arch", [pytest.param(arch, marks=[pytest.mark.versions] * (arch == "sm_90")) for arch in SHARED_MEMORY]
 )
 def test_each_kernel_compiles(arch):
-    absent = {"sm_90": set(), "sm_75": HOPPER_ONLY | ATTENTION}.get(arch, HOPPER_ONLY)
+    absent = {"sm_90": set(), "sm_75": HOPPER_ONLY | ATTENTION | PRODUCTS}.get(arch, HOPPER_ONLY)
     assert set(compiled(arch, "each_kernel")) == KERNELS - absent
 
 
@@ -45,7 +46,7 @@ def test_attentions_other_tiles_fit(arch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "shard"),
-    [(arch, f"{i}/{n}") for arch in SHARED_MEMORY for n in [4 if arch == "sm_90" else 1] for i in range(n)],
+    [(arch, f"{i}/{n}") for arch in SHARED_MEMORY for n in [{"sm_90": 4, "sm_75": 0}.get(arch, 1)] for i in range(n)],
 )
 def test_every_shipped_tile_compiles_within_shared_memory(arch, shard):
     assert {"hwsel_matmul", "hwsel_conv2d"} <= set(compiled(arch, "shipped_tiles", shard))

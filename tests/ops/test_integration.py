@@ -257,3 +257,14 @@ def test_tf32_only_when_torch_allows_it(name, shapes):
         errors[precision] = (getattr(torch.ops.hwsel, name)(*args) - expected).norm() / expected.norm()
     assert errors["ieee"] < 1e-6
     assert 1e-5 < errors["tf32"] < 2e-3
+
+
+def test_products_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeypatch):
+    from hwsel_kernels.runtime import target
+
+    monkeypatch.setattr(target, "of", lambda device: target.Target("sm_75", 40))
+    x, image = (torch.ones(shape, device=triton_device) for shape in ((8, 8), (1, 4, 8, 8)))
+    products = [("matmul", x, x), ("linear", x, x), ("conv2d", image, image[..., :3, :3])]
+    assert [hw.kernel_for(*call) for call in products] == ["aten"] * 3
+    assert hw.kernel_for("conv2d", image, x.new_ones(4, 1, 3, 3), groups=4) == hw.kernel_for("relu", x) == "triton"
+    assert torch.equal(torch.ops.hwsel.linear(x, x, activation="relu"), 8 * x)

@@ -11,7 +11,7 @@ from .composite import Composite, Stage, StageBackward
 from .op import Gradients, Op
 from .registry import register
 from .sum_to import sum_to
-from .toolchain import covers, has_bfloat16
+from .toolchain import covers, multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels import attention
@@ -43,8 +43,7 @@ class Attention(Composite):
         q, k, v, mask = self.query, self.key, self.value, self.attn_mask
         if not (q.dim() == k.dim() == v.dim() >= 2 + self.enable_gqa and all(t.numel() for t in (q, k, v))):
             return False
-        # Cards without bfloat16 are also those on which Triton's products use no tensor cores.
-        if not (covers(q, k, v, dtypes=(torch.float32,)) and has_bfloat16(q.device) and 0 <= self.dropout_p < 1):
+        if not (covers(q, k, v, dtypes=(torch.float32,)) and multiplies(q.device) and 0 <= self.dropout_p < 1):
             return False
         if q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1] or not _reaches(k.shape[:-3], q.shape[:-3]):
             return False

@@ -11,6 +11,7 @@ from .layer import Layer
 from .op import Dims, Gradients, Op
 from .registry import register
 from .sum_to import sum_to
+from .toolchain import multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels import conv
@@ -70,7 +71,9 @@ class Conv2d(Layer):
         self.check_alike("x", "weight", "bias")
 
     def covered(self) -> bool:
-        return all(size != 0 for size in self.x.shape[-3:]) and super().covered()
+        if not (all(size != 0 for size in self.x.shape[-3:]) and super().covered()):
+            return False
+        return multiplies(self.x.device) or self.is_depthwise()
 
     def plan_key(self) -> Hashable:
         return super().plan_key(), private.conv_allows_tf32()

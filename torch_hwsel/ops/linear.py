@@ -14,6 +14,7 @@ from .op import Dims, Gradients
 from .pointwise import broadcastable
 from .registry import register
 from .sum_to import sum_to
+from .toolchain import multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels.blocks import epilogue
@@ -46,7 +47,7 @@ class Linear(Layer):
 
     def covered(self) -> bool:
         plain_bias = self.bias is None or self.bias.shape in (self.weight.shape[:1], (1,), ())
-        return self.weight.dim() == 2 and plain_bias and super().covered()
+        return self.weight.dim() == 2 and plain_bias and super().covered() and multiplies(self.x.device)
 
     def plan_key(self) -> Hashable:
         layouts = plans.layout(self.x), plans.layout(self.weight), plans.layout(self.bias)

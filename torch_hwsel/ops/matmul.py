@@ -12,6 +12,7 @@ from .op import Dims, Gradients, Op
 from .pointwise import broadcastable
 from .registry import register
 from .sum_to import sum_to
+from .toolchain import multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels.blocks import epilogue
@@ -38,6 +39,9 @@ class Matmul(Op):
         if problem:
             raise self.error(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}: {problem}")
         self.check_alike("a", "b")
+
+    def covered(self) -> bool:
+        return super().covered() and multiplies(self.a.device)
 
     def plan_key(self) -> Hashable:
         return plans.layout(self.a), plans.layout(self.b), private.matmul_allows_tf32()

@@ -64,3 +64,8 @@ def has_bfloat16(device: torch.device) -> bool:
     from hwsel_kernels.runtime import target
 
     return target.of(device).has_bfloat16
+
+
+def multiplies(device: torch.device) -> bool:
+    """Whether Triton's products use the matrix units. On NVIDIA cards before sm_80 they are plain multiply-adds."""
+    return has_bfloat16(device)
