@@ -105,17 +105,21 @@ def is_number(cell: str) -> bool:
 
 
 def read_table(path: Path) -> tuple[list[str], dict[int, list[str]]]:
-    """The column names, and by line the rows below them. Titles above the names are skipped."""
+    """The column names, and by line the rows below them. Titles and a row of units are skipped."""
     lines = path.read_text("utf-8-sig").splitlines(keepends=True)
     filled = [line for line in lines if line.strip()][-20:]
     # Commas come last, since beside another separator they are in the numbers.
     separator = next((mark for mark in "\t;|" if 2 * sum(mark in line for line in filled) > len(filled)), ",")
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = {reader.line_num: cells for row in reader if any(cells := [cell.strip() for cell in row])}  # noqa: B035
-    for (_, names), (start, below) in itertools.pairwise(rows.items()):
+    for (line, names), (start, below) in itertools.pairwise(rows.items()):
         if sum(map(is_number, below)) > 1:
             if sum(bool(name) and not is_number(name) for name in names) < 2:
                 break
+            above = rows.get(line - 1, [])
+            if len(above) == len(names) and all(name and not is_number(name) for name in above):
+                print(f"taking line {line} for units")
+                names = above
             data = {line: row + [""] * (len(names) - len(row)) for line, row in rows.items() if line >= start}
             for line in (line for line, row in data.items() if any(row[len(names) :])):
                 raise ValueError(f"line {line} has more cells than there are column names")

@@ -73,6 +73,7 @@ def test_eml_regression_on_a_csv(tmp_path):
     [
         "a,b\n1.5,-2\n1234.25,0.5\n",
         "a;b\n1,5;-2\n1234,25;0,5\n",
+        "a,b\nkg,-\n1.5,-2\n1234.25,0.5\n",
         "a;b\n1,5;-2\n1.234,25;5E-1\n",
         "a\tb\n1,5\t\N{MINUS SIGN}2\n1\N{NO-BREAK SPACE}234,25\t0,5\n",
         'a,b\n1.5,-2\n"1,234.25",.5\n',
