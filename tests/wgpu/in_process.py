@@ -259,6 +259,15 @@ def test_ops_that_take_no_index_from_the_end(index, transposed, device):
     assert not x.any()
 
 
+def test_ops_that_take_an_index_from_the_end(device):
+    def run(place):
+        x, index = torch.arange(6.0, device=place).view(2, 3), torch.tensor([-1], device=place)
+        results = [x.index_fill(1, index, 9), x.clone().index_fill_(0, index, x[0, 1]), x.take(index), x[:, index]]
+        return [t.tolist() for t in (*results, x.put(index, x[0, :1]), x.take_along_dim(index[None], 1))]
+
+    assert run(device) == run("cpu")
+
+
 def test_values_that_only_a_kernel_sees_raise(device):
     def made(*values):
         return torch.tensor(values, device=device)

@@ -157,6 +157,16 @@ def test_foreach_ops_on_awkward_lists(device):
     same(run(device), run("cpu"))
 
 
+def test_foreach_ops_read_an_overlap_first_and_tell_autograd(device):
+    x = torch.arange(5000.0, device=device)
+    torch._foreach_add_([x[1:]], [x[:-1]])
+    assert x.tolist() == [0, *range(1, 9999, 2)]
+    product = (torch.ones_like(x, requires_grad=True) * x).sum()
+    torch._foreach_mul_([x], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        product.backward()
+
+
 def with_gradients(function, *inputs):
     inputs = [t.requires_grad_() for t in inputs]
     out = function(*inputs)

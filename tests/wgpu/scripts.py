@@ -121,6 +121,17 @@ def test_autocast(dtype, device):
     assert output.loss.item() == pytest.approx(expected.item(), rel=0.01)
 
 
+def test_autocast_of_a_conv_net_with_our_layers(device):
+    layers = [hw.nn.Conv2d(3, 4, 3, activation="relu"), torch.nn.BatchNorm2d(4), torch.nn.Conv2d(4, 4, 3)]
+    model = torch.nn.Sequential(*layers, torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), hw.nn.Linear(16, 2))
+    x = torch.randn(2, 3, 8, 8)
+    expected = model(x)
+    with hw.autocast(device, torch.float16):
+        actual = model.to(device)(x.to(device))
+    actual.sum().backward()
+    torch.testing.assert_close(actual.cpu(), expected.half(), rtol=0, atol=5e-3)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_scaler_skips_an_overflow_and_grows_again(fused, device):
     def train(device):

@@ -104,8 +104,8 @@ class _Kernels:
         _LIBRARY.impl(name, self.with_autograd, "Autograd", with_keyset=True)
         for backend in _BACKENDS:
             _LIBRARY.impl(name, lambda *args, **kwargs: self.execute(self.op(*args, **kwargs)), backend)
-            if self.op.autocasts:
-                _LIBRARY.impl(name, self.with_autocast, f"Autocast{backend}")
+        for backend in (*_BACKENDS, "PrivateUse1") if self.op.autocasts else ():
+            _LIBRARY.impl(name, self.with_autocast, f"Autocast{backend}")
         torch.library.register_fake(f"hwsel::{name}", self.traced, lib=_LIBRARY)
         torch.library.register_vmap(f"hwsel::{name}", self.with_vmap, lib=_LIBRARY)
 

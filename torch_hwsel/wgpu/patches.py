@@ -1,6 +1,5 @@
 """Everything that the bridge changes in torch, beyond adding a backend."""
 
-import copy
 import functools
 import sys
 import timeit
@@ -34,7 +33,6 @@ def apply(aten: torch.library.Library) -> None:
     )  # fmt: skip
     _make_the_benchmark_timer_wait()
     _private.around_inductor(_eagerly)
-    _private.replace(torch.nn.TransformerEncoder, "forward", _without_nested_tensors)
 
 
 def _is_ours(value: Any) -> bool:
@@ -124,16 +122,3 @@ def _eagerly(inductor: Function) -> Function:
         return graph.forward
 
     return compile_graph
-
-
-def _without_nested_tensors(forward: Function) -> Function:
-    """The encoder takes any outside backend to have them."""
-
-    @functools.wraps(forward)
-    def run(self: Any, src: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(src) and not self.training and not torch.compiler.is_compiling():
-            self = copy.copy(self)
-            self.use_nested_tensor = False
-        return forward(self, src, *args, **kwargs)
-
-    return run

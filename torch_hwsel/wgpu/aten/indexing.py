@@ -170,6 +170,17 @@ def index_copy_(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Te
     return _index_into(x, dim, index, source, "set")
 
 
+def index_fill_(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    """Unlike its kin, it counts a negative index from the end."""
+    if isinstance(value, torch.Tensor) and value.dim():
+        raise Unsupported
+    shape, _, (size, _, _) = _picking(x, dim, index if x.dim() else index.new_zeros(()))
+    source = x.new_empty(()).fill_(value).expand(shape)
+    index = torch.where(index < 0, index + size, index)
+    _index_into(torch.atleast_1d(x), dim, index, source if x.dim() else source.expand(index.numel()), "set")
+    return x
+
+
 def _reduce_into(x: torch.Tensor, source: torch.Tensor, how: str, include_self: bool, put: Any) -> torch.Tensor:
     """`put(target, values, join)` scatters values that are shaped like `source`."""
     if how not in _REDUCTIONS:
@@ -250,6 +261,7 @@ for _name, _overloads, _in_place in (
     ("scatter_reduce", "two", scatter_reduce_),
     ("index_add", "default", index_add_),
     ("index_copy", "default", index_copy_),
+    ("index_fill", "int_Scalar int_Tensor", index_fill_),
     ("index_reduce", "default", index_reduce_),
 ):
     for _overload in _overloads.split():

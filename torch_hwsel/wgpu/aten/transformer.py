@@ -50,3 +50,14 @@ def encoder_layer(
         else:
             x = functional.layer_norm(x + block(x), (width,), gain, shift, eps)
     return x
+
+
+@kernel(aten._nested_tensor_from_mask_left_aligned.default, planned=False)
+def could_be_nested(x: torch.Tensor, mask: torch.Tensor) -> bool:
+    """The encoder takes any outside backend to have nested tensors, but asks this before it makes one."""
+    return False
+
+
+@kernel(aten._nested_tensor_from_mask.default, planned=False)
+def nested(*args: object) -> torch.Tensor:
+    raise NotImplementedError("wgpu has no nested tensors: make the TransformerEncoder with enable_nested_tensor=False")

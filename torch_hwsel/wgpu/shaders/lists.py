@@ -1,5 +1,6 @@
 """The list engine: the same float statements over the members of several lists of tensors, many to a launch."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -101,7 +102,12 @@ def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bo
 
 def _member(elements: int, values: Sequence[Any]) -> _Member:
     words = [int(v.storage_offset()) if isinstance(v, torch.Tensor) else shader.scalar_words(v, "f")[0] for v in values]
-    return _Member(elements, words, [tensors.block_of(v) for v in values if isinstance(v, torch.Tensor)])
+    found = [v for v in values if isinstance(v, torch.Tensor)]
+    blocks = [tensors.block_of(t) for t in found]
+    for a, b in itertools.combinations(found, 2) if len(set(blocks)) < len(blocks) else ():
+        if 0 < abs(a.data_ptr() - b.data_ptr()) < max(a.nbytes, b.nbytes):  # one thread would write what another reads
+            raise Unsupported
+    return _Member(elements, words, blocks)
 
 
 def _batches(members: list[_Member], width: int) -> Iterator[list[_Member]]:
@@ -144,3 +150,5 @@ def each(code: str, writes: str, **operands: Any) -> None:
             blocks += member.blocks
         if groups:
             owner.dispatch(_generate, _Form(code, described, width), blocks, (True,) * len(blocks), words, groups)
+    for name in writes.split():  # torch leaves this to the kernels of ops on lists
+        torch.autograd.graph.increment_version(operands[name])
