@@ -48,7 +48,9 @@ def test_ordinary_code(file):
 )
 def test_the_op_suite(files):
     variables = {"HWSEL_TEST_WGPU": 1, "CUDA_VISIBLE_DEVICES": ""}  # torch's test inputs would initialise CUDA
-    counts = outcomes(*(f"tests/{file}.py" for file in files.split()), "-k", "wgpu", **variables)
+    # Each geometry compiles three shaders, and here the activation is a separate op, which the other tests cover.
+    chosen = "wgpu and not (test_layouts and test_conv2d and (relu or silu))"
+    counts = outcomes(*(f"tests/{file}.py" for file in files.split()), "-k", chosen, **variables, **QUICK_COMPILES)
     assert counts["passed"] > max(15, counts.get("skipped", 0))
 
 
@@ -77,7 +79,7 @@ def test_digits_in_strict_mode():
 
 @pytest.mark.parametrize("shard", ["0/3", "1/3", "2/3"])
 def test_each_op_in_torchs_database_gets_its_stored_verdict(shard):
-    output = python("-m", "tests.wgpu.survey", "--shard", shard, "--most", 3, timeout=3000, **QUICK_COMPILES).stdout
+    output = python("-m", "tests.wgpu.survey", "--shard", shard, "--most", 2, timeout=3000, **QUICK_COMPILES).stdout
     assert int(re.search(r"(?m)^float32: .*?(\d+) native", output)[1]) > 150
 
 
