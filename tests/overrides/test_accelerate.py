@@ -151,7 +151,8 @@ def test_transforms_and_tracing_see_torchs_own_ops(job, taken):
         warnings.simplefilter("ignore")
         assert_all_near([torch.func.grad(model)(x, labels)], [expected])
         assert "hwsel" not in str(torch.export.export(model, (x, labels)).run_decompositions().graph)
-        assert "hwsel" not in str(torch.jit.trace(model, (x, labels), check_trace=False).inlined_graph)
+        if hasattr(torch.jit, "trace"):  # gone from torch 2.16
+            assert "hwsel" not in str(torch.jit.trace(model, (x, labels), check_trace=False).inlined_graph)
     assert override.TRACED in hw.acceleration().ops["cross_entropy_loss"].reasons
 
 
