@@ -18,7 +18,7 @@ def needs(condition, what):
 
 def environment(**changes):
     """This process's variables, able to import the checkout. A value of None removes one."""
-    paths = [str(ROOT), str(ROOT / "triton_kernels"), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT), str(ROOT / "triton_kernels"), str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")]
     merged = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

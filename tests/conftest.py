@@ -8,6 +8,8 @@ import hypothesis
 import pytest
 import torch
 
+from .startup import sitecustomize  # noqa: F401
+
 HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
