@@ -43,7 +43,7 @@ class _Tiles(NamedTuple):
 
 _HOPPER = {
     64: _Tiles(_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2)),
-    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(64, 64, 4, 2), _Tile(128, 32, 8, 2)),
+    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(128, 32, 8, 3), _Tile(128, 64, 8, 1)),
 }
 # These fit 64 KiB of shared memory, the least of any target.
 _PORTABLE = {64: _Tiles(*[_Tile(64, 32, 4, 1)] * 3), 128: _Tiles(*[_Tile(32, 16, 4, 1)] * 3)}

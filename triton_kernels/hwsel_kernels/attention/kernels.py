@@ -118,10 +118,17 @@ def _forward(
 
 
 @triton.jit
-def _position(length: tl.tensor, BM: tl.constexpr) -> tl.tuple:
-    """This program's head and first query. Late queries go first, since under a causal mask they take longest."""
-    blocks = tl.cdiv(length, BM)
-    return tl.program_id(0) // blocks, (blocks - 1 - tl.program_id(0) % blocks) * BM
+def _position(heads: tl.tensor, blocks: tl.tensor, ELEMENTS: tl.constexpr, CAUSAL: tl.constexpr) -> tl.tuple:
+    """This program's head, and its rank among that head's `blocks`, which have `ELEMENTS` each.
+
+    Under a causal mask, rank 0 takes longest, and must not start last. So ranks run in order across a band
+    of heads, as many as the L2 cache holds.
+    """
+    number = tl.num_programs(0) - 1 - tl.program_id(0)  # from the end, so that the last band is whole
+    band = tl.maximum(2**22 // ELEMENTS // blocks, 1) if CAUSAL else 1
+    first = number // (band * blocks) * band
+    within, count = number - first * blocks, tl.minimum(heads - first, band)
+    return first + within % count, blocks - 1 - within // count
 
 
 @triton.jit
@@ -138,7 +145,8 @@ def hwsel_attention(
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
-    head, top = _position(sizes[3], BM)
+    head, rank = _position(sizes[0], tl.cdiv(sizes[3], BM), BM * WIDTH, CAUSAL)
+    top = (tl.cdiv(sizes[3], BM) - 1 - rank) * BM
     q = _source(0, head, query, strides, sizes, widths)
     k = _source(1, head, key, strides, sizes, widths)
     v = _source(2, head, value, strides, sizes, widths)
@@ -213,7 +221,8 @@ def hwsel_attention_query_gradient(
 ) -> None:  # fmt: skip
     """`grad_mask`, if given, gets the gradient of every score."""
     sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
-    head, top = _position(sizes[3], BM)
+    head, rank = _position(sizes[0], tl.cdiv(sizes[3], BM), BM * WIDTH, CAUSAL)
+    top = (tl.cdiv(sizes[3], BM) - 1 - rank) * BM
     q = _source(0, head, query, strides, sizes, widths)
     k = _source(1, head, key, strides, sizes, widths)
     v = _source(2, head, value, strides, sizes, widths)
@@ -301,8 +310,9 @@ def hwsel_attention_key_gradients(
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
-    tensors, outs, blocks = (query, key, value, grad), (grad_key, grad_value), tl.cdiv(sizes[4], BN)
-    head, left = tl.program_id(0) // blocks * sizes[2], tl.program_id(0) % blocks * BN
+    tensors, outs = (query, key, value, grad), (grad_key, grad_value)
+    key_head, rank = _position(sizes[0] // sizes[2], tl.cdiv(sizes[4], BN), BN * WIDTH, CAUSAL)
+    head, left = key_head * sizes[2], rank * BN
     q = _source(0, head, query, strides, sizes, widths)
     k = _source(1, head, key, strides, sizes, widths)
     v = _source(2, head, value, strides, sizes, widths)
