@@ -80,7 +80,8 @@ def race(benchmark, device):
 
     On CUDA, `replay` times them from a CUDA graph as well as call by call. `work` is the bytes or
     tensor-core operations that the job needs, for its share of the device's limit. `under` gives
-    a contender a context to run in, which is entered outside its time.
+    a contender a context to run in, which is entered outside its time. The peers in `waiting` wait for
+    the device, so no graph can hold them.
     """
 
     def run(
@@ -96,6 +97,7 @@ def race(benchmark, device):
         replay=True,
         rounds=9,
         under=(),
+        waiting=(),
         **info,
     ):
         contenders = {"hwsel": ours, **peers}
@@ -106,7 +108,10 @@ def race(benchmark, device):
         timing.synchronize(device)
         first_call = time.perf_counter() - start
         if exact is not None:
-            info["errors"] = {name: relative_error(f(*args), exact) for name, f in contenders.items()}
+            info["errors"] = {}
+            for name, function in contenders.items():
+                with under[name]():
+                    info["errors"][name] = relative_error(function(*args), exact)
             assert relative_error(first, exact) <= within
         del first
 
@@ -118,7 +123,9 @@ def race(benchmark, device):
             batches = {}
             for name, function in contenders.items():
                 with under[name]():
-                    batches[name] = timing.batch(function, sets, device, seconds, mode == "replayed")
+                    batches[name] = timing.batch(
+                        function, sets, device, seconds, mode == "replayed" and name not in waiting
+                    )
             samples = {name: [] for name in contenders}
 
             def turn(names, batches=batches, samples=samples):

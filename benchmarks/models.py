@@ -23,6 +23,19 @@ def without_dropout(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
+def stepper(model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step(*batch: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        value = loss(model, *batch)
+        value.backward()
+        optimizer.step()
+        return value.detach()
+
+    return step
+
+
 def language_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     """transformers' own loss would round a float64 reference to float32."""
     return F.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
@@ -88,6 +101,14 @@ def vit() -> Job:
     return _images(transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000)))
 
 
+def swin() -> Job:
+    return _images(pytest.importorskip("timm").create_model("swin_tiny_patch4_window7_224", drop_path_rate=0.0))
+
+
+def mobilenet() -> Job:
+    return _images(pytest.importorskip("torchvision").models.mobilenet_v2())
+
+
 def _mlp(sizes: list[int], activation: type[torch.nn.Module]) -> torch.nn.Module:
     pairs = itertools.pairwise(sizes)
     return torch.nn.Sequential(*[layer for pair in pairs for layer in (torch.nn.Linear(*pair), activation())][:-1])
@@ -118,3 +139,4 @@ MODELS = {
     "tanh MLP, second derivative": second_derivative,
     "MLP, width 256, batch 64": small_mlp,
 }
+UNTUNED = {"ViT-B/16, batch 64": vit, "Swin-T, batch 64": swin, "MobileNetV2, batch 64": mobilenet}

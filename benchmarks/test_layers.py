@@ -1,4 +1,6 @@
-"""Attention, the norms, the loss and depthwise convolution: forward and backward, beside torch."""
+"""Attention, the norms, the loss and depthwise convolution: forward and backward, beside torch and Liger."""
+
+import importlib.util
 
 import pytest
 import torch
@@ -11,6 +13,25 @@ from .test_ops import both_dtypes, label, randn
 WITHIN = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 ORDERS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 both_orders = pytest.mark.parametrize("order", ORDERS)
+
+
+def liger(name, first):
+    """Liger's form of the op, where Liger is installed and has one."""
+    if name not in ("layer_norm", "group_norm", "cross_entropy") or not importlib.util.find_spec("liger_kernel"):
+        return None
+    from liger_kernel.transformers import functional
+
+    if name == "layer_norm":
+        return lambda x, shape, *affine: functional.liger_layer_norm(x, *affine, 1e-5)
+    if name == "group_norm":
+        return lambda x, groups, *affine: functional.liger_group_norm(x, *affine, x.shape[1], groups, 1e-5)
+    own = first.clone()  # it writes the gradient over the logits
+    return lambda x, target: functional.liger_cross_entropy(_Swap.apply(x, own), target)
+
+
+class _Swap(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, other: other.detach())
+    backward = staticmethod(lambda ctx, grad: (grad, None))
 
 
 @pytest.fixture
@@ -29,9 +50,11 @@ def race_both_ways(race):
             return step
 
         args = [torch.randn_like(apply(twin, *tensors)), *tensors]
+        peers = {"torch": twin, "Liger": liger(name, tensors[0])}
         race(
             f"{group}, forward and backward", case, both_ways(getattr(torch.ops.hwsel, name)),
-            {"torch": both_ways(twin)}, args, exact=both_ways(twin)(*(a.double() for a in args)),
+            {peer: both_ways(function) for peer, function in peers.items() if function}, args,
+            exact=both_ways(twin)(*(a.double() for a in args)), waiting=["Liger"] * (name == "cross_entropy"),
             within=WITHIN[tensors[0].dtype], work=passes and {"bytes": passes * tensors[0].nbytes}, rounds=5,
         )  # fmt: skip
 

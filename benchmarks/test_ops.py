@@ -17,6 +17,11 @@ AWKWARD = [
     (32, 512, 512, 512), (96, 1024, 1024, 64), (96, 1024, 64, 1024),
     (1, 1000, 1000, 1000), (1, 1023, 1025, 1027), (1, 4097, 4095, 4099), (1, 2048, 50257, 768),
 ]  # fmt: skip
+UNEVEN = [
+    ("plain", 4096, 768, 768), ("plain", 5000, 640, 384), ("plain", 200000, 128, 128), ("plain", 90000, 160, 640),
+    ("plain", 200704, 384, 96), ("weight gradient", 768, 768, 4096), ("weight gradient", 320, 1280, 30000),
+    ("weight gradient", 192, 768, 50176), ("weight gradient", 128, 128, 200000),
+]  # fmt: skip
 LAYERS = [(64, 64, 56, 3), (128, 128, 28, 3), (256, 256, 14, 3), (64, 256, 56, 1), (1024, 256, 14, 1)]
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 
@@ -124,6 +129,19 @@ def test_float32_matmul(side, device, race_op):
     peers = {"cuBLAS": torch.matmul, "TF32": tf32_matmul} if device.type == "cuda" else {"ATen": torch.matmul}
     args = randn(device, torch.float32, (side, side), (side, side))
     race_op("matmul", "float32 matmul", label((side,) * 3), peers, args, flops=6 * side**3)
+
+
+@pytest.mark.parametrize("shape", UNEVEN, ids=label)
+def test_uneven_float32_matmul(shape, cuda, race):
+    """Through torch's own op, so a product that accelerate leaves to cuBLAS ties."""
+    form, m, n, k = shape
+    a, b = randn(cuda, torch.float32, (k, m) if form == "weight gradient" else (m, k), (k, n))
+    product = (lambda a, b: a.T @ b) if form == "weight gradient" else torch.mm
+    race(
+        "float32 products with accelerate: mid-sized, narrow, long", label(form, (m, n, k)), product,
+        {"cuBLAS": product}, [a, b], under={"hwsel": hw.accelerate}, exact=product(*doubles([a, b])), within=2e-6,
+        rounds=5,
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("data", ["all positive", "scaled rows", "opposed 2^12", "opposed 2^40"])

@@ -27,24 +27,8 @@ def built(build, device):
         return build()
 
 
-def stepper(model, loss):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-    def step(*batch):
-        optimizer.zero_grad()
-        value = loss(model, *batch)
-        value.backward()
-        optimizer.step()
-        return value.detach()
-
-    return step
-
-
-def kernels_of(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return {event.key: event.device_time_total / 1e6 for event in profile.key_averages()}
+def on_hopper():
+    return torch.cuda.get_device_capability() == (9, 0)
 
 
 def gradient_errors(job, modes):
@@ -68,23 +52,22 @@ def gradient_errors(job, modes):
 
 
 def race_steps(race, group, case, job, switch, with_tf32=True):
-    """Returns the GPU time of each kernel in a step of ours."""
+    """Returns the ops of which calls were taken. No profiler runs, since it slows every later launch."""
+    before = hw.acceleration().ops
     modes = {"hwsel": switch, "torch": contextlib.nullcontext, **({"TF32": tf32} if with_tf32 else {})}
     errors, first_call = gradient_errors(job, modes)
-    step, peaks = stepper(job.model, job.loss), {}
+    step, peaks = models.stepper(job.model, job.loss), {}
     for name in ["hwsel", *modes]:  # the first step also allocates the optimizer's state
         torch.cuda.reset_peak_memory_stats()
         with modes[name]():
             step(*job.batch)
         peaks[name] = torch.cuda.max_memory_allocated()
-    with switch():
-        profile = kernels_of(lambda: step(*job.batch))
     contenders = dict.fromkeys(modes, lambda: step(*job.batch))
     race(
         group, case, contenders.pop("hwsel"), contenders, under=modes, replay=False, rounds=7, errors=errors,
-        peaks=peaks, profile=dict(sorted(profile.items(), key=lambda item: -item[1])[:25]), first_call=first_call,
+        peaks=peaks, first_call=first_call,
     )  # fmt: skip
-    return profile
+    return {op for op, calls in hw.acceleration().ops.items() if calls.taken > getattr(before.get(op), "taken", 0)}
 
 
 @pytest.mark.parametrize("form", ["eager", "compiled"])
@@ -94,8 +77,8 @@ def test_gpt2_with_fast_fp32(form, cuda, race):
     job = job._replace(loss=torch.compile(job.loss)) if form == "compiled" else job
     # Switching TF32 on would compile the model a second time.
     case = f"GPT-2 small, 8x1024, {form}"
-    profile = race_steps(race, "training step with fast_fp32, no dropout", case, job, hw.fast_fp32, form == "eager")
-    assert "hwsel_split_matmul" in profile or torch.cuda.get_device_capability() != (9, 0)
+    taken = race_steps(race, "training step with fast_fp32, no dropout", case, job, hw.fast_fp32, form == "eager")
+    assert "mm" in taken or not on_hopper()
 
 
 @pytest.mark.parametrize("case", models.MODELS)
@@ -103,25 +86,25 @@ def test_float32(case, cuda, race):
     race_steps(race, "float32 training step with accelerate", case, built(models.MODELS[case], cuda), hw.accelerate)
 
 
+def test_compiled(cuda, race):
+    job = built(models.gpt2, cuda)
+    job, group = job._replace(loss=torch.compile(job.loss)), "compiled float32 training step with accelerate"
+    taken = race_steps(race, group, "GPT-2 small, 8x1024", job, hw.accelerate, with_tf32=False)
+    assert "_scaled_dot_product_efficient_attention_backward" in taken or not on_hopper()
+
+
 @pytest.mark.parametrize("case", models.MODELS)
-def test_float32_with_backward_on_the_calling_thread(case, cuda, race):
-    """Every contender's, so that no time goes into handing work to autograd's own thread."""
-    with torch.autograd.set_multithreading_enabled(False):
-        group = "float32 training step with accelerate, backward on the calling thread"
-        race_steps(race, group, case, built(models.MODELS[case], cuda), hw.accelerate)
-
-
-@pytest.mark.parametrize("case", [name for name in models.MODELS if name.startswith(("GPT-2", "ResNet", "BERT"))])
 def test_bfloat16_autocast(case, cuda, race):
     job = built(models.MODELS[case], cuda)
     job = job._replace(loss=torch.autocast("cuda", torch.bfloat16)(job.loss))
     race_steps(race, "bfloat16 autocast training step with accelerate", case, job, hw.accelerate, with_tf32=False)
 
 
-def test_a_model_that_was_not_tuned_on(cuda, race):
-    job = built(models.vit, cuda)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or the patch embedding's TF32 hides every other error
-    race_steps(race, "another float32 model with accelerate", "ViT-B/16, batch 64", job, hw.accelerate)
+@pytest.mark.parametrize("case", models.UNTUNED)
+def test_models_that_were_not_tuned_on(case, cuda, race):
+    job = built(models.UNTUNED[case], cuda)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or a convolution's TF32 hides every other error
+    race_steps(race, "other float32 models with accelerate", case, job, hw.accelerate)
 
 
 def test_gpt2_loss_curve(cuda, benchmark):
@@ -130,7 +113,7 @@ def test_gpt2_loss_curve(cuda, benchmark):
     batches = (torch.randint(500, (200, 8, 1), device=cuda) + 7 * torch.arange(1025, device=cuda)) % 500
 
     def curve():
-        step = stepper(copy.deepcopy(start), models.language_loss)
+        step = models.stepper(copy.deepcopy(start), models.language_loss)
         return torch.stack([step(batch) for batch in batches]).cpu()
 
     default = curve()

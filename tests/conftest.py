@@ -105,7 +105,12 @@ def launches(monkeypatch):
     from hwsel_kernels.runtime.launch import Launch
 
     names, call = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda self, *args: (names.append(self.kernel.__name__), call(self, *args)))
+
+    def listed(self, *args):
+        names.extend([self.kernel.__name__] * (self.device.type != "meta"))
+        call(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", listed)
     return names
 
 

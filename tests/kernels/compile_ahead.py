@@ -106,8 +106,8 @@ def each_kernel(chip):
         for kind in ("matmul half nt", "conv half nhwc"):
             run_product(kind, Tile(128, 128, 64, 4, 3, tma=True, resident=1), half)
     if chip.splits_float32:
-        for m, k in ((4096, 4096), (512, 16384)):
-            a, b = new(torch.float32, m, k), new(torch.float32, k, m)
+        for n in (4096, 128):
+            a, b = new(torch.float32, 2**15, 1024), new(torch.float32, 1024, n)
             matmul.plan(a, b, Epilogue(1, "gelu", keep_input=True), False)(a, b, b[0])
 
 
@@ -119,7 +119,7 @@ def run_forest(dtype, differentiates, words, variables, slots, longest):
 
 def run_attention(length, width, mask=None, dropout=0.1, causal=True):
     q, k = new(torch.float32, 2, 4, length, width), new(torch.float32, 2, 2, length, width)
-    seeds = new(torch.int32, 1024) if dropout else None
+    seeds = attention.seeds_from(new(torch.int64), q) if dropout else None
     inputs = attention.Inputs(q, k, k, mask and new(mask, 2, 1, length, length), seeds, dropout, 0.1)
     out, stats = attention.plan(inputs, causal, True)(inputs)
     attention.plan_backward(inputs, causal, out, out, mask == torch.float32)(inputs, out, out, stats)
@@ -154,9 +154,12 @@ def narrow_attention(chip):
 
 def many_sizes(chip):
     for size in (61, 64, 130):
-        run_attention(size, 32, torch.bool, dropout=0.0)
+        run_attention(size, 32, torch.bool)
         run_norms(torch.float32, size, torch.contiguous_format)
         run_loss(torch.float32, size, 3000 + size)
+        x, weight = new(torch.float32, 33 * size, 768), new(torch.float32, 3072, 768)
+        for a, b in ((x, weight.T), (x.T, x)):
+            matmul.plan(a, b, Epilogue(1 if size % 2 else None), False)(a, b, b[0] if size % 2 else None)
     for size in (2, 1, 16, 17, 33):
         run_forest(torch.float32, False, size + 1, size, size, size)
 

@@ -1,10 +1,14 @@
-"""The kept launch, which the interpreter never takes: against a recording kernel here, and for real on a GPU."""
+"""The kept launch, which the interpreter never takes: on a fake driver here, and for real on a GPU."""
 
 import contextlib
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+
+from ..children import python
 
 triton = pytest.importorskip("triton")
 
@@ -12,7 +16,7 @@ from hwsel_kernels.runtime import _private, launch  # noqa: E402
 
 
 class Recorder:
-    """Stands for a kernel, for its compiled form, and for CUDA's current device and stream."""
+    """Stands for a kernel that needs Triton's launcher, as AMD's do, and for the current device and stream."""
 
     function, packed_metadata = "function", "metadata"
 
@@ -21,10 +25,8 @@ class Recorder:
 
     def warmup(self, *args, grid, **options):
         self.compiles.append((args, options))
+        self.compiled_on = self.current
         return self
-
-    def __getitem__(self, grid):
-        return lambda *args: self.calls.append(("through triton", self.current, grid, args))
 
     def run(self, *args):
         self.calls.append(args)
@@ -42,14 +44,24 @@ def kernel(monkeypatch):
     monkeypatch.setattr(launch, "triton", SimpleNamespace(knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=0))))
     monkeypatch.setattr(torch, "get_device_module", lambda device: recorder)
     monkeypatch.setattr(_private, "cuda_shortcuts", lambda: (lambda: recorder.current, "stream {}".format, None))
+    monkeypatch.setattr(_private, "plain_cubin", lambda compiled: None)
     return recorder
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_our_launcher_on_a_fake_driver(tmp_path):
+    here = Path(__file__).parent
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", here / "fake_cuda.c"], check=True)
+    assert (
+        "4 passed" in python("-m", "pytest", "--noconftest", here / "on_fake_cuda.py", LD_LIBRARY_PATH=tmp_path).stdout
+    )
 
 
 def test_later_calls_pass_addresses_and_new_values_straight_on(kernel):
     run, x, y = launch.Launch(kernel, torch.device("cuda:1"), "fixed", warps=2), torch.ones(8), torch.ones(8)
     run(3, x, None, 0.5, 16, (1, 2))
     run(5, y, None, 2.5, 7, (3, 4))
-    assert kernel.calls[0] == ("through triton", 1, (3, 1, 1), (x, None, 0.5, 16, (1, 2), "fixed"))
     handles = ("function", "metadata", None, None, None)
     assert kernel.calls[1] == (5, 1, 1, "stream 1", *handles, y.data_ptr(), None, 2.5, 7, (3, 4), "fixed")
     ((args, options),) = kernel.compiles
@@ -59,9 +71,8 @@ def test_later_calls_pass_addresses_and_new_values_straight_on(kernel):
 
 def test_a_misaligned_tensor_neither_uses_nor_becomes_the_kept_kernel(kernel):
     run, x = launch.Launch(kernel, torch.device("cuda:1")), torch.ones(8)
-    for second in (x[1:], x, x, x[1:], x):
-        run(1, x, second)
-    assert [call[0] == "through triton" for call in kernel.calls] == [True, True, False, True, False]
+    compiles = [(run(1, x, second), len(kernel.compiles))[1] for second in (x[1:], x, x, x[1:], x)]
+    assert compiles == [1, 2, 2, 3, 3] and len(kernel.calls) == 5
 
 
 def test_it_launches_on_its_own_device_whichever_is_current(kernel):
@@ -69,7 +80,7 @@ def test_it_launches_on_its_own_device_whichever_is_current(kernel):
     run(1, x)
     kernel.current = 0
     run(1, x)
-    assert [call[:2] for call in kernel.calls] == [("through triton", 1)] * 2 and kernel.current == 0
+    assert (len(kernel.compiles), kernel.compiled_on, kernel.calls[1][3], kernel.current) == (2, 1, "stream 1", 0)
 
 
 @pytest.mark.gpu

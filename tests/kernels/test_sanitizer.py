@@ -13,6 +13,7 @@ from ..sources import KERNELS
 
 RAGGED = """
 import torch, torch_hwsel as hw
+from hwsel_kernels import attention
 from hwsel_kernels.matmul import split
 from hwsel_kernels.runtime import launch, toolchain
 
@@ -48,6 +49,8 @@ run("batch_norm", half, (3, 37, 13, 11), running_mean=None, running_var=None, tr
 run("cross_entropy", half, (9, 4099), target=torch.arange(9, device="cuda"))
 split.wins = lambda chip, *sizes: chip.splits_float32
 run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
+run("linear", single, (17001, 68), (67, 68), (67,), view=lambda t: t ** 31)
+attention.seeds_from(torch.tensor(1, device="cuda"), torch.ones(1, 2, 67, 8, device="cuda"))
 forest, x = hw.eml.Forest.random(7, 3, 9).cuda(), torch.rand(301, 3, device="cuda")
 (forest(x).sum() + forest.mse(x, x[:, 0]).sum()).backward()
 torch.cuda.synchronize()

@@ -30,6 +30,7 @@ def taken(hopper, monkeypatch):
     if hopper.type == "cpu":
         monkeypatch.setattr(switch, "_backends", lambda: ["CPU"])
         monkeypatch.setitem(switch._TABLES, "norm", [o for o in norm.OVERRIDES if "cudnn" not in o.overload])
+        monkeypatch.setitem(switch._TABLES, "attention", attention.OVERRIDES)
     yield lambda: {
         name.removeprefix("native_").removeprefix("cudnn_"): calls.taken
         for name, calls in hw.acceleration().ops.items()
@@ -183,6 +184,7 @@ def test_bad_arguments_keep_torchs_errors(hopper, taken):
 
 def test_half_products_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
     monkeypatch.setattr(matmul, "_SMALLEST_ODD_PRODUCT", 1)
+    monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
     x, weight = (torch.randn(rows, 256, device=hopper).half() for rows in (256, 257))
     with hw.fast_fp32():
         F.linear(x, weight)

@@ -12,7 +12,7 @@ from ..conftest import forget
 
 pytest.importorskip("triton")
 
-from hwsel_kernels.matmul import split
+from hwsel_kernels.matmul import describe, split
 
 
 @pytest.fixture
@@ -22,12 +22,13 @@ def taken(hopper, monkeypatch):
 
     def counted(problem, *args):
         run = plan(problem, *args)
-        return lambda *a: (runs.append(problem.sizes), run(*a))[1]
+        return run if problem.device.type == "meta" else lambda *a: (runs.append(problem.sizes), run(*a))[1]
 
     monkeypatch.setattr(split, "plan", counted)
     monkeypatch.setattr(split, "wins", lambda *sizes: True)
     monkeypatch.setattr(switch, "_backends", lambda: [hopper.type.upper()])
-    monkeypatch.setattr(matmul, "_SMALLEST_OPERAND", 1)
+    monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
+    monkeypatch.setattr(matmul, "_SMALLEST_PRODUCT", 1)
     yield runs
     hw.fast_fp32(False)
 
@@ -59,12 +60,16 @@ HARD = {
     "zero rows": lambda a, b: (a * (torch.arange(len(a), device=a.device) % 2)[:, None], b),
     "softmax": lambda a, b: ((a * 10).softmax(1), b),
     "one entry": one_entry,
+    "growing along K": lambda a, b: (a * 8.0 ** (torch.arange(len(b), device=a.device) // 64 % 16), b),
     **{f"opposed 2^{k}": lambda a, b, k=k: opposed(a, b, k) for k in (6, 12, 15, 18, 22, 40, 100)},
 }
 
 
 def sizes(device):
-    return [(70, 140, 300)] if device.type == "cpu" else [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256)]
+    """The last is narrow, so the product halves A itself."""
+    if device.type == "cpu":
+        return [(70, 140, 300), (513, 20, 132)]
+    return [(1024, 1536, 768), (257, 515, 65536), (2050, 2049, 256), (20001, 130, 644)]
 
 
 @pytest.mark.parametrize("case", HARD)
@@ -81,11 +86,12 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
         assert error <= (1 if case == "normal" else 2) * torchs
 
 
-def test_nan_and_infinity_land_where_torch_puts_them(hopper, taken):
-    m, n, k = sizes(hopper)[0]
+@pytest.mark.parametrize("which", [0, -1], ids=["wide", "narrow"])
+def test_nan_and_infinity_land_where_torch_puts_them(which, hopper, taken):
+    m, n, k = sizes(hopper)[which]
     a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
-    a[1, 2], a[3, 4], a[5, 6], b[4, 7], b[9, 130], a[40, 9] = math.nan, math.inf, -math.inf, 0, math.inf, 0
-    a[50], b[:, 50] = 1e30, 1e30
+    a[1, 2], a[3, 4], a[5, 6], b[4, 7], b[9, n - 10], a[40, 9] = math.nan, math.inf, -math.inf, 0, math.inf, 0
+    a[50], b[:, 15] = 1e30, 1e30
     ours, torchs = torch.ops.hwsel.matmul(a, b), a @ b
     assert taken
     for kind in (torch.isnan, torch.isposinf, torch.isneginf):
@@ -100,6 +106,9 @@ def products(device, m=130, n=67, k=700):
         "mm": (torch.mm, (new(m, k), new(k, n)), {}),
         "transposed": (torch.mm, (new(k, m).T, new(n, k).T), {}),
         "sliced": (torch.mm, (new(m, 2 * k)[:, 1::2], new(k, n + 3)[:, 3:]), {}),
+        "negated": (torch.mm, (torch.complex(new(m, k), new(m, k)).conj().imag, new(k, n)), {}),
+        "long, transposed": (torch.mm, (new(1300, 8).T, new(1300, 12)), {}),
+        "narrow": (torch.baddbmm, (new(9), new(3, 6000 if "cuda" in str(device) else 180, 68), new(3, 68, 9)), {}),
         "long": (torch.mm, (new(4, 5000), new(5000, 9)), {}),
         "addmm": (torch.addmm, (new(n), new(m, k), new(k, n)), {}),
         "scaled": (torch.addmm, (new(m, n), new(m, k), new(k, n)), {"alpha": 0.5, "beta": -2}),
@@ -217,10 +226,16 @@ def test_it_changes_nothing_without_triton(hopper, taken, monkeypatch):
 def test_the_cards_and_shapes_that_it_takes():
     from hwsel_kernels.runtime.target import Target
 
-    assert split.wins(Target("sm_90", 132, "NVIDIA H200"), 1, 8192, 768, 768)
-    assert not split.wins(Target("sm_90", 132, "NVIDIA H200"), 1, 64, 256, 256)
-    assert not split.wins(Target("sm_90", 78, "NVIDIA H20"), 1, 8192, 768, 768)
-    assert not split.wins(Target("sm_89", 128, "NVIDIA GeForce RTX 4090"), 1, 8192, 768, 768)
+    def wins(m, n, k, chip=("sm_90", 132, "NVIDIA H200"), long=False):
+        a = torch.empty(k, m, device="meta").T if long else torch.empty(m, k, device="meta")
+        return split.wins(Target(*chip), describe(a, torch.empty(k, n, device="meta")))
+
+    assert (
+        wins(8192, 768, 768) and wins(4096, 512, 768) and wins(200_000, 128, 128) and wins(192, 768, 50_000, long=True)
+    )
+    assert not (wins(64, 256, 256) or wins(1024, 512, 512) or wins(10**6, 8, 512) or wins(128, 128, 200_000, long=True))
+    assert not wins(8192, 768, 768, ("sm_90", 78, "NVIDIA H20"))
+    assert not wins(8192, 768, 768, ("sm_89", 128, "NVIDIA GeForce RTX 4090"))
 
 
 @pytest.mark.gpu

@@ -45,10 +45,10 @@ def test_turning_some_off_leaves_the_rest():
     hw.accelerate()
     hw.accelerate(False, only="norm")
     hw.fast_fp32(False)
-    assert switch._on == {"matmul half", "attention", "loss", "conv"}
+    assert switch.ON == {"matmul half", "attention", "loss", "conv"}
     hw.accelerate(False)
     hw.fast_fp32()
-    assert switch._on == {"matmul float32"} and on() == ("matmul",)
+    assert switch.ON == {"matmul float32"} and on() == ("matmul",)
 
 
 def test_a_block_puts_back_what_it_found():

@@ -78,8 +78,11 @@ class Attention(Composite):
 
             shape = (*q.shape[:2], attention.padded(q.shape[2]))
             seeds = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
-        scale = 1 / math.sqrt(q.shape[-1]) if self.scale is None else self.scale
-        tensors = q, self.key, self.value, self.attn_mask, seeds
+        return self.seeded(seeds, interleaved)
+
+    def seeded(self, seeds: torch.Tensor | None, interleaved: bool) -> "AttentionStage":
+        scale = 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
+        tensors = self.query, self.key, self.value, self.attn_mask, seeds
         return AttentionStage(*tensors, self.dropout_p, scale, self.is_causal, interleaved)
 
 
@@ -134,7 +137,14 @@ class AttentionStage(_Inputs, Stage):
     def plan(self) -> "attention.Forward":
         from hwsel_kernels import attention
 
+        self.rehearse()
         return attention.plan(self.inputs(), self.causal, self.interleaved)
+
+    def rehearse(self, with_backward: bool = False, waits: bool = False) -> None:
+        from hwsel_kernels import attention
+
+        with_backward |= any(t.requires_grad for t in self.tensors())
+        attention.rehearse(self.inputs(), self.causal, with_backward, waits)
 
     def run(self, plan: "attention.Forward") -> tuple[torch.Tensor, torch.Tensor]:
         return plan(self.inputs())

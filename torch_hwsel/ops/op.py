@@ -21,6 +21,9 @@ class Op:
     when torch traces, `forward` and `backward` serve autograd, and `batch` serves vmap.
     """
 
+    # `vars()` of a call are its arguments, so this has a slot. If set, it stands in for the dispatcher.
+    __slots__ = ("__dict__", "__weakref__", "shortcut")
+
     autocasts: ClassVar[bool] = False
     # False for the ops that backward formulas call. When those are differentiated, their twins run.
     has_backward: ClassVar[bool] = True
@@ -86,6 +89,8 @@ class Op:
 
     def call(self) -> Any:
         """Call through the dispatcher."""
+        if shortcut := getattr(self, "shortcut", None):
+            return shortcut(self)
         if not self.keyword_names:
             return type(self).overload(*vars(self).values())
         positional = dict(vars(self))

@@ -92,6 +92,15 @@ class Hwsel(torch.autograd.Function):
         return None, *map(ctx.op.backward(ctx, *grads).get, ctx.names)
 
 
+def apply(call: Op) -> Any:
+    """`call.call()`, without its trips through the dispatcher. It must be covered, plain, eager and write nothing."""
+    plan = _plan((type(call), call.plan_key()), call)
+    if not (torch.is_grad_enabled() and private.any_requires_grad(*vars(call).values())):
+        return call.run(plan)
+    call.shortcut = lambda call: call.run(plan)  # type: ignore[attr-defined]
+    return Hwsel.apply(call, *vars(call).values())
+
+
 class _Kernels:
     """What the dispatcher calls. It leaves out arguments that equal their defaults, which the fields supply."""
 
@@ -143,7 +152,10 @@ class _Kernels:
         if is_straight and not private.forward_ad_active():
             if not needs_grad:  # a second trip from C++ into Python would cost as much as a small op
                 return self.execute(call)
-            is_opaque = _plan((self.op, call.plan_key()), call) is not None or call.always_own_backward
+            plan = _plan((self.op, call.plan_key()), call)
+            is_opaque = plan is not None or call.always_own_backward
+            if plan is not None and not self.mutated:
+                call.shortcut = lambda call: call.run(plan)  # type: ignore[attr-defined]
         else:
             is_opaque = _is_opaque(call)
         if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _torch_private as private
-from ..ops import plans, toolchain
+from ..ops import toolchain
 from ..ops.linear import Linear
+from ..ops.plans import layout
 from ..ops.pointwise import broadcastable
 from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, gains, judged, objection
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 
 _RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 # Most products are turned away on size alone, before anything slower is asked.
-_SMALLEST_OPERAND = 256 * 256
-_SMALLEST_ODD_PRODUCT = 2**33  # multiply-adds
+_SMALLEST_OPERANDS = 2**35  # the product of their numbers of elements
+_SMALLEST_PRODUCT, _SMALLEST_ODD_PRODUCT = 2**29, 2**33  # multiply-adds
 _LARGEST_SLAB = 768 << 20
 _HALVES = (torch.float16, torch.bfloat16)
 _AS_FAST = "torch is as fast in this dtype, or TF32 is allowed"
@@ -40,23 +41,22 @@ def _product(
     dtypes: tuple[torch.dtype, ...], rank: int, keyset: Any, *tensors: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor | str:
     """torch reports any fault in the arguments."""
-    a = tensors[-2]
-    if a.numel() < _SMALLEST_OPERAND:
+    a, b = tensors[-2:]
+    if a.numel() * b.numel() < _SMALLEST_OPERANDS:
         return TOO_SMALL
-    if a.dtype not in dtypes:
+    if (dtype := a.dtype) not in dtypes:
         return _AS_FAST
-    if a.dtype is torch.float32:
-        return _split_product(rank, a, tensors[-1], *tensors[:-2], **kwargs)
-    return _AS_FAST if rank == 3 or kwargs else _odd_product(a, tensors[-1], *tensors[:-2])
+    bias = tensors[0] if len(tensors) > 2 else None
+    if dtype is torch.float32:
+        return _split_product(rank, a, b, bias, **kwargs)
+    return _AS_FAST if rank == 3 or kwargs else _odd_product(a, b, bias)
 
 
-def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor | str:
+def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | str:
     if not (a.dim() == b.dim() == 2 and (max(a.stride()) | max(b.stride()) | b.shape[1]) & 7):
         return _AS_FAST  # cuBLAS has its fast kernels for rows that start on 16 bytes
     if a.numel() * b.shape[1] < _SMALLEST_ODD_PRODUCT or min(*a.shape, *b.shape) < 256:
         return TOO_SMALL
-    if any(t is not None and t.is_neg() for t in (a, b, bias)):
-        return NO_KERNEL
     call = Linear(a, b.T, bias)
     plan = judged(call.plan_key(), _plan_odd, call)
     return plan if type(plan) is str else call.run(plan)
@@ -74,14 +74,13 @@ def _split_product(
 ) -> torch.Tensor | str:  # fmt: skip
     if private.matmul_allows_tf32():
         return _AS_FAST
-    tensors = [t for t in (a, b, bias, out) if t is not None]
-    if alpha == 0 or isinstance(alpha, complex) or isinstance(beta, complex) or any(t.is_neg() for t in tensors):
+    if alpha == 0 or type(alpha) is complex or type(beta) is complex:
         return NO_KERNEL
-    if out is not None:  # the repair kernel reads the inputs after the result is written
+    if out is not None:  # the last kernel reads the inputs after the result is written
         storage = out.untyped_storage().data_ptr()
-        if any(t.untyped_storage().data_ptr() == storage for t in tensors[:-1]):
+        if any(t is not None and t.untyped_storage().data_ptr() == storage for t in (a, b, bias)):
             return NO_KERNEL
-    key = (rank, bias is None, beta == 0, *map(plans.layout, tensors))
+    key = (rank, beta == 0, layout(a), layout(b), layout(bias), layout(out))
     plan = judged(key, _plan, rank, a, b, bias, out, beta == 0)
     return plan if type(plan) is str else plan(a, b, None if beta == 0 else bias, float(alpha), float(beta), out)[0]
 
@@ -99,6 +98,8 @@ def _plan(
         bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
     ):
         return NO_KERNEL
+    if a.numel() * shape[-1] < _SMALLEST_PRODUCT:  # before Triton is loaded
+        return TOO_SMALL
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
         return NO_KERNEL
     from hwsel_kernels.blocks.epilogue import Epilogue
@@ -106,7 +107,7 @@ def _plan(
     from hwsel_kernels.runtime import target
 
     problem = describe(a, b, fold=False)
-    if not split.wins(target.of(a.device), *problem.sizes):
+    if not split.wins(target.of(a.device), problem):
         return TOO_SMALL if gains(a.device, splits=True) else UNMEASURED
     if slabs := _in_slabs(a, b):
         return slabs

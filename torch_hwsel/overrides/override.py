@@ -16,6 +16,7 @@ UNMEASURED = "not measured to win on this card"
 TRACED = "traced, transformed, or of a tensor subclass"
 NO_MEMORY = "no memory for our workspace"
 
+ON: set[str] = set()  # the parts that the switch has on
 # For each op, the calls left to torch by reason, and under None those taken.
 COUNTS: dict[str, collections.Counter[str | None]] = collections.defaultdict(collections.Counter)
 
@@ -27,6 +28,8 @@ class Override(NamedTuple):
     take: Callable[..., Any]
     # True for an op that torch makes of other ops. Ours then stands above autograd, and brings its own backward.
     composite: bool = False
+    # Whether torch's kernel may take a call for which we run out of memory.
+    falls_back: bool = True
 
     def install(self, aten: torch.library.Library, backend: str) -> None:
         keys = [backend, f"Autograd{backend}"][: 1 + self.composite]
@@ -42,6 +45,8 @@ class Override(NamedTuple):
             try:
                 result = take(keyset, *args, **kwargs)
             except torch.OutOfMemoryError:
+                if not self.falls_back:
+                    raise
                 result = NO_MEMORY
             if type(result) is str:
                 counts[result] += 1

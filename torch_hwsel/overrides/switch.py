@@ -15,9 +15,15 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import attention, conv, loss, matmul, norm
+from . import attention, conv, fused_attention, loss, matmul, norm
+from .override import ON
 
-_TABLES = {"attention": attention.OVERRIDES, "norm": norm.OVERRIDES, "loss": loss.OVERRIDES, "conv": conv.OVERRIDES}
+_TABLES = {
+    "attention": attention.OVERRIDES + fused_attention.OVERRIDES,
+    "norm": norm.OVERRIDES,
+    "loss": loss.OVERRIDES,
+    "conv": conv.OVERRIDES,
+}
 _PARTS = ("matmul float32", "matmul half", *_TABLES)  # a part's name starts with its group's
 _GROUPS = tuple(dict.fromkeys(part.split()[0] for part in _PARTS))
 
@@ -37,7 +43,6 @@ class _Entry:
 
 _lock = threading.RLock()
 _entries: list[_Entry] = []
-_on: frozenset[str] = frozenset()
 _library: torch.library.Library | None = None
 
 
@@ -129,17 +134,18 @@ def _groups(names: str | Iterable[str], argument: str) -> set[str]:
 
 
 def groups_on() -> tuple[str, ...]:
-    return tuple(group for group in _GROUPS if any(part.startswith(group) for part in _on))
+    return tuple(group for group in _GROUPS if any(part.startswith(group) for part in ON.copy()))
 
 
 def _apply() -> None:
-    global _on, _library
+    global _library
     wanted = frozenset(part for part, on in {k: v for e in _entries for k, v in e.parts.items()}.items() if on)
-    if wanted == _on:
+    if wanted == ON:
         return
     if _library is not None:
         private.unregister(_library)
-    _on, _library = wanted, torch.library.Library("aten", "IMPL") if wanted else None
+    ON.symmetric_difference_update(ON ^ wanted)
+    _library = torch.library.Library("aten", "IMPL") if wanted else None
     if _library is not None:
         overrides = matmul.overrides("matmul float32" in wanted, "matmul half" in wanted)
         overrides += [override for part in wanted & _TABLES.keys() for override in _TABLES[part]]

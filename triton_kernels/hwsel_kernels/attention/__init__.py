@@ -4,15 +4,16 @@ Tensors are [batch, heads, length, width], and a mask broadcasts to the scores. 
 given at the launch, so they compile nothing.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime import layout, target
+from ..runtime import layout, rehearsal, target
 from ..runtime.launch import Launch, allocator
-from . import kernels
+from . import kernels, scores
 from .rows import BLOCK, PADDING
 
 WIDEST, LONGEST = 128, 2**22
@@ -43,7 +44,7 @@ class _Tiles(NamedTuple):
 
 _HOPPER = {
     64: _Tiles(_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2)),
-    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(128, 32, 8, 3), _Tile(128, 64, 8, 1)),
+    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(128, 64, 8, 1), _Tile(128, 64, 8, 1)),
 }
 # These fit 64 KiB of shared memory, the least of any target.
 _PORTABLE = {64: _Tiles(*[_Tile(64, 32, 4, 1)] * 3), 128: _Tiles(*[_Tile(32, 16, 4, 1)] * 3)}
@@ -126,11 +127,16 @@ def plan(x: Inputs, causal: bool, interleaved: bool) -> Forward:
     return run
 
 
-def plan_backward(x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor, of_scores: bool) -> Backward:
-    """Two kernels, so that neither needs atomics. Without `of_scores`, that gradient is empty."""
+def plan_backward(
+    x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False
+) -> Backward:
+    """Two kernels, so that neither needs atomics. Without `of_scores`, that gradient is empty.
+
+    Gradients are `interleaved` if that is asked, or if their tensors are.
+    """
     shared = _Shared(x, causal, out.stride(), grad)
     tensors, tiles = (x.query, x.key, x.value), shared.tiles
-    query_strides, *key_strides = strides = [strides_like(t) for t in tensors]
+    query_strides, *key_strides = strides = [dense(t.shape, True) if interleaved else strides_like(t) for t in tensors]
     for_queries = shared.launch(kernels.hwsel_attention_query_gradient, tiles.query_gradient, query_strides)
     for_keys = shared.launch(kernels.hwsel_attention_key_gradients, tiles.key_gradients, tuple(key_strides))
     query_programs = shared.heads * layout.cdiv(shared.queries, tiles.query_gradient.own)
@@ -148,3 +154,33 @@ def plan_backward(x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor
         return grad_query, grad_key, grad_value, grad_scores
 
     return run
+
+
+def seeds_from(seed: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    """The dropout's seeds, as a function of one int64."""
+    seeds = query.new_empty((*query.shape[:2], padded(query.shape[2])), dtype=torch.int32)
+    _seeder(seeds.device)(seeds.numel() // PADDING.value, seeds, seed)
+    return seeds
+
+
+@functools.cache
+def _seeder(device: torch.device) -> Launch:
+    return Launch(scores.hwsel_attention_seeds, device, warps=1)
+
+
+_rehearsed: set[Hashable] = set()
+
+
+def rehearse(x: Inputs, causal: bool, with_backward: bool, waits: bool = False) -> None:
+    """Compile the kernels for such calls side by side. `x` needs no seeds."""
+    device, mask = x.query.device, None if x.mask is None else (x.mask.dtype, x.mask.requires_grad)
+    kind = (device, x.query.shape[3], x.value.shape[3], mask, x.dropout > 0, causal, with_backward)
+    if kind in _rehearsed or not rehearsal.helps(device):
+        return
+    _rehearsed.add(kind)
+    seeds = torch.empty(0, dtype=torch.int32, device=rehearsal.META) if x.dropout > 0 else None
+    x = Inputs(*map(rehearsal.like, x))._replace(seeds=seeds)
+    with rehearsal.on(device, waits):
+        out, stats = plan(x, causal, True)(x)
+        if with_backward:
+            plan_backward(x, causal, out, out, mask is not None and mask[1])(x, out, out, stats)

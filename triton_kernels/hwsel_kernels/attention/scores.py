@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .rows import PADDING
+
 
 @triton.jit
 def masked(
@@ -37,3 +39,9 @@ def dropped(values: tl.tensor, seeds: tl.tensor, j: tl.tensor, threshold: tl.ten
     bits = (seeds.to(tl.uint32, bitcast=True) ^ j.to(tl.uint32) * 0x61C88647) * 0x7FEB352D
     bits = (bits ^ bits >> 15) * 0x31848BAB
     return tl.where(bits >= threshold.to(tl.uint32), values, 0.0)
+
+
+@triton.jit
+def hwsel_attention_seeds(seeds: tl.tensor, seed: tl.tensor) -> None:
+    i = tl.program_id(0) * PADDING + tl.arange(0, PADDING)
+    tl.store(seeds + i, tl.randint(tl.load(seed), i).to(tl.int32, bitcast=True))

@@ -25,7 +25,7 @@ def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, t
     p, chip = describe(a, b), target.of(a.device)
     precision = chip.precision(p.dtype, allow_tf32)
     if tile is None:
-        if p.dtype == torch.float32 and precision == "ieee" and split.wins(chip, *p.sizes, "portable"):
+        if p.dtype == torch.float32 and precision == "ieee" and split.wins(chip, p, "portable"):
             return split.plan(p, finish)
         tile = tiles.choose(chip, kind_of(p, finish, precision), p.sizes, p.dtype.itemsize, tma.suits(p))
     return (tma if tile.tma else portable).plan(p, finish, tile, precision)

@@ -1,10 +1,10 @@
 """Every use of private torch and Triton API by the kernels. tests/test_private_api.py pins them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
+from triton.runtime import build
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -18,15 +18,53 @@ def cuda_shortcuts() -> tuple[Callable[[], int] | None, Callable[[int], int], Ca
     return current_device, c._cuda_getCurrentRawStream, c._dynamo.guards._empty_strided_cuda
 
 
-def direct_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+def tritons_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """A compiled kernel's entry point, and the arguments that go between its stream and its own."""
-    launcher, rest = compiled.run, (compiled.packed_metadata, None, None, None)
-    if triton.__version__.startswith("3.6.") and type(launcher).__name__ == "CudaLauncher":
-        # This release's Python wrapper only allocates scratch memory, which our kernels do not ask for.
-        if not (launcher.global_scratch_size or launcher.profile_scratch_size):
-            flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
-            return launcher.launch, (compiled.function, *flags, None, None, *rest)
-    return launcher, (compiled.function, *rest)
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def build_module(source: str, name: str) -> Any:
+    """A C extension, built by Triton's compiler and kept in its cache."""
+    return build.compile_module_from_src(source, name)
+
+
+def make_cache(kernel: Any, index: int) -> None:
+    """Threads that each found no cache of the kernel's for this device would each make their own."""
+    kernel.device_caches[index]
+
+
+class TensorMap(NamedTuple):
+    type: int  # a CUtensorMapDataType
+    itemsize: int
+    swizzle: int
+    block: list[int]
+
+
+class Cubin(NamedTuple):
+    name: str
+    code: bytes
+    threads: int
+    shared: int
+    types: list[Any]  # Triton's name for each argument's
+    maps: list[TensorMap]
+
+
+def plain_cubin(compiled: Any) -> Cubin | None:
+    """None unless it is an NVIDIA kernel that asks for nothing but its arguments."""
+    facts = compiled.metadata._asdict()
+    extras = "global_scratch_size profile_scratch_size launch_cooperative_grid launch_pdl instrumentation_mode"
+    if facts["target"].backend != "cuda" or facts["num_ctas"] != 1 or any(map(facts.get, extras.split())):
+        return None
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    types = list(compiled.src.signature.values())
+    maps = [
+        TensorMap(TMA_DTYPE_DEVICE_TO_HOST[m["elem_type"]], m["elem_size"], m["swizzle"], m["block_size"])
+        for m in facts.get("tensordesc_meta") or ()
+    ]
+    if str(types).count("tensordesc") != len(maps):  # a chip without TMA
+        return None
+    return Cubin(compiled.name, compiled.asm["cubin"], 32 * facts["num_warps"], facts["shared"], types, maps)
 
 
 def rebase(fields: dict[str, Any], base: torch.Tensor) -> TensorDescriptor:

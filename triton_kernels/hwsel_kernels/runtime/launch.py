@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import _private
+from . import _private, native, rehearsal
 
 
 def allocator(
@@ -40,42 +40,23 @@ def describer(
     return lambda tensor: _private.rebase(fields, tensor)
 
 
-class _Kept(NamedTuple):
-    """A compiled kernel, for pointers that are all aligned."""
-
-    entry: Callable[..., None]
-    handles: tuple[Any, ...]
-    pointers: tuple[int, ...]  # which arguments are tensors
-    current_device: Callable[[], int] | None  # None where there is only one
-    current_stream: Callable[[int], int]
-
-
 class Launch:
     """One kernel with its trailing arguments fixed. Call it with the number of programs, then the leading ones.
 
     Leading arguments have the same types on every call: tensors, descriptors, None, floats, integers or
     tuples of integers. Their values never cause a compile, and their integers arrive as int64. Triton
     compiles for the fixed ones as usual: for each integer that is 1, a multiple of 16, or neither.
-    The grid has one axis, since the other two stop at 65535.
+    The grid has one axis, since the other two stop at 65535. On the meta device, a call is a `rehearsal`.
     """
 
     def __init__(self, kernel: Any, device: torch.device, *fixed: Any, warps: int = 4, stages: int = 1) -> None:
         self.kernel, self.device, self.fixed = kernel, device, fixed
         # Fused multiply-add is off by default from Triton 3.10.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        self._index = device.index
-        self._kept: _Kept | None = None
+        self._kept: native.Entry = lambda programs, args: False  # for pointers that are all aligned
 
     def __call__(self, programs: int, *args: Any) -> None:
-        if self._kept:  # Triton's own binding of arguments costs more than the launch
-            entry, handles, pointers, current_device, current_stream = self._kept
-            raw, low_bits = [*args], 0
-            for at in pointers:
-                raw[at] = address = args[at].data_ptr()
-                low_bits |= address
-            if not low_bits & 15 and (current_device is None or current_device() == self._index):
-                return entry(programs, 1, 1, current_stream(self._index), *handles, *raw, *self.fixed)
-        if programs:
+        if not self._kept(programs, args) and programs:  # Triton's binding of arguments costs more than the launch
             self._through_triton(programs, args)
 
     def compile(self, *args: Any) -> Any:
@@ -83,17 +64,40 @@ class Launch:
         return self.kernel.warmup(*map(_stand_in, args), *self.fixed, grid=(1,), **self.options)
 
     def _through_triton(self, programs: int, args: tuple[Any, ...]) -> None:
+        if self.device.type == "meta":
+            return rehearsal.start(self.kernel, functools.partial(self.compile, *args))
         if triton.knobs.runtime.interpret:
             with np.errstate(all="ignore"):  # the interpreter computes in NumPy, which warns where a GPU is silent
                 self.kernel[(programs,)](*args, *self.fixed, **self.options)
             return
+        rehearsal.wait(self.kernel)
         with torch.get_device_module(self.device).device(self.device):
             compiled = self.compile(*args)
-            compiled[programs, 1, 1](*args, *self.fixed)
-        pointers = tuple(at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor))
-        if self.device.type == "cuda" and not any(args[at].data_ptr() & 15 for at in pointers):
-            current_device, current_stream, _ = _private.cuda_shortcuts()
-            self._kept = _Kept(*_private.direct_launch(compiled), pointers, current_device, current_stream)
+            if self.device.type != "cuda":
+                return compiled[programs, 1, 1](*args, *self.fixed)
+            aligned = not any(arg.data_ptr() & 15 for arg in args if isinstance(arg, torch.Tensor))
+            (current, stream, _), index = _private.cuda_shortcuts(), self.device.index
+            entry = native.entry(compiled, index, stream, self.fixed, aligned) or self._tritons(compiled, aligned)
+            entry(programs, args)
+        if aligned:
+            self._kept = entry if current is None else lambda *call: current() == index and entry(*call)
+
+    def _tritons(self, compiled: Any, aligned: bool) -> native.Entry:
+        (run, handles), stream = _private.tritons_launch(compiled), _private.cuda_shortcuts()[1]
+        index, fixed = self.device.index, self.fixed
+
+        def entry(programs: int, args: tuple[Any, ...]) -> bool:
+            raw, low_bits = [*args], 0
+            for at, arg in enumerate(args):
+                if isinstance(arg, torch.Tensor):
+                    raw[at] = address = arg.data_ptr()
+                    low_bits |= address
+            if aligned and low_bits & 15:
+                return False
+            run(programs, 1, 1, stream(index), *handles, *raw, *fixed)
+            return True
+
+        return entry
 
 
 def _stand_in(arg: Any) -> Any:

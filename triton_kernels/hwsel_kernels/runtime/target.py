@@ -39,6 +39,8 @@ class Target:
 
 @functools.cache
 def of(device: torch.device) -> Target:
+    if device.type == "meta":  # a rehearsal
+        return of(torch.device("cuda", torch.cuda.current_device()))
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from . import _private, native
 from .launch import Launch
 
 
@@ -13,5 +14,9 @@ def hwsel_trial(out: tl.tensor) -> None:
 
 
 def build_a_launcher(device_type: str) -> None:
-    """Compile and load a kernel without running it. Raises if Triton cannot, for want of a C compiler, say."""
-    Launch(hwsel_trial, torch.device(device_type)).compile(torch.float32)[1, 1, 1]
+    """Compile a kernel and its launcher. Raises if Triton cannot, for want of a C compiler, say."""
+    compiled = Launch(hwsel_trial, torch.device(device_type)).compile(torch.float32)
+    if _private.plain_cubin(compiled):
+        native.module()
+    else:
+        compiled[1, 1, 1]

@@ -1,0 +1,157 @@
+"""float32 matrix products on float16 tensor cores, at float32's accuracy.
+
+With each operand split by `halving`, A @ B is hi @ hi + (hi @ lo + lo @ hi) / 2048, rescaled. An
+entry that the split may have got wrong is written as NaN, and a last kernel recomputes every NaN
+in plain float32. That also puts true NaNs and infinities where torch does. Nothing waits on the host.
+Sizes are given at the launch, so they compile nothing.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from ...blocks.epilogue import Epilogue
+from ...runtime import layout, rehearsal, target
+from ...runtime.launch import Launch, allocator, describer
+from ...runtime.target import Target
+from ..problem import Problem, describe
+from . import halving, kernels
+from .halving import DEPTH, Form, Job
+
+# Three accumulators of this size fill the registers, and three stages fill the shared memory.
+_SIDE, _WARPS, _STAGES = kernels.BN.value, 8, 3
+# Up to this many columns, halving A inside the product, once for each tile, beats a pass of its own.
+_NARROW = 256
+
+
+class Plan(Protocol):
+    def __call__(
+        self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+        alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, ...]:  # fmt: skip
+        """activation(alpha * a @ b + beta * bias), and the activation's input if it is kept. `out` aliases no input."""
+
+
+def _is_narrow(p: Problem, multiprocessors: int) -> bool:
+    matrices, m, n, k = p.sizes
+    return n <= _NARROW and matrices * m >= 128 * multiprocessors and Form.of(p.a, k) == (True, 4)
+
+
+def _parts(tiles: int, blocks: int, multiprocessors: int) -> tuple[float, int]:
+    """The microseconds that a product takes on Hopper, and the number of parts of K that makes them fewest."""
+
+    def duration(splits: int) -> float:
+        waves = layout.cdiv(tiles * splits, multiprocessors)
+        joining = 0 if splits == 1 else 3 + 3 * tiles * splits / multiprocessors
+        return waves * (1.1 * layout.cdiv(blocks, splits) + 4) + joining
+
+    most = min(blocks, 32) if tiles < 4 * multiprocessors else 1
+    return min((duration(splits), splits) for splits in range(1, most + 1))
+
+
+def wins(chip: Target, p: Problem, rival: str = "cublas") -> bool:
+    """Whether the split, with its passes over the operands and its host time, beats plain float32."""
+    matrices, m, n, k = p.sizes
+    if not chip.splits_float32 or min(m, n, k) < 64 or k >= 2**29 or matrices * (m + n) >= 2**30:
+        return False
+    tiles, blocks = matrices * layout.cdiv(m, _SIDE) * layout.cdiv(n, _SIDE), layout.cdiv(k, DEPTH.value)
+    narrow = _is_narrow(p, chip.multiprocessors)
+    product = (
+        tiles * (2 * blocks + 4) / chip.multiprocessors if narrow else _parts(tiles, blocks, chip.multiprocessors)[0]
+    )
+    # Halving reads and writes an operand, and reads it once more if K is not its inner axis.
+    moved = sum(matrices * x.rows * k * (8 if Form.of(x, k).along_k else 12) for x in (p.b, p.a)[: 2 - narrow])
+    # The rival's multiply-adds a microsecond on each multiprocessor, and our host time beyond its own.
+    rate, host = {"cublas": (180_000, 20), "portable": (120_000, 0)}[rival]
+    return 6 + product + moved / 3e6 + host < matrices * m * n * k / rate / chip.multiprocessors
+
+
+@functools.cache
+def _launch(kernel: Any, device: torch.device, types: Any, *fixed: Any, **options: int) -> Launch:
+    """Plans share it, so a new size costs no trip through Triton. `types` tells leading arguments' apart."""
+    return Launch(kernel, device, *fixed, **options)
+
+
+def plan(
+    p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None
+) -> Plan:
+    """Strides step over matrices, rows and columns. The result is contiguous by default."""
+    if rehearsal.helps(p.device):
+        rehearse(p.device, finish._replace(bias_stride=None))
+    (matrices, m, n, k), chip = p.sizes, target.of(p.device)
+    narrow, blocks = _is_narrow(p, chip.multiprocessors), layout.cdiv(k, DEPTH.value)
+    height = _SIDE // 2 if narrow else _SIDE  # two programs a multiprocessor hide each other's halving
+    tiles = matrices * layout.cdiv(m, height) * layout.cdiv(n, _SIDE)
+    splits = 1 if narrow else _parts(tiles, blocks, chip.multiprocessors)[1]
+    forms = Form.of(p.a, k), Form.of(p.b, k)
+    a_job, b_job = (Job.of(x, f, k, matrices, chip.multiprocessors) for x, f in zip((p.a, p.b), forms, strict=True))
+    a_job = Job(0, 0, 0, 1) if narrow else a_job
+
+    all_rows, pitch = a_job.all_rows + b_job.all_rows, 2 * DEPTH.value * blocks
+    regions = (
+        all_rows * pitch // 2,
+        all_rows,
+        tiles,
+        a_job.ranges,
+        b_job.ranges,
+        (splits > 1) * splits * tiles * _SIDE**2,
+    )
+    notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(
+        layout.cdiv(size, 32) * 32 for size in regions
+    )
+    new, new_work = allocator(p.device, p.shape, p.dtype), allocator(p.device, (2 * words,), torch.float16, (1,))
+    halves = describer((all_rows, pitch), (pitch, 1), (_SIDE, DEPTH.value), torch.float16)
+
+    has_bias = bias_strides is not None or finish.bias_stride is not None
+    out_strides, bias_strides = out_strides or (m * n, n, 1), bias_strides or (0, 0, finish.bias_stride or 0)
+    run_length = 0 if out_strides[2] != 1 else 1 if any(size % 4 for size in (n, *out_strides[:2])) else 4
+    shared, types = (finish.formula(p.dtype), bias_strides[1] == 0), (len(p.batch_sizes), finish.keep_input)
+    tilings = [value for form in forms for value in (*form, *form.tile)]
+    halve = _launch(halving.hwsel_halve, p.device, types[0], *tilings, warps=halving.WARPS)
+    options = {"warps": _WARPS // 2, "stages": 2} if narrow else {"warps": _WARPS, "stages": _STAGES}
+    product = _launch(kernels.hwsel_split_matmul, p.device, types, *shared, run_length, height, **options)
+    last = _launch(kernels.hwsel_split_finish, p.device, types, *shared, warps=_WARPS, stages=2)
+
+    operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
+    batches = p.batch_sizes, p.a.batch_strides, p.b.batch_strides
+    a_measures, b_measures = (job.programs * (job.chunks > 1) for job in (a_job, b_job))
+    measuring = (0, (k, notes, a_measures), *operands, *batches) if a_measures or b_measures else None
+    writing = (1, (k, notes, a_job.programs), *operands, *batches)
+    numbers = (
+        (m, n, k, matrices, splits, layout.cdiv(blocks, splits)),
+        (m * any(p.a.batch_strides), n * any(p.b.batch_strides), a_job.all_rows),
+        (notes, flags, parts),
+        (*out_strides, *bias_strides, n * has_bias),
+    )
+    for_product = (*numbers, p.a.row_stride, p.a.batch_strides, p.batch_sizes)
+    for_last = (*numbers, height, p.a.strides, p.b.strides, p.batch_sizes)
+    measurers, writers = a_measures + b_measures, a_job.programs + b_job.programs
+    finishers = min(tiles * height * _SIDE // kernels.PATCH.value**2, 4 * chip.multiprocessors)
+    keeps_input = finish.keep_input
+
+    def run(
+        a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
+        alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, ...]:  # fmt: skip
+        work, out, pre = new_work(), new() if out is None else out, new() if keeps_input else None
+        if measuring:
+            halve(measurers, work, a, b, *measuring)
+        halve(writers, work, a, b, *writing)
+        result = (out, pre, out if bias is None else bias, alpha, beta, work)
+        product(tiles * splits, *result, halves(work), a if narrow else None, *for_product)
+        last(finishers, *result, a, b, *for_last)
+        return (out,) if pre is None else (out, pre)
+
+    return run
+
+
+@functools.cache
+def rehearse(device: torch.device, finish: Epilogue) -> None:
+    """Start to compile what the forward and the backward of a linear layer run, wide or narrow."""
+    x, weight = (torch.empty(rows, 1024, dtype=torch.float32, device=rehearsal.META) for rows in (2**16, 1024))
+    with rehearsal.on(device):
+        for a, b in ((x, weight.T), (x, weight), (x.T, x), (x, weight[:128].T)):
+            plan(describe(a, b), finish)(a, b)

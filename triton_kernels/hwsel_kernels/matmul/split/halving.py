@@ -1,0 +1,182 @@
+"""Split float32 operands into two float16 parts.
+
+Each row is scaled by a power of two that puts its largest value in [2^14, 2^15). A scaled value x
+becomes hi = half(x) and lo = half((x - hi) * 2048). A row of the workspace alternates blocks of hi and
+lo along K, padded with zeros, whatever the operand's strides were.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...blocks import indexing
+from ...runtime import layout
+from ...runtime.layout import Operand
+
+DEPTH = tl.constexpr(64)  # values of K in one block
+# Each row has a note: its scale's exponent, biased as in a float32, and these bits.
+LOSSY = tl.constexpr(256)  # holds a value too small for hi + lo to keep to full precision
+NONZERO = tl.constexpr(512)
+NONE = tl.constexpr(0x7FFFFFFF)
+WARPS = 8
+_MOST_CHUNKS = tl.constexpr(32)
+_TILES = {True: (2, 1024), False: (32, 128)}  # rows and values of K, by whether K is the inner axis
+
+
+@triton.jit
+def power_of_two(biased: tl.tensor) -> tl.tensor:
+    return (biased << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def magnitudes(x: tl.tensor) -> tl.tuple:
+    """Their bits, which sort as floats do: for finding the largest, and the smallest that is not zero."""
+    bits = x.to(tl.int32, bitcast=True) & NONE
+    return bits, (bits - 1) & NONE
+
+
+@triton.jit
+def exponent_of(top: tl.tensor) -> tl.tensor:
+    return tl.maximum((top >> 23) - 14, 1)
+
+
+@triton.jit
+def note_of(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
+    exponent = exponent_of(top)
+    return exponent | tl.where((bottom >> 23) < exponent - 13, LOSSY, 0) | tl.where(top != 0, NONZERO, 0)
+
+
+@triton.jit
+def halves_of(x: tl.tensor, exponent: tl.tensor) -> tl.tuple:
+    scaled = x * power_of_two(254 - exponent)[:, None]
+    hi = scaled.to(tl.float16)
+    return hi, ((scaled - hi.to(tl.float32)) * 2048).to(tl.float16)
+
+
+@triton.jit
+def multiple(n: tl.tensor, OF: tl.constexpr) -> tl.tensor:
+    """`n` itself, in a form that lets the compiler use vectors."""
+    return n // OF * OF if OF > 1 else n
+
+
+@triton.jit
+def load(
+    x: tl.tensor, view: tl.tuple, row: tl.tensor, k: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """[rows, K]. `view` has the two sizes and the two strides. `RUN` is as in `Form`."""
+    rows, K, row_stride, k_stride = view
+    if ALONG_K:
+        outer, inner, height, width, pitch, step = row, k, rows, K, row_stride, k_stride
+    else:
+        outer, inner, height, width, pitch, step = k, row, K, rows, k_stride, row_stride
+    at = x + outer[:, None] * multiple(pitch, RUN) + (inner if RUN else inner * step)[None, :]
+    values = tl.load(at, (outer < height)[:, None] & (inner < multiple(width, RUN))[None, :], 0.0)
+    return values if ALONG_K else values.T
+
+
+@triton.jit
+def _halve(
+    number: tl.tensor, work: tl.tensor, x: tl.tensor, common: tl.tuple, own: tl.tuple, batch_sizes: tl.tuple,
+    batch_strides: tl.tuple, last: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr, BR: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:  # fmt: skip
+    K, notes, _ = common
+    rows, row_stride, k_stride, first_row, all_rows, ranges, steps, chunks = own
+    view, blocks = (rows.to(tl.int32), K.to(tl.int32), row_stride, k_stride), tl.cdiv(rows.to(tl.int32), BR)
+    matrix, chunk = number // blocks // chunks.to(tl.int32), number // blocks % chunks.to(tl.int32)
+    row, first = number % blocks * BR + tl.arange(0, BR), chunk * steps.to(tl.int32) * BK + tl.arange(0, BK)
+    live, place = row < rows, matrix * rows + row
+    x += multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, batch_strides), RUN)
+    words = work.to(tl.pointer_type(tl.int32))
+
+    if (last != 0) & (chunks > 1):
+        each = tl.arange(0, _MOST_CHUNKS)[:, None]
+        at, known = words + ranges + 2 * each * all_rows + place[None, :], (each < chunks) & live[None, :]
+        top, bottom = tl.max(tl.load(at, known, 0), 0), tl.min(tl.load(at + all_rows, known, NONE), 0)
+    else:
+        tops, bottoms = tl.zeros((BR, BK), tl.int32), tl.full((BR, BK), NONE, tl.int32)
+        for step in range(steps.to(tl.int32)):
+            for_top, for_bottom = magnitudes(load(x, view, row, first + step * BK, ALONG_K, RUN))
+            tops, bottoms = tl.maximum(tops, for_top), tl.minimum(bottoms, for_bottom)
+        top, bottom = tl.max(tops, 1), tl.min(bottoms, 1)
+
+    if last != 0:
+        if chunk == 0:  # not part of the mask: the interpreter broadcasts a scalar comparison as integers
+            tl.store(words + notes + first_row + place, note_of(top, bottom), live)
+        pitch = tl.cdiv(view[1], DEPTH) * (2 * DEPTH)
+        for back in range(steps.to(tl.int32)):
+            k = first + (steps.to(tl.int32) - 1 - back) * BK  # from the end, which the caches still hold
+            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), exponent_of(top))
+            along = tl.max_contiguous(tl.multiple_of(k + k // DEPTH * DEPTH, DEPTH), DEPTH)
+            halves, inside = work + (first_row + place)[:, None] * pitch + along[None, :], along < pitch
+            tl.store(halves, hi, live[:, None] & inside[None, :])
+            tl.store(halves + DEPTH, lo, live[:, None] & inside[None, :])
+    else:
+        tl.store(words + ranges + 2 * chunk * all_rows + place, top, live)
+        tl.store(words + ranges + (2 * chunk + 1) * all_rows + place, bottom, live)
+
+
+@triton.jit
+def hwsel_halve(
+    work: tl.tensor, a: tl.tensor, b: tl.tensor, last: tl.tensor, common: tl.tuple, a_own: tl.tuple, b_own: tl.tuple,
+    batch_sizes: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple,
+    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, A_BR: tl.constexpr, A_BK: tl.constexpr,
+    B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr, B_BR: tl.constexpr, B_BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program measures and writes a chunk of some rows. `common` is K, where the notes are, and A's programs.
+
+    Rows in several chunks are measured by a launch before the `last`, which leaves each chunk's range in `work`.
+    """
+    number = tl.program_id(0)
+    if last != 0:  # start on what was read or written last, which is in the L2 cache
+        number = tl.num_programs(0) - 1 - number
+    if number < common[2]:
+        _halve(number, work, a, common, a_own, batch_sizes, a_batch, last, A_ALONG_K, A_RUN, A_BR, A_BK)
+    else:
+        number -= common[2].to(tl.int32)
+        _halve(number, work, b, common, b_own, batch_sizes, b_batch, last, B_ALONG_K, B_RUN, B_BR, B_BK)
+
+
+class Form(NamedTuple):
+    """All that a kernel is compiled for about an operand."""
+
+    along_k: bool  # whether K is the inner axis in memory
+    run: int  # 4 if that axis is dense and every row is aligned, 1 if it is only dense, or else 0
+
+    @classmethod
+    def of(cls, x: Operand, k: int) -> "Form":
+        along_k = x.k_stride == 1 or (x.row_stride != 1 and x.k_stride <= x.row_stride)
+        width, pitch, step = (k, x.row_stride, x.k_stride) if along_k else (x.rows, x.k_stride, x.row_stride)
+        return cls(along_k, 0 if step != 1 else 1 if any(n % 4 for n in (width, pitch, *x.batch_strides)) else 4)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return _TILES[self.along_k]
+
+
+class Job(NamedTuple):
+    """How one operand's work is dealt out."""
+
+    all_rows: int  # an operand that the whole batch shares is split once
+    programs: int
+    steps: int
+    chunks: int
+
+    @classmethod
+    def of(cls, x: Operand, form: Form, k: int, matrices: int, multiprocessors: int) -> "Job":
+        matrices, (height, depth) = matrices if any(x.batch_strides) else 1, form.tile
+        row_blocks, k_blocks = matrices * layout.cdiv(x.rows, height), layout.cdiv(k, depth)
+        # A few steps take less time than another launch.
+        chunks = 1 if k_blocks <= 8 else min(layout.cdiv(8 * multiprocessors, row_blocks), _MOST_CHUNKS.value)
+        steps = layout.cdiv(k_blocks, chunks)
+        chunks = layout.cdiv(k_blocks, steps)
+        return cls(matrices * x.rows, row_blocks * chunks, steps, chunks)
+
+    @property
+    def ranges(self) -> int:
+        """The words of workspace that hold them."""
+        return 2 * self.chunks * self.all_rows * (self.chunks > 1)
+
+    def own(self, x: Operand, first_row: int, ranges: int) -> tuple[int, ...]:
+        return x.rows, x.row_stride, x.k_stride, first_row, self.all_rows, ranges, self.steps, self.chunks

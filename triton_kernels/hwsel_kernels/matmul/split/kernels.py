@@ -1,0 +1,200 @@
+"""The product of the halves, and the kernel that follows it.
+
+Both take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the
+workspace has them: A's and B's step from one matrix to the next, and B's first. `places` is where it has the
+notes, the tiles' flags and split-K's partial tiles, in words. `strides` steps over the result's matrices, rows
+and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
+"""
+
+import triton
+import triton.language as tl
+
+from ...blocks import epilogue, indexing
+from . import halving
+from .halving import DEPTH, LOSSY, NONE, NONZERO, multiple, power_of_two
+
+BN = tl.constexpr(128)
+PATCH = tl.constexpr(32)  # side of the squares that are joined or recomputed
+
+
+@triton.jit
+def _narrowed(numbers: tl.tuple) -> tl.tuple:
+    narrow = ()
+    for at in tl.static_range(len(numbers)):
+        narrow += (numbers[at].to(tl.int32),)  # type: ignore[assignment]
+    return narrow
+
+
+@triton.jit
+def _rescale(total: tl.tensor, row_notes: tl.tensor, column_notes: tl.tensor, K: tl.tensor) -> tl.tensor:
+    """Undo the operands' scales, and turn each entry that cannot be trusted into NaN."""
+    a, b = row_notes[:, None], column_notes[None, :]
+    exponents = (a & 255) + (b & 255)
+    # A value that the split cut short moves an entry by at most 2^-20, which an entry above this
+    # floor cannot tell from rounding.
+    lossy = (((a | b) & LOSSY) != 0) & ((a & b & NONZERO) != 0)
+    doubtful = lossy & (tl.abs(total) < 32 * tl.sqrt(K * 1.0))
+    # Partial sums that overflow in float32 must overflow here too. Scaled products are below 2^30.
+    doubtful |= exponents >= (254 + 127 - 30) - tl.log2(K * 1.0).to(tl.int32)
+    # In two equal steps, since neither scale alone nor their product need be in range.
+    total = total * power_of_two(exponents >> 1) * power_of_two((exponents + 1) >> 1)
+    return tl.where(doubtful, float("nan"), total)
+
+
+@triton.jit
+def _offsets(matrix: tl.tensor, m: tl.tensor, n: tl.tensor, strides: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+    starts = multiple(matrix * strides[0], RUN) + m * multiple(strides[1], RUN)
+    return starts[:, None] + (n if RUN else n * strides[2])[None, :]
+
+
+@triton.jit
+def _write(
+    total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, result: tl.tuple, M: tl.tensor, N: tl.tensor,
+    strides: tl.tuple, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    """`RUN` is the result's, as in `halving.Form`."""
+    out, pre, bias, alpha, beta = result
+    inside, columns = (m < M)[:, None] & (n < multiple(N, RUN))[None, :], bias + matrix * strides[3] + n * strides[5]
+    if ROW_BIAS:
+        added = tl.load(columns, n < strides[6], 0.0)[None, :]
+    else:
+        added = tl.load(columns[None, :] + m[:, None] * strides[4], (m < M)[:, None] & (n < strides[6])[None, :], 0.0)
+    epilogue.store(out, pre, _offsets(matrix, m, n, strides, RUN), inside, total * alpha + beta * added, ACTIVATION)
+
+
+@triton.jit
+def _has_nan(values: tl.tensor) -> tl.tensor:
+    return tl.max((values != values).to(tl.int32))
+
+
+@triton.jit
+def _from_halves(
+    halves: tl.tensor_descriptor, top: tl.tensor, left: tl.tensor, first: tl.tensor, steps: tl.tensor
+) -> tl.tensor:
+    total, correction = tl.zeros((BN, BN), tl.float32), tl.zeros((BN, BN), tl.float32)
+    tl.assume(steps > 0)  # a path around the loop makes ptxas serialise its tensor-core instructions
+    for step in range(steps):
+        k = (first + step) * 2 * DEPTH
+        a_hi, b_hi = halves.load([top, k]), halves.load([left, k]).T
+        a_lo, b_lo = halves.load([top, k + DEPTH]), halves.load([left, k + DEPTH]).T
+        # Tensor cores truncate as they accumulate. The main term therefore starts from zero in each
+        # block and is summed outside them, while they work on the correction, where it is harmless.
+        block = tl.dot(a_hi, b_hi)
+        correction = tl.dot(a_hi, b_lo, correction)
+        correction = tl.dot(a_lo, b_hi, correction)
+        total = tl.fma(block, 1.0, total)  # Triton would fold a plain + back into the dot
+    return total + correction * (1 / 2048)
+
+
+@triton.jit
+def _halving_a(
+    halves: tl.tensor_descriptor, a: tl.tensor, view: tl.tuple, m: tl.tensor, left: tl.tensor, steps: tl.tensor
+) -> tl.tuple:
+    """The total and the rows' notes. A row's scale follows its largest value so far, and so does its total."""
+    total = tl.zeros((m.shape[0], BN), tl.float32)
+    top, bottom = tl.zeros(m.shape, tl.int32), tl.full(m.shape, NONE, tl.int32)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        values = halving.load(a, view, m, tl.arange(0, DEPTH) + step * DEPTH, True, 4)
+        b_hi, b_lo = halves.load([left, step * 2 * DEPTH]).T, halves.load([left, step * 2 * DEPTH + DEPTH]).T
+        for_top, for_bottom = halving.magnitudes(values)
+        before = halving.exponent_of(top)
+        top, bottom = tl.maximum(top, tl.max(for_top, 1)), tl.minimum(bottom, tl.min(for_bottom, 1))
+        exponent = halving.exponent_of(top)
+        a_hi, a_lo = halving.halves_of(values, exponent)
+        block = tl.dot(a_hi, b_hi, tl.dot(a_hi, b_lo, tl.dot(a_lo, b_hi)) * (1 / 2048))
+        total = tl.fma(total, power_of_two(tl.maximum(127 + before - exponent, 0))[:, None], block)
+    return total, halving.note_of(top, bottom)
+
+
+@triton.jit
+def hwsel_split_matmul(
+    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
+    halves: tl.tensor_descriptor, a: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
+    a_row: tl.tensor, a_batch: tl.tuple, batch_sizes: tl.tuple,
+    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile, or one part of it. Given `a`, it halves that itself, and K has one part."""
+    M, N, K, matrices, splits, steps = _narrowed(sizes)
+    a_step, b_step, b_first = _narrowed(rows)
+    tile, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
+    layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+    matrix, m = layer % matrices, row * BM + tl.arange(0, BM)
+    notes, left = words + places[0], b_first + matrix * b_step + column * BN
+    if a is None:
+        total = _from_halves(halves, matrix * a_step + row * BM, left, layer // matrices * steps, steps)
+        row_notes = tl.load(notes + matrix * a_step + m, m < M, 1)
+    else:
+        start = a + multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, a_batch), 4)
+        total, row_notes = _halving_a(halves, start, (M, K, a_row, a_row), m, left, steps)
+
+    if splits > 1:
+        parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + tile.to(tl.int64) * (BM * BN)
+        tl.store(parts + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :], total)
+    else:
+        pieces, flags = epilogue.slices(total, 2), tl.zeros((BM,), tl.int32)
+        for piece in tl.static_range(2):
+            j = piece * (BN // 2) + tl.arange(0, BN // 2)
+            n = column * BN + j
+            values = _rescale(pieces[piece], row_notes, tl.load(notes + left + j, n < N, 1), K)
+            _write(values, matrix, m, n, (out, pre, bias, alpha, beta), M, N, strides, ACTIVATION, ROW_BIAS, RUN)
+            flags |= tl.max((values != values).to(tl.int32), 1)
+        tl.store(words + places[1] + tile, tl.max(flags))
+
+
+@triton.jit
+def _recomputed(
+    a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros((PATCH, PATCH), tl.float32)
+    for step in range(tl.cdiv(a_view[1], DEPTH)):
+        k = tl.arange(0, DEPTH) + step * DEPTH
+        left, right = halving.load(a, a_view, m, k, True, 0), halving.load(b, b_view, n, k, False, 0)
+        total = tl.fma(tl.dot(left, right.T, input_precision="ieee"), 1.0, total)
+    return total
+
+
+@triton.jit
+def hwsel_split_finish(
+    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
+    a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
+    height: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
+    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add split-K's parts in a fixed order, and recompute each patch that holds a NaN from the original operands.
+
+    `height` is a tile's. Programs take turns at the patches.
+    """
+    M, N, K, matrices, splits, _ = _narrowed(sizes)
+    a_step, b_step, b_first = _narrowed(rows)
+    BM, words = height.to(tl.int32), work.to(tl.pointer_type(tl.int32))
+    tiles, each = matrices * tl.cdiv(M, BM) * tl.cdiv(N, BN), BM // PATCH * (BN // PATCH)
+    turns, flags = indexing.turns(tiles * each), words + places[1]
+    if splits == 1:  # as a rule no tile has a flag, which a few wide loads find out
+        found = tl.zeros((128,), tl.int32)
+        for first in range(0, turns, 128):
+            its_tiles = (tl.program_id(0) + (first + tl.arange(0, 128)) * tl.num_programs(0)) // each
+            found |= tl.load(flags + its_tiles, its_tiles < tiles, 0)
+        turns *= tl.max(found)
+    for turn in range(turns):
+        patch = tl.program_id(0) + turn * tl.num_programs(0)
+        tile, within = patch // each, patch % each
+        matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+        i = within // (BN // PATCH) * PATCH + tl.arange(0, PATCH)
+        j = within % (BN // PATCH) * PATCH + tl.arange(0, PATCH)
+        m, n, total = row * BM + i, column * BN + j, tl.zeros((PATCH, PATCH), tl.float32)
+        if splits > 1:
+            parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + i[:, None] * BN + j[None, :]
+            for part in tl.range(splits, loop_unroll_factor=4):
+                total += tl.load(parts + (part * tiles + tile).to(tl.int64) * (BN * BN))
+            row_notes = tl.load(words + places[0] + matrix * a_step + m, m < M, 1)
+            total = _rescale(total, row_notes, tl.load(words + places[0] + b_first + matrix * b_step + n, n < N, 1), K)
+        elif tl.load(flags + tile) != 0:
+            total = tl.load(out + _offsets(matrix, m, n, strides, 0), (m < M)[:, None] & (n < N)[None, :], 0.0)
+        doubted = _has_nan(total) != 0
+        if doubted:
+            a_start = a + indexing.offset(matrix.to(tl.int64), batch_sizes, a_strides[2])
+            b_start = b + indexing.offset(matrix.to(tl.int64), batch_sizes, b_strides[2])
+            total = _recomputed(a_start, b_start, (M, K) + a_strides[:2], (N, K) + b_strides[:2], m, n)
+        if doubted | (splits > 1):
+            _write(total, matrix, m, n, (out, pre, bias, alpha, beta), M, N, strides, ACTIVATION, ROW_BIAS, 0)
