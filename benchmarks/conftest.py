@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
+from torch_hwsel.overrides import front
 
 from . import timing
 
@@ -45,6 +46,7 @@ def device(request):
 def cuda(device):
     if device.type != "cuda":
         pytest.skip("a CUDA workload")
+    front.build()  # as a longer run, or any but the first, would have it
     return device
 
 

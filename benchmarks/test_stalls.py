@@ -13,15 +13,22 @@ from tests.children import python
 
 def test_first_steps(cuda, benchmark, tmp_path):
     def run(contender, steps):
-        done = python("-m", "benchmarks.first_steps", contender, steps, TRITON_CACHE_DIR=tmp_path / contender)
+        done = python(
+            "-m",
+            "benchmarks.first_steps",
+            contender,
+            steps,
+            TRITON_CACHE_DIR=tmp_path / contender,
+            HWSEL_CACHE_DIR=tmp_path,
+        )
         return json.loads(done.stdout)
 
     torchs, cold, warm = benchmark.pedantic(lambda: (run("torch", 60), run("hwsel", 60), run("hwsel", 0)))
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
         note=f"In a new process, BERT's first step takes {torchs['first']:.1f} s by default. `accelerate` adds "
-        f"{cold['first'] - torchs['first']:.1f} s from an empty Triton cache, for {cold['at first']} kernels, and "
-        f"{warm['first'] - torchs['first']:.1f} s from a warm one. The next 60 steps, of random lengths from 60 to "
+        f"{cold['first'] - torchs['first']:.1f} s from empty caches, for {cold['at first']} kernels, and "
+        f"{warm['first'] - torchs['first']:.1f} s from warm ones. The next 60 steps, of random lengths from 60 to "
         f"300, compile {cold['later']} kernels and run at {torchs['rest'] / cold['rest']:.2f}x in wall time.",
     )
 
@@ -30,7 +37,7 @@ def test_first_steps(cuda, benchmark, tmp_path):
 def test_host_time_of_a_product(case, cuda, benchmark):
     """The time to queue a call, with a queue too short to fill."""
     x, weight = torch.randn(4096, 768, device=cuda), torch.randn(768, 768, device=cuda)
-    a, b = {"forward": (x, weight.T), "input gradient": (x, weight), "weight gradient": (x.T, x)}.get(
+    a, b = {"forward": (x, weight.T), "input gradient": (x, weight), "weight gradient": (x.T, x.clone())}.get(
         case, (x[:64], weight)
     )
     samples = {"hwsel": [], "torch": []}

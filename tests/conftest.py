@@ -19,6 +19,7 @@ if not HAS_GPU:
         interpreter.speed_up()
 
 from torch_hwsel.ops import plans, toolchain  # noqa: E402
+from torch_hwsel.overrides import front  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20,
@@ -54,6 +55,12 @@ PLACES = _places()
 @pytest.fixture(autouse=True)
 def _full_float32():
     torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+@pytest.fixture(autouse=True)
+def _no_front(monkeypatch):
+    """It would remember calls from one test to the next. test_front.py runs it in processes of its own."""
+    monkeypatch.setattr(front, "_on_hopper", lambda index: False)
 
 
 def forget():

@@ -1,14 +1,17 @@
 """Every use of private torch API by the ops and the router. tests/test_private_api.py pins them."""
 
 import contextlib
+import ctypes
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 _c: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 any_requires_grad = _c._any_requires_grad
 below_autograd = _c._AutoDispatchBelowAutograd
@@ -78,6 +81,24 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
 def attention_stores_scores(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would take its math path."""
     return bool(torch._fused_sdp_choice(*args, **kwargs) == int(_c._SDPBackend.MATH))
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Eager code inside a compiled function would have Dynamo trace a Python kernel, and all that it calls."""
+    frames = _c._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def argument_count(overload: str) -> int:
+    name, _, form = overload.partition(".")
+    return len(_c._get_schema(f"aten::{name}", form).arguments)
+
+
+def current_stream_in_c() -> Any:
+    """The C function that gives a CUDA device's current stream."""
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so")).aoti_torch_get_current_cuda_stream
 
 
 def unregister(library: torch.library.Library) -> None:

@@ -106,8 +106,8 @@ def each_kernel(chip):
         for kind in ("matmul half nt", "conv half nhwc"):
             run_product(kind, Tile(128, 128, 64, 4, 3, tma=True, resident=1), half)
     if chip.splits_float32:
-        for n in (4096, 128):
-            a, b = new(torch.float32, 2**15, 1024), new(torch.float32, 1024, n)
+        for m, n, k in ((512, 512, 16384), (2**15, 128, 1024)):
+            a, b = new(torch.float32, m, k), new(torch.float32, k, n)
             matmul.plan(a, b, Epilogue(1, "gelu", keep_input=True), False)(a, b, b[0])
 
 

@@ -17,6 +17,8 @@ int cuModuleLoadData(void **module, const char *image) { return *module = contex
 int cuModuleGetFunction(void **function, void *module, const char *name) { return *function = module, 0; }
 int cuFuncSetAttribute(void *function, int attribute, int value) { return allowed_shared = value, attribute != 8; }
 
+int current_stream(int device, void **stream) { return *stream = (void *)99, 0; }
+
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
                    unsigned shared, void *stream, void **given, void **extra) {
   if (failure || !context || y * z * ty * tz != 1) return 1;

@@ -283,3 +283,19 @@ def test_ddp(job, taken, monkeypatch):
             torch.nn.parallel.DistributedDataParallel(model)(*batch).backward()
     assert taken().keys() == set(BOTH_WAYS)
     assert_all_near([p.grad for p in model.parameters()], expected)
+
+
+@pytest.mark.slow
+def test_dynamo_leaves_our_kernels_alone_in_a_frame_that_it_skips(job, taken):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def looped(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()  # in a loop, so the whole frame runs eagerly
+            x = torch.ops.hwsel.relu(torch.layer_norm(x, [8]))
+        return x
+
+    with hw.accelerate():
+        looped(job[1])
+    assert taken() == {"layer_norm": 2} and not graphs

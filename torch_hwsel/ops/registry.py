@@ -55,6 +55,7 @@ def _key_part(kind: str) -> Callable[[Any], Hashable]:
 
 
 def _install_composite(op: type[Composite]) -> None:
+    @private.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         call = op(*args, **kwargs)
         cast = autocast(call)
@@ -88,6 +89,7 @@ class Hwsel(torch.autograd.Function):
         return call.forward(ctx)
 
     @staticmethod
+    @private.hidden_from_dynamo
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, *map(ctx.op.backward(ctx, *grads).get, ctx.names)
 
@@ -112,11 +114,15 @@ class _Kernels:
         _LIBRARY.impl(name, self.in_aten, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self.with_autograd, "Autograd", with_keyset=True)
         for backend in _BACKENDS:
-            _LIBRARY.impl(name, lambda *args, **kwargs: self.execute(self.op(*args, **kwargs)), backend)
+            _LIBRARY.impl(name, self.on_backend, backend)
         for backend in (*_BACKENDS, "PrivateUse1") if self.op.autocasts else ():
             _LIBRARY.impl(name, self.with_autocast, f"Autocast{backend}")
         torch.library.register_fake(f"hwsel::{name}", self.traced, lib=_LIBRARY)
         torch.library.register_vmap(f"hwsel::{name}", self.with_vmap, lib=_LIBRARY)
+
+    @private.hidden_from_dynamo
+    def on_backend(self, *args: Any, **kwargs: Any) -> Any:
+        return self.execute(self.op(*args, **kwargs))
 
     def execute(self, call: Op) -> Any:
         key: Any = self.op, call.plan_key()
@@ -134,6 +140,7 @@ class _Kernels:
         """No backward of ours follows a write to a tensor that autograd tracks."""
         return call.has_backward and not (self.mutated and any(t.requires_grad for t in self.written(call)))
 
+    @private.hidden_from_dynamo
     def in_aten(self, *args: Any, **kwargs: Any) -> Any:
         call = self.op(*args, **kwargs)
         call.uses_triton()  # for its checks
@@ -143,6 +150,7 @@ class _Kernels:
         call = self.op(*args, **kwargs)
         return call.allocate() if _is_opaque(call) else call.twin()
 
+    @private.hidden_from_dynamo
     def with_autograd(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         call = self.op(*args, **kwargs)
         needs_grad = private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
@@ -165,6 +173,7 @@ class _Kernels:
         with private.below_autograd():
             return private.redispatch(self.op.overload, keyset, *args, **kwargs)
 
+    @private.hidden_from_dynamo
     def with_autocast(self, *args: Any, **kwargs: Any) -> Any:
         device_type = args[0].device.type
         call = autocast(self.op(*args, **kwargs))

@@ -10,9 +10,9 @@ from ..ops.attention import Attention
 from .override import NO_KERNEL, TOO_SMALL, TRACED, Override, judged, objection
 
 # In multiply-adds of one product: where the GPU time saved passes the host time added.
-_SMALLEST = 2**30
+_SMALLEST = 2**29
 # Batches of other lengths may follow one that comes this close, and should find their kernels compiled.
-_CLOSE = 1 / 16
+_CLOSE = 1 / 8
 _HALF = "torch's flash kernels take the half types"
 _CHOSEN = "the program has chosen among torch's attention backends"
 

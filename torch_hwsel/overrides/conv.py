@@ -67,4 +67,7 @@ def _backward(
     return *grads, sum_to(grad, (groups, 1, 1)).flatten() if mask[2] else None
 
 
-OVERRIDES = [Override("convolution", _forward), Override("convolution_backward", _backward)]
+OVERRIDES = [
+    Override("convolution", _forward, repeats_as="convolution"),
+    Override("convolution_backward", _backward, repeats_as="convolution_backward"),
+]

@@ -30,7 +30,7 @@ _AS_FAST = "torch is as fast in this dtype, or TF32 is allowed"
 def overrides(float32: bool, half: bool) -> list[Override]:
     dtypes = (torch.float32,) * float32 + _HALVES * half
     return [
-        Override(overload, functools.partial(_product, dtypes, rank))
+        Override(overload, functools.partial(_product, dtypes, rank), repeats_as=f"{overload} {dtypes}")
         for name, rank in _RANKS.items()
         for overload in (name, f"{name}.out")  # compiled code calls the out= forms
         if dtypes
@@ -124,12 +124,15 @@ def _in_slabs(a: torch.Tensor, b: torch.Tensor) -> "split.Plan | None":
     step = math.ceil(shape[dim] / parts / unit) * unit
     if step >= shape[dim]:
         return None
+    from hwsel_kernels.runtime import tape
+
     plain, biased = (torch.mm, torch.addmm) if a.dim() == 2 else (torch.bmm, torch.baddbmm)
 
     def run(
         a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
         alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, ...]:  # fmt: skip
+        tape.spoil()
         out = a.new_empty(shape) if out is None else out
         for start in range(0, shape[dim], step):
             cut = (dim, start, min(step, shape[dim] - start))

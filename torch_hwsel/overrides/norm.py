@@ -1,7 +1,7 @@
 """Layer, group and batch norm. Forward and backward keep ATen's statistics, so either may run without the other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -133,13 +133,14 @@ def _cudnn_backward(
     return _batch_backward(keyset, grad, x, weight, None, None, means, inverses, True, eps, (True, True, True))
 
 
-OVERRIDES = [
-    Override("native_layer_norm", _layer),
-    Override("native_layer_norm_backward", _layer_backward),
-    Override("native_group_norm", _group),
-    Override("native_group_norm_backward", _group_backward),
-    Override("native_batch_norm", _batch),
-    Override("native_batch_norm_backward", _batch_backward),
-    Override("cudnn_batch_norm", _cudnn),
-    Override("cudnn_batch_norm_backward", _cudnn_backward),
-]
+_TAKERS: dict[str, Callable[..., Any]] = {
+    "native_layer_norm": _layer,
+    "native_layer_norm_backward": _layer_backward,
+    "native_group_norm": _group,
+    "native_group_norm_backward": _group_backward,
+    "native_batch_norm": _batch,
+    "native_batch_norm_backward": _batch_backward,
+    "cudnn_batch_norm": _cudnn,
+    "cudnn_batch_norm_backward": _cudnn_backward,
+}
+OVERRIDES = [Override(name, take, repeats_as=name) for name, take in _TAKERS.items()]

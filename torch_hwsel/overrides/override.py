@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch_private as private
 from ..ops import plans
 from ..ops.op import Op
+from . import front
 
 # Why a call is left to torch.
 TOO_SMALL = "too small to win"
@@ -20,6 +22,9 @@ ON: set[str] = set()  # the parts that the switch has on
 # For each op, the calls left to torch by reason, and under None those taken.
 COUNTS: dict[str, collections.Counter[str | None]] = collections.defaultdict(collections.Counter)
 
+# The dispatcher frees a kernel when it is unregistered, even if a call is inside it. These keep the latest alive.
+_IN_USE: collections.deque[Any] = collections.deque(maxlen=256)
+
 
 class Override(NamedTuple):
     """`take` gets the dispatcher's key set and the op's arguments. It returns the result, or the reason to decline."""
@@ -30,20 +35,29 @@ class Override(NamedTuple):
     composite: bool = False
     # Whether torch's kernel may take a call for which we run out of memory.
     falls_back: bool = True
+    # Set where `take` goes only by what front.cpp puts in a key, so that the front may repeat it. It names `take`.
+    repeats_as: str | None = None
 
     def install(self, aten: torch.library.Library, backend: str) -> None:
         keys = [backend, f"Autograd{backend}"][: 1 + self.composite]
         # All are fetched first, since a backend's kernel changes what its autograd key falls back on.
         originals = [torch.library.get_kernel(f"aten::{self.overload}", key) for key in keys]
-        for key, original in zip(keys, originals, strict=True):
-            aten.impl(self.overload, self._kernel(original.call_boxed), key, with_keyset=True)
+        with front.before(self.overload, backend, self.repeats_as):
+            for key, original in zip(keys, originals, strict=True):
+                aten.impl(self.overload, self._kernel(original.call_boxed), key, with_keyset=True)
+                _IN_USE.append(torch.library.get_kernel(f"aten::{self.overload}", key))
 
     def _kernel(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        take, counts = self.take, COUNTS[self.overload.partition(".")[0]]
+        take, name, repeats = self.take, self.overload.partition(".")[0], self.repeats_as is not None
+        counts = COUNTS[name]
 
+        @private.hidden_from_dynamo
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                result = take(keyset, *args, **kwargs)
+                if repeats and front.asks(args[0]):
+                    result = front.answer(self.overload, take, keyset, args, kwargs)
+                else:
+                    result = take(keyset, *args, **kwargs)
             except torch.OutOfMemoryError:
                 if not self.falls_back:
                     raise

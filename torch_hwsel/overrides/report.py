@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from . import override, switch
+from . import front, override, switch
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Acceleration:
         for name, calls in self.ops.items():
             reasons = "".join(f"; {count} {reason}" for reason, count in calls.reasons.items())
             lines.append(f"{name:{width}}  {calls.taken} taken, {calls.left} left to torch{reasons}")
+        if self.groups and (failure := front.failure()):
+            lines.append(f"Every call passes through Python, which is slower, because a C++ build failed: {failure}")
         return "\n".join(lines)
 
 
@@ -38,6 +40,8 @@ def acceleration() -> Acceleration:
     >>> acceleration().groups
     ()
     """
-    counts = {name: counter.copy() for name, counter in sorted(override.COUNTS.copy().items()) if counter}
+    counts = {
+        name: counter + front.repeats(name) for name, counter in sorted(override.COUNTS.copy().items()) if counter
+    }
     ops = {name: Calls(c[None], {why: n for why, n in c.most_common() if why}) for name, c in counts.items()}
     return Acceleration(switch.groups_on(), ops)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import attention, conv, fused_attention, loss, matmul, norm
+from . import attention, conv, front, fused_attention, loss, matmul, norm
 from .override import ON
 
 _TABLES = {
@@ -137,11 +137,12 @@ def groups_on() -> tuple[str, ...]:
     return tuple(group for group in _GROUPS if any(part.startswith(group) for part in ON.copy()))
 
 
-def _apply() -> None:
+def _apply(again: bool = False) -> None:
     global _library
     wanted = frozenset(part for part, on in {k: v for e in _entries for k, v in e.parts.items()}.items() if on)
-    if wanted == ON:
+    if wanted == ON and not again:
         return
+    front.uninstall()
     if _library is not None:
         private.unregister(_library)
     ON.symmetric_difference_update(ON ^ wanted)
@@ -153,6 +154,14 @@ def _apply() -> None:
             for backend in _backends():
                 for override in overrides:
                     override.install(_library, backend)
+
+
+def _install_again() -> None:
+    with _lock:
+        _apply(again=True)
+
+
+front.when_loaded.append(_install_again)
 
 
 def _backends() -> list[str]:

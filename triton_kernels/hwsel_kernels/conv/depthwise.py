@@ -124,6 +124,18 @@ def hwsel_depthwise_weight_gradient(
         tl.store(parts + ((part * channels + c) * R + r) * S + s, tl.sum(totals[r], 0, keep_dims=True), c < channels)
 
 
+@triton.jit
+def hwsel_depthwise_taps(
+    taps: tl.tensor, weight: tl.tensor, channels: tl.tensor, S: tl.tensor, first: tl.tensor, strides: tl.tuple
+) -> None:
+    """One tap of every channel. `strides` steps over channels, rows and columns from element `first`."""
+    tap = tl.program_id(0).to(tl.int64)
+    for start in range(0, channels, 512):
+        c = tl.arange(0, 512) + start
+        at = weight + first + c * strides[0] + tap // S * strides[1] + tap % S * strides[2]
+        tl.store(taps + tap * channels + c, tl.load(at, c < channels), c < channels)
+
+
 def suits(p: Problem) -> bool:
     plain = p.stride == p.dilation == (1, 1) and p.w_shape[2] <= _MOST_ROWS and min(p.out_shape) > 0
     fits = max(p.x_shape[0] * (shape[2] + _STRIP.value) * shape[3] for shape in (p.x_shape, p.out_shape)) < 2**30
@@ -152,10 +164,14 @@ def plan(p: Problem, finish: Epilogue, flips: bool = False) -> Plan:
     launch = Launch(hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile)
     sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(p.out_strides)
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])
+    lay_out, new_taps = Launch(hwsel_depthwise_taps, p.device), allocator(p.device, (*p.w_shape[2:], p.groups), p.dtype)
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         out, pre = finish.outputs(new)
-        taps = (weight.flip(2, 3) if flips else weight).permute(1, 2, 3, 0).contiguous()
+        channel, _, row, column = weight.stride()
+        first, sign = ((taps_down - 1) * row + (taps_across - 1) * column, -1) if flips else (0, 1)
+        steps = (channel, sign * row, sign * column)
+        lay_out(taps_down * taps_across, taps := new_taps(), weight, p.groups, taps_across, first, steps)
         launch(down * across, out, pre, x, taps, bias, *sizes, p.groups, taps_across)
         return (out,) if pre is None else (out, pre)
 

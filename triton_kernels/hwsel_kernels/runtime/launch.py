@@ -9,7 +9,8 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import _private, native, rehearsal
+from . import _private, layout, native, rehearsal, tape
+from .tape import RECORDING
 
 
 def allocator(
@@ -17,18 +18,21 @@ def allocator(
 ) -> Callable[[], torch.Tensor]:
     """A function that returns a new uninitialised tensor, contiguous unless `strides` is given."""
     shape = tuple(shape)
-    strides = torch.empty(shape, device="meta").stride() if strides is None else tuple(strides)
+    strides = layout.dense_strides(shape, reversed(range(len(shape)))) if strides is None else tuple(strides)
 
-    def anywhere() -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    if device.type != "cuda":
-        return anywhere
-    current, _, empty = _private.cuda_shortcuts()
-    if current is None:
-        return functools.partial(empty, shape, strides, dtype)
+    current, _, empty = _private.cuda_shortcuts() if device.type == "cuda" else (None, None, None)
     index = device.index
-    return lambda: empty(shape, strides, dtype) if current() == index else anywhere()
+
+    def new() -> torch.Tensor:
+        if empty and (current is None or current() == index):
+            tensor = empty(shape, strides, dtype)
+        else:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if RECORDING and device.type != "meta":
+            tape.add_tensor(tensor)
+        return tensor
+
+    return new
 
 
 def describer(
@@ -54,10 +58,14 @@ class Launch:
         # Fused multiply-add is off by default from Triton 3.10.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self._kept: native.Entry = lambda programs, args: False  # for pointers that are all aligned
+        self._recipe: native.Recipe | None = None  # of that, if our launcher runs it
+        self._rehearsed = False
 
     def __call__(self, programs: int, *args: Any) -> None:
         if not self._kept(programs, args) and programs:  # Triton's binding of arguments costs more than the launch
             self._through_triton(programs, args)
+        if RECORDING and programs and self.device.type != "meta":
+            tape.add_launch(self._recipe, programs, args)
 
     def compile(self, *args: Any) -> Any:
         """The kernel for these leading arguments, on the current device."""
@@ -65,7 +73,10 @@ class Launch:
 
     def _through_triton(self, programs: int, args: tuple[Any, ...]) -> None:
         if self.device.type == "meta":
-            return rehearsal.start(self.kernel, functools.partial(self.compile, *args))
+            if not self._rehearsed:
+                self._rehearsed = True
+                rehearsal.start(self.kernel, functools.partial(self.compile, *args))
+            return
         if triton.knobs.runtime.interpret:
             with np.errstate(all="ignore"):  # the interpreter computes in NumPy, which warns where a GPU is silent
                 self.kernel[(programs,)](*args, *self.fixed, **self.options)
@@ -77,9 +88,11 @@ class Launch:
                 return compiled[programs, 1, 1](*args, *self.fixed)
             aligned = not any(arg.data_ptr() & 15 for arg in args if isinstance(arg, torch.Tensor))
             (current, stream, _), index = _private.cuda_shortcuts(), self.device.index
-            entry = native.entry(compiled, index, stream, self.fixed, aligned) or self._tritons(compiled, aligned)
+            recipe = native.recipe(compiled, index, self.fixed)
+            entry = native.entry(recipe, aligned, index, stream) if recipe else self._tritons(compiled, aligned)
             entry(programs, args)
         if aligned:
+            self._recipe = recipe
             self._kept = entry if current is None else lambda *call: current() == index and entry(*call)
 
     def _tritons(self, compiled: Any, aligned: bool) -> native.Entry:

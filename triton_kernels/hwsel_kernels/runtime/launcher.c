@@ -21,7 +21,7 @@ static int (*cuTensorMapEncodeTiled)(void *, int, uint32_t, void *, const uint64
 
 static PyObject *DATA_PTR, *BASE, *SHAPE, *STRIDES;
 
-/* The three structs that native.py packs. */
+/* The three that native.py packs. */
 typedef struct {
   uint64_t function;
   uint32_t threads, shared;
@@ -58,8 +58,24 @@ static int failed(int code) {
 /* A thread that has made no CUDA call yet has no context. */
 static int enter(int device) {
   void *context;
-  if (failed(cuCtxGetCurrent(&context))) return -1;
-  return !context && (failed(cuDevicePrimaryCtxRetain(&context, device)) || failed(cuCtxSetCurrent(context)));
+  int code = cuCtxGetCurrent(&context);
+  if (code || context) return code;
+  return (code = cuDevicePrimaryCtxRetain(&context, device)) ? code : cuCtxSetCurrent(context);
+}
+
+/* The driver counts dimensions from the last, and takes no stride for that one. */
+static int encode(void *encoded, const Map *map, uint64_t start, const uint64_t *shape, const uint64_t *strides) {
+  static const uint32_t ones[MOST_RANK] = {1, 1, 1, 1, 1};
+  uint64_t sizes[MOST_RANK], bytes[MOST_RANK];
+  for (uint32_t dim = 0, last = map->rank - 1; dim <= last; dim++)
+    sizes[dim] = shape[last - dim], bytes[dim] = strides[last - dim] * map->itemsize;
+  return cuTensorMapEncodeTiled(encoded, map->type, map->rank, (void *)start, sizes, bytes + 1, map->block, ones, 0,
+                                map->swizzle, L2_PROMOTION_128B, 0);
+}
+
+static int start(const Kernel *kernel, unsigned programs, void *stream, void **parameters) {
+  return cuLaunchKernel((void *)kernel->function, programs, 1, 1, kernel->threads, 1, 1, kernel->shared, stream,
+                        parameters, NULL);
 }
 
 static Slot *next(Call *call) {
@@ -75,29 +91,25 @@ static uint64_t address(Call *call, PyObject *tensor) {
   return value;
 }
 
-/* A descriptor is a tensor map, then its shape, then its strides. The driver counts dimensions from the last. */
+/* A descriptor is a tensor map, then its shape, then its strides. */
 static void describe(Call *call, PyObject *descriptor) {
-  static const uint32_t ones[MOST_RANK] = {1, 1, 1, 1, 1};
   const Map *map = call->maps++;
   void *encoded = call->parameters[call->count++] = call->encoded[call->encodings++];
+  const uint64_t *shape = (uint64_t *)(call->slots + call->count);
   PyObject *names[] = {SHAPE, STRIDES};
-  uint64_t numbers[2][MOST_RANK];
   for (int which = 0; which < 2; which++) {
     PyObject *list = PyObject_GetAttr(descriptor, names[which]);
     for (uint32_t dim = 0; list && dim < map->rank && !PyErr_Occurred(); dim++) {
       PyObject *item = PyList_GetItem(list, dim);
       next(call)->integer = item ? PyLong_AsLongLong(item) : 0;
-      numbers[which][map->rank - 1 - dim] = call->slots[call->count - 1].integer * (which ? map->itemsize : 1);
     }
     Py_XDECREF(list);
     if (PyErr_Occurred()) return;
   }
   PyObject *base = PyObject_GetAttr(descriptor, BASE);
-  void *start = base ? (void *)address(call, base) : NULL;
+  uint64_t first = base ? address(call, base) : 0;
   Py_XDECREF(base);
-  if (!PyErr_Occurred())
-    failed(cuTensorMapEncodeTiled(encoded, map->type, map->rank, start, numbers[0], numbers[1] + 1, map->block, ones,
-                                  0, map->swizzle, L2_PROMOTION_128B, 0));
+  if (!PyErr_Occurred()) failed(encode(encoded, map, first, shape, shape + map->rank));
 }
 
 /* Each argument that is not a tuple has a letter in `kind`. */
@@ -129,7 +141,7 @@ static PyObject *launch(PyObject *module, PyObject *const *given, Py_ssize_t cou
   long programs = PyLong_AsLong(given[7]);
   if (PyErr_Occurred()) return NULL;
   if (!programs) Py_RETURN_TRUE;
-  if (enter(PyLong_AsLong(given[5]))) return NULL;
+  if (failed(enter(PyLong_AsLong(given[5])))) return NULL;
 
   Call call;
   call.count = call.encodings = call.addresses = 0;
@@ -147,12 +159,35 @@ static PyObject *launch(PyObject *module, PyObject *const *given, Py_ssize_t cou
   Py_DECREF(number);
   int code;
   Py_BEGIN_ALLOW_THREADS /* it blocks while the device's queue is full */
-  code = cuLaunchKernel((void *)kernel->function, programs, 1, 1, kernel->threads, 1, 1, kernel->shared, stream,
-                        call.parameters, NULL);
+  code = start(kernel, programs, stream, call.parameters);
   Py_END_ALLOW_THREADS
   if (failed(code)) return NULL;
   Py_RETURN_TRUE;
 }
+
+/* Run a tape's launches, as tape.py lays them out, on the tensors at `addresses`. It needs no interpreter. */
+static int play(const uint64_t *word, const uint64_t *addresses, int device, void *stream) {
+  _Alignas(128) char encoded[MOST_MAPS][128];
+  void *parameters[MOST_PARAMETERS];
+  int code = enter(device);
+  for (uint64_t launches = *word++; launches && !code; launches--) {
+    const Kernel *kernel = (Kernel *)word;
+    const uint64_t programs = word[2], count = word[3], *slots = word + 4;
+    for (uint64_t at = 0; at < count; at++) parameters[at] = (void *)(slots + at);
+    word = slots + count;
+    for (uint64_t pointers = *word++; pointers; pointers--, word++)
+      parameters[*word] = (void *)(addresses + slots[*word]);
+    for (uint64_t maps = *word++; maps && !code; maps--, word += 6) {
+      const Map *map = (Map *)(word + 1);
+      const uint64_t *shape = slots + *word + 1;
+      code = encode(parameters[*word] = encoded[maps - 1], map, addresses[slots[*word]], shape, shape + map->rank);
+    }
+    if (!code) code = start(kernel, programs, stream, parameters);
+  }
+  return code;
+}
+
+static PyObject *player(PyObject *module, PyObject *nothing) { return PyLong_FromVoidPtr(play); }
 
 /* load(device, cubin, name, shared) gives the function's handle. It stays loaded. */
 static PyObject *load(PyObject *module, PyObject *args) {
@@ -160,14 +195,15 @@ static PyObject *load(PyObject *module, PyObject *args) {
   const char *cubin, *name;
   Py_ssize_t size;
   void *loaded, *function;
-  if (!PyArg_ParseTuple(args, "iy#si", &device, &cubin, &size, &name, &shared) || enter(device) ||
+  if (!PyArg_ParseTuple(args, "iy#si", &device, &cubin, &size, &name, &shared) || failed(enter(device)) ||
       failed(cuModuleLoadData(&loaded, cubin)) || failed(cuModuleGetFunction(&function, loaded, name)) ||
       failed(cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, shared)))
     return NULL;
   return PyLong_FromVoidPtr(function);
 }
 
-static PyMethodDef METHODS[] = {{"launch", (PyCFunction)launch, METH_FASTCALL}, {"load", load, METH_VARARGS}, {NULL}};
+static PyMethodDef METHODS[] = {
+    {"launch", (PyCFunction)launch, METH_FASTCALL}, {"load", load, METH_VARARGS}, {"player", player, METH_NOARGS}, {NULL}};
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "hwsel_launcher", NULL, -1, METHODS};
 
 PyMODINIT_FUNC PyInit_hwsel_launcher(void) {

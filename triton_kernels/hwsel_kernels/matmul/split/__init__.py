@@ -91,17 +91,9 @@ def plan(
     a_job = Job(0, 0, 0, 1) if narrow else a_job
 
     all_rows, pitch = a_job.all_rows + b_job.all_rows, 2 * DEPTH.value * blocks
-    regions = (
-        all_rows * pitch // 2,
-        all_rows,
-        tiles,
-        a_job.ranges,
-        b_job.ranges,
-        (splits > 1) * splits * tiles * _SIDE**2,
-    )
-    notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(
-        layout.cdiv(size, 32) * 32 for size in regions
-    )
+    slabs, partial = tiles * height // kernels.PATCH.value, (splits > 1) * splits * tiles * _SIDE**2
+    regions = all_rows * pitch // 2, all_rows, slabs, a_job.ranges, b_job.ranges, partial
+    notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(layout.cdiv(n, 32) * 32 for n in regions)
     new, new_work = allocator(p.device, p.shape, p.dtype), allocator(p.device, (2 * words,), torch.float16, (1,))
     halves = describer((all_rows, pitch), (pitch, 1), (_SIDE, DEPTH.value), torch.float16)
 
@@ -109,11 +101,12 @@ def plan(
     out_strides, bias_strides = out_strides or (m * n, n, 1), bias_strides or (0, 0, finish.bias_stride or 0)
     run_length = 0 if out_strides[2] != 1 else 1 if any(size % 4 for size in (n, *out_strides[:2])) else 4
     shared, types = (finish.formula(p.dtype), bias_strides[1] == 0), (len(p.batch_sizes), finish.keep_input)
-    tilings = [value for form in forms for value in (*form, *form.tile)]
-    halve = _launch(halving.hwsel_halve, p.device, types[0], *tilings, warps=halving.WARPS)
+    tilings = [value for form in forms for value in (*form, *form.tile(k))]
+    halve = _launch(halving.hwsel_halve, p.device, types[0], *tilings)
     options = {"warps": _WARPS // 2, "stages": 2} if narrow else {"warps": _WARPS, "stages": _STAGES}
     product = _launch(kernels.hwsel_split_matmul, p.device, types, *shared, run_length, height, **options)
-    last = _launch(kernels.hwsel_split_finish, p.device, types, *shared, warps=_WARPS, stages=2)
+    join = _launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, warps=_WARPS)
+    repair = _launch(kernels.hwsel_split_repair, p.device, types, *shared, stages=2)
 
     operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
     batches = p.batch_sizes, p.a.batch_strides, p.b.batch_strides
@@ -127,9 +120,9 @@ def plan(
         (*out_strides, *bias_strides, n * has_bias),
     )
     for_product = (*numbers, p.a.row_stride, p.a.batch_strides, p.batch_sizes)
-    for_last = (*numbers, height, p.a.strides, p.b.strides, p.batch_sizes)
+    for_repair = (*numbers, height, p.a.strides, p.b.strides, p.batch_sizes)
     measurers, writers = a_measures + b_measures, a_job.programs + b_job.programs
-    finishers = min(tiles * height * _SIDE // kernels.PATCH.value**2, 4 * chip.multiprocessors)
+    repairers = min(slabs * _SIDE // kernels.PATCH.value, 2 * chip.multiprocessors)
     keeps_input = finish.keep_input
 
     def run(
@@ -142,7 +135,9 @@ def plan(
         halve(writers, work, a, b, *writing)
         result = (out, pre, out if bias is None else bias, alpha, beta, work)
         product(tiles * splits, *result, halves(work), a if narrow else None, *for_product)
-        last(finishers, *result, a, b, *for_last)
+        if splits > 1:
+            join(slabs, *result, *numbers)
+        repair(repairers, *result, a, b, *for_repair)
         return (out,) if pre is None else (out, pre)
 
     return run
@@ -151,7 +146,8 @@ def plan(
 @functools.cache
 def rehearse(device: torch.device, finish: Epilogue) -> None:
     """Start to compile what the forward and the backward of a linear layer run, wide or narrow."""
-    x, weight = (torch.empty(rows, 1024, dtype=torch.float32, device=rehearsal.META) for rows in (2**16, 1024))
     with rehearsal.on(device):
-        for a, b in ((x, weight.T), (x, weight), (x.T, x), (x, weight[:128].T)):
-            plan(describe(a, b), finish)(a, b)
+        for width in (1024, 2048):
+            x, weight = (torch.empty(rows, width, dtype=torch.float32, device=rehearsal.META) for rows in (2**16, 1024))
+            for a, b in ((x, weight.T), (x, weight.T.contiguous()), (x.T[:128], x), (x, weight[:128].T)):
+                plan(describe(a, b), finish)(a, b)

@@ -19,9 +19,7 @@ DEPTH = tl.constexpr(64)  # values of K in one block
 LOSSY = tl.constexpr(256)  # holds a value too small for hi + lo to keep to full precision
 NONZERO = tl.constexpr(512)
 NONE = tl.constexpr(0x7FFFFFFF)
-WARPS = 8
 _MOST_CHUNKS = tl.constexpr(32)
-_TILES = {True: (2, 1024), False: (32, 128)}  # rows and values of K, by whether K is the inner axis
 
 
 @triton.jit
@@ -150,9 +148,11 @@ class Form(NamedTuple):
         width, pitch, step = (k, x.row_stride, x.k_stride) if along_k else (x.rows, x.k_stride, x.row_stride)
         return cls(along_k, 0 if step != 1 else 1 if any(n % 4 for n in (width, pitch, *x.batch_strides)) else 4)
 
-    @property
-    def tile(self) -> tuple[int, int]:
-        return _TILES[self.along_k]
+    def tile(self, k: int) -> tuple[int, int]:
+        """Rows, and values of K. Long rows go one at a time, so that a cache still holds them once measured."""
+        if not self.along_k:
+            return 32, 128
+        return (16, 128) if k <= 128 else (4, 256) if k <= 1024 else (1, 1024)
 
 
 class Job(NamedTuple):
@@ -165,7 +165,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, x: Operand, form: Form, k: int, matrices: int, multiprocessors: int) -> "Job":
-        matrices, (height, depth) = matrices if any(x.batch_strides) else 1, form.tile
+        matrices, (height, depth) = matrices if any(x.batch_strides) else 1, form.tile(k)
         row_blocks, k_blocks = matrices * layout.cdiv(x.rows, height), layout.cdiv(k, depth)
         # A few steps take less time than another launch.
         chunks = 1 if k_blocks <= 8 else min(layout.cdiv(8 * multiprocessors, row_blocks), _MOST_CHUNKS.value)

@@ -1,8 +1,8 @@
-"""The product of the halves, and the kernel that follows it.
+"""The product of the halves, the join of split-K's parts, and the repair of entries that those leave as NaN.
 
-Both take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the
-workspace has them: A's and B's step from one matrix to the next, and B's first. `places` is where it has the
-notes, the tiles' flags and split-K's partial tiles, in words. `strides` steps over the result's matrices, rows
+All take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the workspace
+has them: A's and B's step from one matrix to the next, and B's first. `places` is where it has, in words, the notes,
+a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the result's matrices, rows
 and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
 """
 
@@ -14,7 +14,8 @@ from . import halving
 from .halving import DEPTH, LOSSY, NONE, NONZERO, multiple, power_of_two
 
 BN = tl.constexpr(128)
-PATCH = tl.constexpr(32)  # side of the squares that are joined or recomputed
+PATCH = tl.constexpr(32)  # side of the squares that are repaired
+_FEW = tl.constexpr(32)  # entries that take as long, one by one, as a whole patch
 
 
 @triton.jit
@@ -26,19 +27,27 @@ def _narrowed(numbers: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _read(notes: tl.tensor, K: tl.tensor) -> tl.tuple:
+    """Each scale's exponent, two near-equal factors of the scale, and this side's share of an entry's floor.
+
+    A value that the split cut short moves an entry by at most 2^-20, which an entry above the floor cannot
+    tell from rounding.
+    """
+    exponent = notes & 255
+    floor = tl.where((notes & LOSSY) != 0, 32 * tl.sqrt(K * 1.0), tl.where((notes & NONZERO) != 0, 0.0, -float("inf")))
+    return exponent, power_of_two((exponent + 127) >> 1), power_of_two((exponent + 128) >> 1), floor
+
+
+@triton.jit
 def _rescale(total: tl.tensor, row_notes: tl.tensor, column_notes: tl.tensor, K: tl.tensor) -> tl.tensor:
     """Undo the operands' scales, and turn each entry that cannot be trusted into NaN."""
-    a, b = row_notes[:, None], column_notes[None, :]
-    exponents = (a & 255) + (b & 255)
-    # A value that the split cut short moves an entry by at most 2^-20, which an entry above this
-    # floor cannot tell from rounding.
-    lossy = (((a | b) & LOSSY) != 0) & ((a & b & NONZERO) != 0)
-    doubtful = lossy & (tl.abs(total) < 32 * tl.sqrt(K * 1.0))
+    a_exponent, a_first, a_second, a_floor = _read(row_notes[:, None], K)
+    b_exponent, b_first, b_second, b_floor = _read(column_notes[None, :], K)
+    doubtful = tl.abs(total) < a_floor + b_floor
     # Partial sums that overflow in float32 must overflow here too. Scaled products are below 2^30.
-    doubtful |= exponents >= (254 + 127 - 30) - tl.log2(K * 1.0).to(tl.int32)
-    # In two equal steps, since neither scale alone nor their product need be in range.
-    total = total * power_of_two(exponents >> 1) * power_of_two((exponents + 1) >> 1)
-    return tl.where(doubtful, float("nan"), total)
+    doubtful |= b_exponent >= (254 + 127 - 30) - tl.log2(K * 1.0).to(tl.int32) - a_exponent
+    # In two steps, since neither scale alone nor their product need be in range.
+    return tl.where(doubtful, float("nan"), total * (a_first * b_first) * (a_second * b_second))
 
 
 @triton.jit
@@ -48,23 +57,23 @@ def _offsets(matrix: tl.tensor, m: tl.tensor, n: tl.tensor, strides: tl.tuple, R
 
 
 @triton.jit
+def _inside(m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return (m < M)[:, None] & (n < multiple(N, RUN))[None, :]
+
+
+@triton.jit
 def _write(
-    total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, result: tl.tuple, M: tl.tensor, N: tl.tensor,
+    total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, inside: tl.tensor, result: tl.tuple,
     strides: tl.tuple, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`RUN` is the result's, as in `halving.Form`."""
     out, pre, bias, alpha, beta = result
-    inside, columns = (m < M)[:, None] & (n < multiple(N, RUN))[None, :], bias + matrix * strides[3] + n * strides[5]
+    columns = bias + matrix * strides[3] + n * strides[5]
     if ROW_BIAS:
         added = tl.load(columns, n < strides[6], 0.0)[None, :]
     else:
-        added = tl.load(columns[None, :] + m[:, None] * strides[4], (m < M)[:, None] & (n < strides[6])[None, :], 0.0)
+        added = tl.load(columns[None, :] + m[:, None] * strides[4], inside & (n < strides[6])[None, :], 0.0)
     epilogue.store(out, pre, _offsets(matrix, m, n, strides, RUN), inside, total * alpha + beta * added, ACTIVATION)
-
-
-@triton.jit
-def _has_nan(values: tl.tensor) -> tl.tensor:
-    return tl.max((values != values).to(tl.int32))
 
 
 @triton.jit
@@ -122,8 +131,8 @@ def hwsel_split_matmul(
     matrix, m = layer % matrices, row * BM + tl.arange(0, BM)
     notes, left = words + places[0], b_first + matrix * b_step + column * BN
     if a is None:
-        total = _from_halves(halves, matrix * a_step + row * BM, left, layer // matrices * steps, steps)
         row_notes = tl.load(notes + matrix * a_step + m, m < M, 1)
+        total = _from_halves(halves, matrix * a_step + row * BM, left, layer // matrices * steps, steps)
     else:
         start = a + multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, a_batch), 4)
         total, row_notes = _halving_a(halves, start, (M, K, a_row, a_row), m, left, steps)
@@ -132,20 +141,43 @@ def hwsel_split_matmul(
         parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + tile.to(tl.int64) * (BM * BN)
         tl.store(parts + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :], total)
     else:
-        pieces, flags = epilogue.slices(total, 2), tl.zeros((BM,), tl.int32)
+        pieces, flags, result = epilogue.slices(total, 2), tl.zeros((BM,), tl.int32), (out, pre, bias, alpha, beta)
         for piece in tl.static_range(2):
             j = piece * (BN // 2) + tl.arange(0, BN // 2)
             n = column * BN + j
             values = _rescale(pieces[piece], row_notes, tl.load(notes + left + j, n < N, 1), K)
-            _write(values, matrix, m, n, (out, pre, bias, alpha, beta), M, N, strides, ACTIVATION, ROW_BIAS, RUN)
+            _write(values, matrix, m, n, _inside(m, n, M, N, RUN), result, strides, ACTIVATION, ROW_BIAS, RUN)
             flags |= tl.max((values != values).to(tl.int32), 1)
-        tl.store(words + places[1] + tile, tl.max(flags))
+        slabs = tile * (BM // PATCH) + tl.arange(0, BM // PATCH)
+        tl.store(words + places[1] + slabs, tl.max(flags.reshape(BM // PATCH, PATCH), 1))
 
 
 @triton.jit
-def _recomputed(
-    a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor
-) -> tl.tensor:
+def hwsel_split_join(
+    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
+    sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
+    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the parts of `PATCH` rows of a tile, in a fixed order."""
+    M, N, K, _, splits, _ = _narrowed(sizes)
+    a_step, b_step, b_first = _narrowed(rows)
+    slab, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
+    matrix, row, column = indexing.tile_position(slab // (BN // PATCH), tl.cdiv(M, BN), tl.cdiv(N, BN))
+    m, n = row * BN + slab % (BN // PATCH) * PATCH + tl.arange(0, PATCH), column * BN + tl.arange(0, BN)
+    row_notes = tl.load(words + places[0] + matrix * a_step + m, m < M, 1)
+    column_notes = tl.load(words + places[0] + b_first + matrix * b_step + n, n < N, 1)
+    parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4)
+    parts += tl.arange(0, PATCH)[:, None] * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((PATCH, BN), tl.float32)
+    for part in tl.range(splits, loop_unroll_factor=2):
+        total += tl.load(parts + (tl.num_programs(0) * part + slab).to(tl.int64) * (PATCH * BN))
+    total, result = _rescale(total, row_notes, column_notes, K), (out, pre, bias, alpha, beta)
+    _write(total, matrix, m, n, _inside(m, n, M, N, RUN), result, strides, ACTIVATION, ROW_BIAS, RUN)
+    tl.store(words + places[1] + slab, tl.max((total != total).to(tl.int32)))
+
+
+@triton.jit
+def _patch(a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor) -> tl.tensor:
     total = tl.zeros((PATCH, PATCH), tl.float32)
     for step in range(tl.cdiv(a_view[1], DEPTH)):
         k = tl.arange(0, DEPTH) + step * DEPTH
@@ -155,46 +187,48 @@ def _recomputed(
 
 
 @triton.jit
-def hwsel_split_finish(
+def _entry(row: tl.tensor, column: tl.tensor, a_step: tl.tensor, b_step: tl.tensor, K: tl.tensor) -> tl.tensor:
+    total = tl.zeros((1024,), tl.float32)
+    for first in range(0, K, 1024):
+        k = tl.arange(0, 1024) + first
+        total += tl.load(row + k * a_step, k < K, 0.0) * tl.load(column + k * b_step, k < K, 0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def hwsel_split_repair(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
     a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
     height: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Add split-K's parts in a fixed order, and recompute each patch that holds a NaN from the original operands.
-
-    `height` is a tile's. Programs take turns at the patches.
-    """
-    M, N, K, matrices, splits, _ = _narrowed(sizes)
-    a_step, b_step, b_first = _narrowed(rows)
-    BM, words = height.to(tl.int32), work.to(tl.pointer_type(tl.int32))
-    tiles, each = matrices * tl.cdiv(M, BM) * tl.cdiv(N, BN), BM // PATCH * (BN // PATCH)
-    turns, flags = indexing.turns(tiles * each), words + places[1]
-    if splits == 1:  # as a rule no tile has a flag, which a few wide loads find out
-        found = tl.zeros((128,), tl.int32)
-        for first in range(0, turns, 128):
-            its_tiles = (tl.program_id(0) + (first + tl.arange(0, 128)) * tl.num_programs(0)) // each
-            found |= tl.load(flags + its_tiles, its_tiles < tiles, 0)
-        turns *= tl.max(found)
-    for turn in range(turns):
-        patch = tl.program_id(0) + turn * tl.num_programs(0)
-        tile, within = patch // each, patch % each
-        matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
-        i = within // (BN // PATCH) * PATCH + tl.arange(0, PATCH)
-        j = within % (BN // PATCH) * PATCH + tl.arange(0, PATCH)
-        m, n, total = row * BM + i, column * BN + j, tl.zeros((PATCH, PATCH), tl.float32)
-        if splits > 1:
-            parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + i[:, None] * BN + j[None, :]
-            for part in tl.range(splits, loop_unroll_factor=4):
-                total += tl.load(parts + (part * tiles + tile).to(tl.int64) * (BN * BN))
-            row_notes = tl.load(words + places[0] + matrix * a_step + m, m < M, 1)
-            total = _rescale(total, row_notes, tl.load(words + places[0] + b_first + matrix * b_step + n, n < N, 1), K)
-        elif tl.load(flags + tile) != 0:
-            total = tl.load(out + _offsets(matrix, m, n, strides, 0), (m < M)[:, None] & (n < N)[None, :], 0.0)
-        doubted = _has_nan(total) != 0
-        if doubted:
+    """Recompute each NaN in plain float32. `height` is a tile's, and programs take turns at the patches."""
+    M, N, K, matrices, _, _ = _narrowed(sizes)
+    BM, flags = height.to(tl.int32), work.to(tl.pointer_type(tl.int32)) + places[1]
+    slabs = matrices * tl.cdiv(M, BM) * tl.cdiv(N, BN) * (BM // PATCH)
+    turns, found = indexing.turns(slabs * (BN // PATCH)), tl.zeros((128,), tl.int32)
+    for first in range(0, turns, 128):  # as a rule nothing has a flag, which a few wide loads find out
+        own = (tl.program_id(0) + (tl.arange(0, 128) + first) * tl.num_programs(0)) // (BN // PATCH)
+        found |= tl.load(flags + own, own < slabs, 0)
+    for turn in range(turns * tl.max(found)):
+        patch = tl.program_id(0) + tl.num_programs(0) * turn
+        slab = patch // (BN // PATCH)
+        if tl.load(flags + slab) != 0:
+            matrix, row, column = indexing.tile_position(slab // (BM // PATCH), tl.cdiv(M, BM), tl.cdiv(N, BN))
+            top, left = row * BM + slab % (BM // PATCH) * PATCH, column * BN + patch % (BN // PATCH) * PATCH
+            m, n = top + tl.arange(0, PATCH), left + tl.arange(0, PATCH)
+            total = tl.load(out + _offsets(matrix, m, n, strides, 0), _inside(m, n, M, N, 0), 0.0)
+            doubted = total != total
             a_start = a + indexing.offset(matrix.to(tl.int64), batch_sizes, a_strides[2])
             b_start = b + indexing.offset(matrix.to(tl.int64), batch_sizes, b_strides[2])
-            total = _recomputed(a_start, b_start, (M, K) + a_strides[:2], (N, K) + b_strides[:2], m, n)
-        if doubted | (splits > 1):
-            _write(total, matrix, m, n, (out, pre, bias, alpha, beta), M, N, strides, ACTIVATION, ROW_BIAS, 0)
+            count = tl.sum(doubted.to(tl.int32))
+            if count > _FEW:
+                total = _patch(a_start, b_start, (M, K) + a_strides[:2], (N, K) + b_strides[:2], m, n)
+            else:
+                pending = tl.where(doubted, tl.arange(0, PATCH)[:, None] * PATCH + tl.arange(0, PATCH)[None, :], -1)
+                for _done in range(count):
+                    at = tl.max(pending)
+                    its_row, its_column = (top + at // PATCH) * a_strides[0], (left + at % PATCH) * b_strides[0]
+                    value = _entry(a_start + its_row, b_start + its_column, a_strides[1], b_strides[1], K)
+                    total, pending = tl.where(pending == at, value, total), tl.where(pending == at, -1, pending)
+            _write(total, matrix, m, n, doubted, (out, pre, bias, alpha, beta), strides, ACTIVATION, ROW_BIAS, 0)

@@ -1,0 +1,83 @@
+"""The C++ front on a real GPU, at sizes that accelerate() takes. tests/kernels/on_fake_cuda.py has its finer points."""
+
+import pytest
+import torch
+
+from ..children import python
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
+    ),
+]
+
+MODEL = """
+import threading, torch, torch_hwsel as hw
+from torch import nn
+from torch_hwsel.overrides import front
+
+torch.backends.cudnn.deterministic = True
+model = nn.Sequential(
+    nn.Conv2d(64, 64, 7, padding=3, groups=64), nn.BatchNorm2d(64), nn.GroupNorm(8, 64), nn.Flatten(2),
+    nn.LayerNorm(4096), nn.Linear(4096, 512), nn.Tanh(), nn.Linear(512, 4),
+).cuda()
+batches = torch.randn(2, 64, 64, 64, 64, device="cuda")
+
+def step(batch):
+    model[1].reset_running_stats()
+    loss = model(batch).square().mean()
+    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters())), model[1].running_var.clone()]
+
+hw.accelerate()
+"""
+
+
+def test_repeats_give_what_python_gave_in_streams_threads_and_graphs():
+    script = """
+asks, front.asks = front.asks, lambda tensor: False
+expected, once = step(batches[1]), hw.acceleration().ops
+front.asks = asks
+step(batches[0])
+front._building.result()
+step(batches[0]), step(batches[0])  # these load it, and teach it
+before = {name: front.repeats(name) for name in once}
+assert all(map(torch.equal, expected, step(batches[1])))
+for name, calls in once.items():
+    assert front.repeats(name) - before[name] == +front.collections.Counter({None: calls.taken, **calls.reasons}), name
+    assert hw.acceleration().ops[name].taken == 5 * calls.taken > 0, name
+
+graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+torch.cuda.synchronize()
+with torch.cuda.stream(stream):
+    step(batches[0])
+with torch.cuda.graph(graph, stream=stream):
+    captured = step(batches[0])
+batches[0] = batches[1]
+graph.replay()
+assert all(map(torch.equal, expected, captured))
+
+hw.accelerate(False)
+(a, b), results = torch.randn(2, 2048, 2048, device="cuda"), []
+def work():
+    for _ in range(50):
+        with hw.accelerate():
+            results.append(a @ b)
+threads = [threading.Thread(target=work) for _ in range(3)]
+[t.start() for t in threads], [t.join() for t in threads]
+taken = hw.acceleration().ops["mm"].taken
+assert len(results) == 150 and all(torch.allclose(r, a @ b, atol=1e-3) for r in results)
+assert hw.acceleration().ops["mm"].taken == taken and not hw.acceleration().groups
+"""
+    python("-c", MODEL + script)
+
+
+def test_without_a_compiler_python_takes_every_call_and_the_report_says_so(tmp_path):
+    script = """
+first = step(batches[0])
+front._building.exception()
+assert all(map(torch.equal, first, step(batches[0])))
+print(hw.acceleration())
+"""
+    assert "passes through Python" in python("-c", MODEL + script, CXX="absent", HWSEL_CACHE_DIR=tmp_path).stdout

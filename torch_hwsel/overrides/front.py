@@ -1,0 +1,145 @@
+"""Keep Python out of calls that an override has judged before: each trip there costs as much as one of torch's ops.
+
+front.cpp is built in the background once a call comes from a Hopper GPU, and kept in the cache directory. Until
+then, or without a C++ compiler, every call goes through Python to the same kernels.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+
+_SOURCE, _TORCH = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
+
+when_loaded: list[Callable[[], None]] = []
+_library: Any = None
+_building: futures.Future[Path] | None = None
+_installed: list[int] = []
+_repeats: dict[str, dict[str | None, ctypes.c_int64]] = collections.defaultdict(dict)  # as `override.COUNTS`
+_lock = threading.Lock()
+
+
+def _path() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    build = hashlib.sha256(f"{_TORCH} {torch.__version__} {torch.version.git_version}".encode() + _SOURCE.read_bytes())
+    return Path(os.environ.get("HWSEL_CACHE_DIR") or shared / "torch-hwsel") / f"front-{build.hexdigest()[:16]}.so"
+
+
+def build() -> Path:
+    if not (path := _path()).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
+            command = [
+                os.environ.get("CXX", "c++"),
+                *flags,
+                str(_SOURCE),
+                "-lc10",
+                "-ltorch_cpu",
+                "-o",
+                f"{folder}/new",
+            ]
+            subprocess.run(command, check=True, capture_output=True)
+            os.replace(f"{folder}/new", path)
+    return path
+
+
+def load(path: Path) -> None:
+    global _library
+    library = ctypes.PyDLL(str(path))
+    library.torchs_kernel.restype = library.install.restype = ctypes.c_void_p
+    library.is_asking.restype = ctypes.c_bool
+    _library = library
+    for callback in when_loaded:
+        callback()
+
+
+def failure() -> str | None:
+    """Why it could not be built or loaded, if so."""
+    error = _building.exception() if _building and _building.done() else None
+    if isinstance(error, subprocess.CalledProcessError):
+        return next(
+            (line for line in error.stderr.decode(errors="replace").splitlines() if "error" in line), str(error)
+        )
+    return None if error is None else str(error)
+
+
+def _built_and_linked() -> Path:
+    ctypes.PyDLL(str(path := build()))
+    return path
+
+
+@functools.cache
+def _on_hopper(index: int) -> bool:
+    return index >= 0 and torch.cuda.get_device_capability(index) == (9, 0)
+
+
+def asks(tensor: torch.Tensor) -> bool:
+    """Whether the front waits to hear what becomes of this thread's call, whose first argument is `tensor`."""
+    global _building
+    if _library:
+        return bool(_library.is_asking())
+    if _building is None and _on_hopper(tensor.get_device()) and _lock.acquire(blocking=False):
+        _building = futures.ThreadPoolExecutor(1, "hwsel build").submit(_built_and_linked)
+    elif _building and _building.done() and not _building.exception():
+        load(_building.result())
+    return False
+
+
+def answer(overload: str, take: Callable[..., Any], keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`take` the call, and tell the front how to repeat that."""
+    from hwsel_kernels.runtime import tape
+
+    with tape.recorded() as recording:
+        result = take(keyset, *args, **kwargs)
+    reason, words = result if type(result) is str else None, b""
+    if reason is None:
+        arguments = [*args, *[None] * (private.argument_count(overload) - len(args))]
+        arguments[-1] = kwargs.get("out", arguments[-1])
+        words = recording.packed(arguments, result if isinstance(result, tuple) else [result]) or b""
+    if words:
+        _connect()
+    count = _repeats[overload.partition(".")[0]].setdefault(reason, ctypes.c_int64())
+    _library.remember(ctypes.byref(count) if reason or words else None, words, ctypes.c_size_t(len(words) // 8))
+    return result
+
+
+@functools.cache
+def _connect() -> None:
+    from hwsel_kernels.runtime import native
+
+    _library.connect(private.current_stream_in_c(), ctypes.c_void_p(native.module().player()))
+
+
+def repeats(op: str) -> collections.Counter[str | None]:
+    return collections.Counter({reason: count.value for reason, count in _repeats[op].copy().items()})
+
+
+@contextlib.contextmanager
+def before(overload: str, backend: str, name: str | None) -> Iterator[None]:
+    """Stand before the Python kernel that this block registers, if it has a `name`."""
+    if not (_library and name):
+        yield
+        return
+    op = [text.encode() for text in (*f"aten::{overload}".partition(".")[::2], backend)]
+    torchs = ctypes.c_void_p(_library.torchs_kernel(*op))
+    yield
+    _installed.append(_library.install(*op, name.encode(), torchs))
+
+
+def uninstall() -> None:
+    while _installed:
+        _library.uninstall(ctypes.c_void_p(_installed.pop()))
