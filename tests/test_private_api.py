@@ -63,8 +63,9 @@ def test_what_the_bridge_needs():
 
 def test_what_a_cached_launch_needs():
     triton = pytest.importorskip("triton")
-    from hwsel_kernels.runtime import launch
+    from hwsel_kernels.runtime import _private, launch
 
+    _private.hash_triton()
     source = " ".join(inspect.getsource(triton.compiler.CompiledKernel.__getitem__).split())
     assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in source
     base = torch.empty(64, 64)

@@ -17,14 +17,14 @@ _HALF = "torch's flash kernels take the half types"
 _CHOSEN = "the program has chosen among torch's attention backends"
 
 
-def first_objection(query: torch.Tensor, key: torch.Tensor) -> str | None:
-    """Those that are quick to find."""
+def first_objection(query: torch.Tensor, key: torch.Tensor, close: float = 1.0) -> str | None:
+    """Those that are quick to find. It lets through a call that has `close` times the smallest size."""
     if query.dtype is not torch.float32:
         return _HALF if query.itemsize == 2 else NO_KERNEL
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]):
         return NO_KERNEL
     # A program of the kernel has a block of queries, so a few of them leave most of it idle.
-    if query.numel() * key.shape[2] < _SMALLEST * _CLOSE or query.shape[2] < 32:
+    if query.numel() * key.shape[2] < _SMALLEST * close or query.shape[2] < 32:
         return TOO_SMALL
     return (
         None if torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.math_sdp_enabled() else _CHOSEN
@@ -46,7 +46,7 @@ def _objection(call: Attention, with_backward: bool) -> str | None:
 
 
 def _attention(keyset: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | str:
-    if reason := first_objection(query, key):
+    if reason := first_objection(query, key, _CLOSE):
         return reason
     if not private.is_plain_eager(keyset):
         return TRACED

@@ -180,7 +180,7 @@ def rehearse(x: Inputs, causal: bool, with_backward: bool, waits: bool = False) 
     _rehearsed.add(kind)
     seeds = torch.empty(0, dtype=torch.int32, device=rehearsal.META) if x.dropout > 0 else None
     x = Inputs(*map(rehearsal.like, x))._replace(seeds=seeds)
-    with rehearsal.on(device, waits):
+    with rehearsal.on(device, "now, and wait" if waits else "now"):
         out, stats = plan(x, causal, True)(x)
         if with_backward:
             plan_backward(x, causal, out, out, mask is not None and mask[1])(x, out, out, stats)

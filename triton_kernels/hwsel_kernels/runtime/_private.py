@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from triton.runtime import build
+from triton.runtime import build, cache
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -26,6 +26,11 @@ def tritons_launch(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]
 def build_module(source: str, name: str) -> Any:
     """A C extension, built by Triton's compiler and kept in its cache."""
     return build.compile_module_from_src(source, name)
+
+
+def hash_triton() -> None:
+    """The first compile needs a hash of Triton's own files."""
+    cache.triton_key()
 
 
 def make_cache(kernel: Any, index: int) -> None:

@@ -59,7 +59,6 @@ class Launch:
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self._kept: native.Entry = lambda programs, args: False  # for pointers that are all aligned
         self._recipe: native.Recipe | None = None  # of that, if our launcher runs it
-        self._rehearsed = False
 
     def __call__(self, programs: int, *args: Any) -> None:
         if not self._kept(programs, args) and programs:  # Triton's binding of arguments costs more than the launch
@@ -73,15 +72,12 @@ class Launch:
 
     def _through_triton(self, programs: int, args: tuple[Any, ...]) -> None:
         if self.device.type == "meta":
-            if not self._rehearsed:
-                self._rehearsed = True
-                rehearsal.start(self.kernel, functools.partial(self.compile, *args))
-            return
+            return rehearsal.start(self.kernel, self._variant(args), functools.partial(self.compile, *args))
         if triton.knobs.runtime.interpret:
             with np.errstate(all="ignore"):  # the interpreter computes in NumPy, which warns where a GPU is silent
                 self.kernel[(programs,)](*args, *self.fixed, **self.options)
             return
-        rehearsal.wait(self.kernel)
+        rehearsal.wait(self.kernel, self._variant(args), self.device.index)
         with torch.get_device_module(self.device).device(self.device):
             compiled = self.compile(*args)
             if self.device.type != "cuda":
@@ -94,6 +90,9 @@ class Launch:
         if aligned:
             self._recipe = recipe
             self._kept = entry if current is None else lambda *call: current() == index and entry(*call)
+
+    def _variant(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self.fixed, *[arg.dtype if isinstance(arg, torch.Tensor) else type(arg) for arg in native.leaves(args)]
 
     def _tritons(self, compiled: Any, aligned: bool) -> native.Entry:
         (run, handles), stream = _private.tritons_launch(compiled), _private.cuda_shortcuts()[1]

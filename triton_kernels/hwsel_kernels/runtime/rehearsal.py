@@ -6,10 +6,11 @@ waits for its own kernel, so what runs never depends on how far those have got.
 
 import collections
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+import contextvars
+from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal
 
 import torch
 import triton
@@ -18,12 +19,11 @@ from . import _private
 
 META = torch.device("meta")
 
-_started: dict[Any, list[futures.Future[Any]]] = collections.defaultdict(list)  # by kernel
-
-
-@functools.cache
-def _pool() -> futures.ThreadPoolExecutor:
-    return futures.ThreadPoolExecutor(thread_name_prefix="hwsel compile")
+_started: dict[Any, dict[Hashable, Future[None]]] = collections.defaultdict(dict)  # by kernel, then by variant
+_now = ThreadPoolExecutor(thread_name_prefix="hwsel compile")
+# Part of each compile holds the interpreter's lock, so those that are not needed yet go two at a time.
+_later = ThreadPoolExecutor(2, thread_name_prefix="hwsel compile")
+_pool = contextvars.ContextVar("pool", default=_now)
 
 
 def helps(device: torch.device) -> bool:
@@ -38,18 +38,27 @@ def like(tensor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def on(device: torch.device, waits: bool = False) -> Iterator[None]:
+def on(device: torch.device, when: Literal["now", "now, and wait", "later"] = "now") -> Iterator[None]:
     """Plans that run on the meta device in this block compile for `device`."""
-    with torch.cuda.device(device):
-        yield
-    if waits:
-        wait(*_started)
+    token = _pool.set(_later if when == "later" else _now)
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        _pool.reset(token)
+    if when == "now, and wait":
+        futures.wait(_all())
 
 
-def start(kernel: Any, compile: Callable[[], Any]) -> None:
+def _all() -> list[Future[None]]:
+    return [future for variants in list(_started.values()) for future in list(variants.values())]
+
+
+def start(kernel: Any, variant: Hashable, compile: Callable[[], Any]) -> None:
     """An error is dropped here, since the real launch meets it again."""
     _private.make_cache(kernel, index := torch.cuda.current_device())
-    _started[kernel].append(_pool().submit(_compile_on, index, compile))
+    if (variant, index) not in _started[kernel]:
+        _started[kernel][variant, index] = _pool.get().submit(_compile_on, index, compile)
 
 
 def _compile_on(index: int, compile: Callable[[], Any]) -> None:
@@ -57,5 +66,7 @@ def _compile_on(index: int, compile: Callable[[], Any]) -> None:
         compile()
 
 
-def wait(*kernels: Any) -> None:
-    futures.wait([future for kernel in kernels for future in _started.get(kernel, ())])
+def wait(kernel: Any, variant: Hashable, index: int) -> None:
+    """For this variant. If that was not rehearsed, any other may still turn out to be the same kernel."""
+    variants = _started.get(kernel, {}).copy()
+    futures.wait([variants[variant, index]] if (variant, index) in variants else variants.values())

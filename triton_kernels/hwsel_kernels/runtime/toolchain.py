@@ -1,5 +1,7 @@
 """A trial of everything that a launch needs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +17,11 @@ def hwsel_trial(out: tl.tensor) -> None:
 
 def build_a_launcher(device_type: str) -> None:
     """Compile a kernel and its launcher. Raises if Triton cannot, for want of a C compiler, say."""
-    compiled = Launch(hwsel_trial, torch.device(device_type)).compile(torch.float32)
-    if _private.plain_cubin(compiled):
-        native.module()
+    with ThreadPoolExecutor() as pool:  # each of the three takes about half a second
+        pool.submit(_private.hash_triton)
+        ours = pool.submit(native.module) if device_type == "cuda" and not torch.version.hip else None
+        compiled = Launch(hwsel_trial, torch.device(device_type)).compile(torch.float32)
+    if ours:
+        ours.result()
     else:
         compiled[1, 1, 1]

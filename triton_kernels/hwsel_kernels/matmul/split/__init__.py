@@ -6,6 +6,7 @@ in plain float32. That also puts true NaNs and infinities where torch does. Noth
 Sizes are given at the launch, so they compile nothing.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from .halving import DEPTH, Form, Job
 _SIDE, _WARPS, _STAGES = kernels.BN.value, 8, 3
 # Up to this many columns, halving A inside the product, once for each tile, beats a pass of its own.
 _NARROW = 256
+_rehearsed: set[tuple[Any, ...]] = set()
 
 
 class Plan(Protocol):
@@ -79,8 +81,11 @@ def plan(
     p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None
 ) -> Plan:
     """Strides step over matrices, rows and columns. The result is contiguous by default."""
-    if rehearsal.helps(p.device):
-        rehearse(p.device, finish._replace(bias_stride=None))
+    if rehearsal.helps(p.device) and (p.device, *finish[1:]) not in _rehearsed:
+        _rehearsed.add((p.device, *finish[1:]))
+        _rehearse(
+            p.device, plan(dataclasses.replace(p, device=rehearsal.META), finish, bias_strides, out_strides), finish
+        )
     (matrices, m, n, k), chip = p.sizes, target.of(p.device)
     narrow, blocks = _is_narrow(p, chip.multiprocessors), layout.cdiv(k, DEPTH.value)
     height = _SIDE // 2 if narrow else _SIDE  # two programs a multiprocessor hide each other's halving
@@ -143,11 +148,12 @@ def plan(
     return run
 
 
-@functools.cache
-def rehearse(device: torch.device, finish: Epilogue) -> None:
-    """Start to compile what the forward and the backward of a linear layer run, wide or narrow."""
-    with rehearsal.on(device):
-        for width in (1024, 2048):
-            x, weight = (torch.empty(rows, width, dtype=torch.float32, device=rehearsal.META) for rows in (2**16, 1024))
+def _rehearse(device: torch.device, first: Plan, finish: Epilogue) -> None:
+    """Compile for the first product, and then for the forward and backward of any linear layer, wide or narrow."""
+    new = functools.partial(torch.empty, dtype=torch.float32, device=rehearsal.META)
+    with rehearsal.on(device, "now, and wait"):
+        first(new(0), new(0))
+    with rehearsal.on(device, "later"):
+        for x, weight in ((new(2**16, width), new(1024, width)) for width in (1024, 2048)):
             for a, b in ((x, weight.T), (x, weight.T.contiguous()), (x.T[:128], x), (x, weight[:128].T)):
                 plan(describe(a, b), finish)(a, b)
