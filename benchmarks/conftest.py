@@ -46,7 +46,7 @@ def device(request):
 def cuda(device):
     if device.type != "cuda":
         pytest.skip("a CUDA workload")
-    front.build()  # as a longer run, or any but the first, would have it
+    front.load(waits=True)  # as a longer run, or any but the first, would have it
     return device
 
 

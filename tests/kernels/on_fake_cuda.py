@@ -133,7 +133,8 @@ def test_a_rehearsal_compiles_in_a_thread_and_launches_nothing(host, monkeypatch
 def fronted(host, monkeypatch):
     """Overrides the CPU's addmm with `take`, behind the front. Returns the calls that reach Python."""
     monkeypatch.setattr(torch_private, "current_stream_in_c", lambda: DRIVER.current_stream)
-    front.load(front.build())
+    front.load(waits=True)
+    assert not front.failure
     aten = torch.library.Library("aten", "IMPL")
 
     def install(take, overload="addmm"):

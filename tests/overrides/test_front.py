@@ -40,8 +40,8 @@ asks, front.asks = front.asks, lambda tensor: False
 expected, once = step(batches[1]), hw.acceleration().ops
 front.asks = asks
 step(batches[0])
-front._building.result()
-step(batches[0]), step(batches[0])  # these load it, and teach it
+front.load(waits=True)
+step(batches[0]), step(batches[0])
 before = {name: front.repeats(name) for name in once}
 assert all(map(torch.equal, expected, step(batches[1])))
 for name, calls in once.items():
@@ -76,7 +76,7 @@ assert hw.acceleration().ops["mm"].taken == taken and not hw.acceleration().grou
 def test_without_a_compiler_python_takes_every_call_and_the_report_says_so(tmp_path):
     script = """
 first = step(batches[0])
-front._building.exception()
+front.load(waits=True)
 assert all(map(torch.equal, first, step(batches[0])))
 print(hw.acceleration())
 """

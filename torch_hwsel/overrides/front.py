@@ -8,78 +8,41 @@ import collections
 import contextlib
 import ctypes
 import functools
-import hashlib
-import os
-import subprocess
-import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from concurrent import futures
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import _torch_private as private
-
-_SOURCE, _TORCH = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
+from .build import Build
 
 when_loaded: list[Callable[[], None]] = []
+failure: str | None = None  # why it could not be built or loaded
 _library: Any = None
-_building: futures.Future[Path] | None = None
 _installed: list[int] = []
 _repeats: dict[str, dict[str | None, ctypes.c_int64]] = collections.defaultdict(dict)  # as `override.COUNTS`
-_lock = threading.Lock()
 
 
-def _path() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    build = hashlib.sha256(f"{_TORCH} {torch.__version__} {torch.version.git_version}".encode() + _SOURCE.read_bytes())
-    return Path(os.environ.get("HWSEL_CACHE_DIR") or shared / "torch-hwsel") / f"front-{build.hexdigest()[:16]}.so"
+@functools.cache
+def _build() -> Build:
+    return Build("front.cpp")
 
 
-def build() -> Path:
-    if not (path := _path()).exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
-            command = [
-                os.environ.get("CXX", "c++"),
-                *flags,
-                str(_SOURCE),
-                "-lc10",
-                "-ltorch_cpu",
-                "-o",
-                f"{folder}/new",
-            ]
-            subprocess.run(command, check=True, capture_output=True)
-            os.replace(f"{folder}/new", path)
-    return path
-
-
-def load(path: Path) -> None:
-    global _library
-    library = ctypes.PyDLL(str(path))
+def load(waits: bool = False) -> None:
+    """Start the build if need be, and use its result if that is there."""
+    global _library, failure
+    try:
+        if _library or not (path := _build().result(waits)):
+            return
+        library = ctypes.PyDLL(str(path))
+    except OSError as error:
+        failure = str(error)
+        return
     library.torchs_kernel.restype = library.install.restype = ctypes.c_void_p
     library.is_asking.restype = ctypes.c_bool
     _library = library
     for callback in when_loaded:
         callback()
-
-
-def failure() -> str | None:
-    """Why it could not be built or loaded, if so."""
-    error = _building.exception() if _building and _building.done() else None
-    if isinstance(error, subprocess.CalledProcessError):
-        return next(
-            (line for line in error.stderr.decode(errors="replace").splitlines() if "error" in line), str(error)
-        )
-    return None if error is None else str(error)
-
-
-def _built_and_linked() -> Path:
-    ctypes.PyDLL(str(path := build()))
-    return path
 
 
 @functools.cache
@@ -89,13 +52,10 @@ def _on_hopper(index: int) -> bool:
 
 def asks(tensor: torch.Tensor) -> bool:
     """Whether the front waits to hear what becomes of this thread's call, whose first argument is `tensor`."""
-    global _building
     if _library:
         return bool(_library.is_asking())
-    if _building is None and _on_hopper(tensor.get_device()) and _lock.acquire(blocking=False):
-        _building = futures.ThreadPoolExecutor(1, "hwsel build").submit(_built_and_linked)
-    elif _building and _building.done() and not _building.exception():
-        load(_building.result())
+    if not failure and _on_hopper(tensor.get_device()):
+        load()
     return False
 
 

@@ -29,8 +29,10 @@ class Acceleration:
         for name, calls in self.ops.items():
             reasons = "".join(f"; {count} {reason}" for reason, count in calls.reasons.items())
             lines.append(f"{name:{width}}  {calls.taken} taken, {calls.left} left to torch{reasons}")
-        if self.groups and (failure := front.failure()):
-            lines.append(f"Every call passes through Python, which is slower, because a C++ build failed: {failure}")
+        if self.groups and front.failure:
+            lines.append(
+                f"Every call passes through Python, which is slower, because a C++ build failed: {front.failure}"
+            )
         return "\n".join(lines)
 
 
