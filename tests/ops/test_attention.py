@@ -88,7 +88,8 @@ def flags(monkeypatch):
 
     def counted(*args):
         work = split(*args)
-        counts.append(work[2].sum().item())
+        if not work[2].is_meta:  # a rehearsal
+            counts.append(work[2].sum().item())
         return work
 
     monkeypatch.setattr(_Shared, "split", counted)

@@ -86,6 +86,20 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
         assert error <= (1 if case == "normal" else 2) * torchs
 
 
+def test_products_are_not_shrunk_and_small_integers_stay_exact(hopper, taken, monkeypatch):
+    from hwsel_kernels.runtime.target import Target
+
+    expected = 0.0
+    if hopper.type == "cpu":  # the interpreter does not truncate, so what makes up for that shows
+        monkeypatch.setattr(Target, "truncation", expected := 9e-8)
+    for m, n, k in (sizes(hopper)[0], sizes(hopper)[-1]):
+        a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
+        ours, exact = torch.ops.hwsel.matmul(a, b), a.double() @ b.double()
+        assert abs(((ours - exact) * exact).sum() / exact.square().sum() - expected) < 3e-8
+        a, b = (a * 10).round(), (b * 10).round()
+        assert torch.equal(torch.ops.hwsel.matmul(a, b).double(), a.double() @ b.double())
+
+
 @pytest.mark.parametrize("which", [0, -1], ids=["wide", "narrow"])
 def test_nan_and_infinity_land_where_torch_puts_them(which, hopper, taken):
     m, n, k = sizes(hopper)[which]

@@ -30,6 +30,11 @@ class Target:
         """
         return self.arch == "sm_90" and not re.search(r"\bH20\b", self.name)
 
+    @property
+    def truncation(self) -> float:
+        """The mean share by which Hopper's tensor cores, which round towards zero, shrink a sum of 64 mixed terms."""
+        return 0.0 if triton.knobs.runtime.interpret else 0.75 * 2**-23
+
     def precision(self, dtype: torch.dtype, allow_tf32: bool) -> str:
         """How `formulas.multiply` treats operands of `dtype`."""
         if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:

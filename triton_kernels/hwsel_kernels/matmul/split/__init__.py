@@ -114,10 +114,11 @@ def plan(
     repair = _launch(kernels.hwsel_split_repair, p.device, types, *shared, stages=2)
 
     operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
-    batches = p.batch_sizes, p.a.batch_strides, p.b.batch_strides
+    # B is made larger by as much as the tensor cores will lose, since a loss in one direction adds up over layers.
+    ends = p.batch_sizes, p.a.batch_strides, p.b.batch_strides, chip.truncation
     a_measures, b_measures = (job.programs * (job.chunks > 1) for job in (a_job, b_job))
-    measuring = (0, (k, notes, a_measures), *operands, *batches) if a_measures or b_measures else None
-    writing = (1, (k, notes, a_job.programs), *operands, *batches)
+    measuring = (0, (k, notes, a_measures), *operands, *ends) if a_measures or b_measures else None
+    writing = (1, (k, notes, a_job.programs), *operands, *ends)
     numbers = (
         (m, n, k, matrices, splits, layout.cdiv(blocks, splits)),
         (m * any(p.a.batch_strides), n * any(p.b.batch_strides), a_job.all_rows),

@@ -46,10 +46,14 @@ def note_of(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def halves_of(x: tl.tensor, exponent: tl.tensor) -> tl.tuple:
+def halves_of(x: tl.tensor, exponent: tl.tensor, boost: tl.tensor) -> tl.tuple:
+    """`boost` is a share of x to add to lo. Values that hi holds whole get none, so that exact products stay so."""
     scaled = x * power_of_two(254 - exponent)[:, None]
     hi = scaled.to(tl.float16)
-    return hi, ((scaled - hi.to(tl.float32)) * 2048).to(tl.float16)
+    rest = scaled - hi.to(tl.float32)
+    if boost is not None:
+        rest = tl.where(rest == 0, 0.0, rest + scaled * boost)
+    return hi, (rest * 2048).to(tl.float16)
 
 
 @triton.jit
@@ -76,8 +80,8 @@ def load(
 @triton.jit
 def _halve(
     number: tl.tensor, work: tl.tensor, x: tl.tensor, common: tl.tuple, own: tl.tuple, batch_sizes: tl.tuple,
-    batch_strides: tl.tuple, last: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr, BR: tl.constexpr,
-    BK: tl.constexpr,
+    batch_strides: tl.tuple, last: tl.tensor, boost: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr,
+    BR: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     K, notes, _ = common
     rows, row_stride, k_stride, first_row, all_rows, ranges, steps, chunks = own
@@ -105,7 +109,7 @@ def _halve(
         pitch = tl.cdiv(view[1], DEPTH) * (2 * DEPTH)
         for back in range(steps.to(tl.int32)):
             k = first + (steps.to(tl.int32) - 1 - back) * BK  # from the end, which the caches still hold
-            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), exponent_of(top))
+            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), exponent_of(top), boost)
             along = tl.max_contiguous(tl.multiple_of(k + k // DEPTH * DEPTH, DEPTH), DEPTH)
             halves, inside = work + (first_row + place)[:, None] * pitch + along[None, :], along < pitch
             tl.store(halves, hi, live[:, None] & inside[None, :])
@@ -118,7 +122,7 @@ def _halve(
 @triton.jit
 def hwsel_halve(
     work: tl.tensor, a: tl.tensor, b: tl.tensor, last: tl.tensor, common: tl.tuple, a_own: tl.tuple, b_own: tl.tuple,
-    batch_sizes: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple,
+    batch_sizes: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple, boost: tl.tensor,
     A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, A_BR: tl.constexpr, A_BK: tl.constexpr,
     B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr, B_BR: tl.constexpr, B_BK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -130,10 +134,10 @@ def hwsel_halve(
     if last != 0:  # start on what was read or written last, which is in the L2 cache
         number = tl.num_programs(0) - 1 - number
     if number < common[2]:
-        _halve(number, work, a, common, a_own, batch_sizes, a_batch, last, A_ALONG_K, A_RUN, A_BR, A_BK)
+        _halve(number, work, a, common, a_own, batch_sizes, a_batch, last, None, A_ALONG_K, A_RUN, A_BR, A_BK)
     else:
         number -= common[2].to(tl.int32)
-        _halve(number, work, b, common, b_own, batch_sizes, b_batch, last, B_ALONG_K, B_RUN, B_BR, B_BK)
+        _halve(number, work, b, common, b_own, batch_sizes, b_batch, last, boost, B_ALONG_K, B_RUN, B_BR, B_BK)
 
 
 class Form(NamedTuple):

@@ -110,7 +110,7 @@ def _halving_a(
         before = halving.exponent_of(top)
         top, bottom = tl.maximum(top, tl.max(for_top, 1)), tl.minimum(bottom, tl.min(for_bottom, 1))
         exponent = halving.exponent_of(top)
-        a_hi, a_lo = halving.halves_of(values, exponent)
+        a_hi, a_lo = halving.halves_of(values, exponent, None)
         block = tl.dot(a_hi, b_hi, tl.dot(a_hi, b_lo, tl.dot(a_lo, b_hi)) * (1 / 2048))
         total = tl.fma(total, power_of_two(tl.maximum(127 + before - exponent, 0))[:, None], block)
     return total, halving.note_of(top, bottom)
