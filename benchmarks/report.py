@@ -1,4 +1,4 @@
-"""Turn pytest-benchmark's JSON into the tables and the chart of docs/performance.md.
+"""Turn pytest-benchmark's JSON into the tables of docs/performance.md and docs/results.md, and the chart.
 
     python -m benchmarks.report results/*.json
 
@@ -8,6 +8,7 @@ A later file's result for a device and case replaces an earlier one's. Devices w
 import argparse
 import collections
 import json
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- benchmarks/report.py writes everything below. -->"
+HEADLINE = re.compile("training step|models|wgpu")  # the groups of performance.md
 Result = dict[str, Any]
 
 
@@ -70,7 +72,7 @@ def table(results: list[Result]) -> list[str]:
 
 def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
     """Each case as a dot: its ratio to the group's first peer."""
-    figure = Figure(figsize=(9, 0.36 * len(groups) + 1.2), layout="constrained")
+    figure = Figure(figsize=(10, 0.36 * len(groups) + 1.2), layout="constrained")
     axes, labels = figure.subplots(), []
     for height, (group, results) in enumerate(reversed(groups.items())):
         peer, values = (
@@ -81,11 +83,31 @@ def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
         labels.append(f"{group} (vs {peer})")
     axes.axvline(1, color="0.3", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x" if x >= 1 else f"1/{1 / x:g}x")
     axes.set_yticks(range(len(labels)), labels)
     axes.set(title=title, xlabel="speed relative to the peer; one dot a case")
     axes.grid(color="0.9")
     figure.savefig(path, dpi=110)
+
+
+def rewrite(page: Path, devices: dict[str, dict[str, list[Result]]], headline: bool) -> None:
+    """A device keeps its place on the page. The chart is the first one's, and has its groups from both pages."""
+    head, _, written = page.read_text("utf-8").partition(MARKER)
+    sections = {text.splitlines()[0].partition(", torch ")[0]: text.rstrip() for text in written.split("\n## ")[1:]}
+    for device, groups in sorted(devices.items(), key=lambda item: -len(item[1])):
+        tables = {group: results for group, results in groups.items() if group != "notes"}
+        versions = {result["torch"] for results in tables.values() for result in results if "torch" in result}
+        lines = [heading := ", torch ".join([device, *sorted(versions)])]
+        for group, results in tables.items():
+            lines += ["", f"### {group}", "", *table(results)] * (bool(HEADLINE.search(group)) == headline)
+        if headline and "notes" in groups:
+            lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in groups["notes"])]
+        if lines[1:]:
+            sections[device] = "\n".join(lines)
+        if headline and tables and device == next(iter(sections), None):
+            chart(tables, heading, page.with_suffix(".png"))
+    parts = [MARKER, *["![Each case's speed relative to its peer](performance.png)"] * headline]
+    page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
 
 
 def main() -> None:
@@ -103,22 +125,8 @@ def main() -> None:
     for (device, _), result in latest.items():
         devices[device][result.get("group", "notes")].append(result)
 
-    page = options.docs / "performance.md"
-    head, _, written = page.read_text("utf-8").partition(MARKER)
-    # A device keeps its place on the page, and the chart is the first one's.
-    sections = {text.splitlines()[0].partition(", torch ")[0]: text.rstrip() for text in written.split("\n## ")[1:]}
-    for device, groups in sorted(devices.items(), key=lambda item: -len(item[1])):
-        notes = groups.pop("notes", [])
-        versions = {result["torch"] for results in groups.values() for result in results if "torch" in result}
-        lines = [heading := ", torch ".join([device, *sorted(versions)])]
-        for group, results in groups.items():
-            lines += ["", f"### {group}", "", *table(results)]
-        lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in notes)] * bool(notes)
-        sections[device] = "\n".join(lines)
-        if groups and device == next(iter(sections)):
-            chart(groups, heading, options.docs / "performance.png")
-    parts = [MARKER, "![Each case's speed relative to its peer](performance.png)"]
-    page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
+    rewrite(options.docs / "performance.md", devices, headline=True)
+    rewrite(options.docs / "results.md", devices, headline=False)
 
 
 if __name__ == "__main__":
