@@ -1,0 +1,99 @@
+"""The ops as users call them: at torch's default switches, in NCHW, with the backward, at sizes in no tile table."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_hwsel as hw
+
+from . import models
+from .conftest import relative_error
+from .test_ops import both_dtypes, hwsel, label, randn
+from .test_training import built
+
+# Input channels, output channels, image side, kernel side, stride and groups, at batch 32.
+CONVOLUTIONS = [(3, 64, 224, 7, 2, 1), (96, 96, 40, 3, 1, 1), (320, 320, 32, 3, 1, 1), (512, 128, 28, 1, 1, 1)]
+CONVOLUTIONS += [(192, 192, 28, 7, 1, 192)]
+LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008, 4096)]
+_seeded = random.Random(0)
+LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
+
+
+@pytest.fixture
+def race_layer(race):
+    def run(case, ours, eager, tensors):
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
+
+        def both_ways(function):
+            def step(grad, *tensors):
+                leaves = [t.detach().requires_grad_() for t in tensors]
+                out = function(*leaves)
+                return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+            return step
+
+        args = [torch.randn_like(eager(*tensors)), *tensors]
+        exact = both_ways(eager)(*(t.double() for t in args))
+        # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
+        within = 2 * relative_error(both_ways(eager)(*args), exact) + 1e-6
+        race(
+            "layers at torch's defaults, forward and backward", case, both_ways(ours), {"eager": both_ways(eager)},
+            args, exact=exact, within=within, rounds=5,
+        )  # fmt: skip
+
+    return run
+
+
+@both_dtypes
+@pytest.mark.parametrize("layer", CONVOLUTIONS, ids=label)
+def test_convolution(layer, dtype, cuda, race_layer):
+    inputs, outputs, side, taps, stride, groups = layer
+    x, weight, bias = randn(cuda, dtype, (32, inputs, side, side), (outputs, inputs // groups, taps, taps), outputs)
+    settings = stride, taps // 2, 1, groups
+    assert hw.kernel_for("conv2d", x, weight, bias, *settings) == "triton"
+    race_layer(
+        label("depthwise" if groups > 1 else "conv", dtype, layer[:4]),
+        lambda *tensors: hwsel.conv2d(*tensors, *settings, "relu"),
+        lambda *tensors: F.relu(F.conv2d(*tensors, *settings)),
+        [x, weight / weight[0].numel() ** 0.5, bias],
+    )
+
+
+@both_dtypes
+@pytest.mark.parametrize("shape", LINEARS, ids=label)
+def test_linear(shape, dtype, cuda, race_layer):
+    m, n, k = shape
+    x, weight, bias = randn(cuda, dtype, (m, k), (n, k), n)
+    assert hw.kernel_for("linear", x, weight, bias) == "triton"
+    race_layer(
+        label("linear", dtype, shape), lambda *tensors: hwsel.linear(*tensors, "gelu"),
+        lambda *tensors: F.gelu(F.linear(*tensors)), [x, weight / k**0.5, bias],
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", LARGE, ids=label)
+def test_large_bfloat16_matmul(shape, cuda, race):
+    m, n, k = shape
+    a, b = randn(cuda, torch.bfloat16, (m, k), (k, n))
+    assert hw.kernel_for("matmul", a, b) == "triton"
+    race(
+        "bfloat16 matmul, shapes drawn from a seed", label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
+        exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k}, rounds=5,
+    )  # fmt: skip
+
+
+def test_resnet50_from_our_layers(cuda, race):
+    job = built(models.resnet50, cuda)
+    ours = copy.deepcopy(job.model)
+    for layer in ours.modules():
+        if type(layer) in (torch.nn.Conv2d, torch.nn.Linear):
+            layer.__class__, layer.activation = getattr(hw.nn, type(layer).__name__), "none"
+    assert job.loss(ours, *job.batch).item() == pytest.approx(job.loss(job.model, *job.batch).item(), rel=1e-2)
+    steps = [models.stepper(model, job.loss) for model in (ours, job.model)]
+    race(
+        "training step from hw.nn", "ResNet-50, batch 64", lambda: steps[0](*job.batch),
+        {"torch": lambda: steps[1](*job.batch)}, replay=False, rounds=7,
+    )  # fmt: skip
