@@ -157,6 +157,21 @@ def test_transforms_and_tracing_see_torchs_own_ops(job, taken):
     assert override.TRACED in hw.acceleration().ops["cross_entropy_loss"].reasons
 
 
+@pytest.mark.slow
+def test_size_limits_put_no_guard_on_a_traced_length(hopper, taken):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    x, length = torch.randn(2, 2, 40, 8, device=hopper), torch.export.Dim("length", min=2, max=4096)
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # export reads the older switch, which wants the default
+    with hw.accelerate(only="attention"):
+        program = torch.export.export(Attend(), (x,), dynamic_shapes=({2: length},)).run_decompositions()
+    short = x[:, :, :5].contiguous()
+    assert_near(program.module()(short), Attend()(short.double()))
+    assert hw.acceleration().ops["scaled_dot_product_attention"].reasons.keys() == {override.TRACED}
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_attention_is_laid_out_as_torchs_is(key_heads, hopper, taken):
     q, k = (torch.randn(1, 40, heads, 16, device=hopper).transpose(1, 2) for heads in (2, key_heads))

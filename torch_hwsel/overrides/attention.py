@@ -46,10 +46,11 @@ def _objection(call: Attention, with_backward: bool) -> str | None:
 
 
 def _attention(keyset: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | str:
+    # First, since comparing a traced size would put a guard on it.
+    if query.dtype is torch.float32 and not private.is_plain_eager(keyset):
+        return TRACED
     if reason := first_objection(query, key, _CLOSE):
         return reason
-    if not private.is_plain_eager(keyset):
-        return TRACED
     call = Attention(query, key, *args, **kwargs)
     if reason := last_objection(call):
         return reason
