@@ -11,6 +11,7 @@ import torch_hwsel as hw
 
 from . import models
 from .conftest import relative_error
+from .test_layers import with_backward
 from .test_ops import both_dtypes, hwsel, label, randn
 from .test_training import built
 
@@ -26,21 +27,12 @@ LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
 def race_layer(race):
     def run(case, ours, eager, tensors):
         torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
-
-        def both_ways(function):
-            def step(grad, *tensors):
-                leaves = [t.detach().requires_grad_() for t in tensors]
-                out = function(*leaves)
-                return out.detach(), *torch.autograd.grad(out, leaves, grad)
-
-            return step
-
-        args = [torch.randn_like(eager(*tensors)), *tensors]
-        exact = both_ways(eager)(*(t.double() for t in args))
+        args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
+        exact = peer(*(t.double() for t in args))
         # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
-        within = 2 * relative_error(both_ways(eager)(*args), exact) + 1e-6
+        within = 2 * relative_error(peer(*args), exact) + 1e-6
         race(
-            "layers at torch's defaults, forward and backward", case, both_ways(ours), {"eager": both_ways(eager)},
+            "layers at torch's defaults, forward and backward", case, with_backward(ours), {"eager": peer},
             args, exact=exact, within=within, rounds=5,
         )  # fmt: skip
 

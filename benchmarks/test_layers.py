@@ -1,5 +1,6 @@
 """Attention, the norms, the loss and depthwise convolution: forward and backward, beside torch and Liger."""
 
+import functools
 import importlib.util
 
 import pytest
@@ -13,6 +14,17 @@ from .test_ops import both_dtypes, label, randn
 WITHIN = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 ORDERS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 both_orders = pytest.mark.parametrize("order", ORDERS)
+
+
+def with_backward(function):
+    """From the result's gradient and the tensors, the result and their gradients."""
+
+    def step(grad, *tensors):
+        leaves = [t.detach().requires_grad_() for t in tensors]
+        out = function(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+    return step
 
 
 def liger(name, first):
@@ -42,12 +54,7 @@ def race_both_ways(race):
         assert apply(lambda *args: hw.kernel_for(name, *args), *tensors) == "triton"
 
         def both_ways(function):
-            def step(grad, *tensors):
-                leaves = [t.detach().requires_grad_() for t in tensors]
-                out = apply(function, *leaves)
-                return out.detach(), *torch.autograd.grad(out, leaves, grad)
-
-            return step
+            return with_backward(functools.partial(apply, function))
 
         args = [torch.randn_like(apply(twin, *tensors)), *tensors]
         peers = {"torch": twin, "Liger": liger(name, tensors[0])}

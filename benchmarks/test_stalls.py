@@ -10,6 +10,8 @@ import torch
 import torch_hwsel as hw
 from tests.children import python
 
+from .test_training import on_hopper
+
 
 def test_first_steps(cuda, benchmark, tmp_path):
     def run(contender, steps):
@@ -57,7 +59,7 @@ def test_host_time_of_a_product(case, cuda, benchmark):
 
     before = taken()
     benchmark.pedantic(turn, rounds=15)
-    assert (taken() > before) == (case != "left to torch" and torch.cuda.get_device_capability() == (9, 0))
+    assert (taken() > before) == (case != "left to torch" and on_hopper())
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)", group="host time of a float32 product with accelerate",
         case=case, eager={name: statistics.median(times) for name, times in samples.items()},

@@ -8,21 +8,11 @@ lengths. `stats` has, for each query, its largest score and then the inverse of 
 import triton
 import triton.language as tl
 
+from ..blocks import indexing
 from . import rows, scores
 from .rows import BLOCK, PADDING
 
 _SMALL = tl.constexpr(16)  # side of the exact path's tiles, which must cost the fast path no registers
-
-
-@triton.jit
-def _narrowed(sizes: tl.tuple) -> tl.tuple:
-    return (
-        sizes[0].to(tl.int32),
-        sizes[1].to(tl.int32),
-        sizes[2].to(tl.int32),
-        sizes[3].to(tl.int32),
-        sizes[4].to(tl.int32),
-    )
 
 
 @triton.jit
@@ -53,7 +43,7 @@ def hwsel_attention_split(
     strides: tl.tuple, out_strides: tl.tuple, widths: tl.tuple, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of the workspace. With a gradient, `deltas` gets each of its rows times the result's."""
-    sizes, tensors = _narrowed(sizes), (query, key, value, grad)
+    sizes, tensors = indexing.narrowed(sizes), (query, key, value, grad)
     all_heads, heads, group, queries, keys = sizes
     number = tl.program_id(0)
     for which in tl.static_range(3 if grad is None else 4):
@@ -144,7 +134,7 @@ def hwsel_attention(
     strides: tl.tuple, out_strides: tl.tuple, mask_step: tl.tensor, widths: tl.tuple,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
+    sizes, work, numbers = indexing.narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
     head, rank = _position(sizes[0], tl.cdiv(sizes[3], BM), BM * WIDTH, CAUSAL)
     top = (tl.cdiv(sizes[3], BM) - 1 - rank) * BM
     q = _source(0, head, query, strides, sizes, widths)
@@ -220,7 +210,7 @@ def hwsel_attention_query_gradient(
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`grad_mask`, if given, gets the gradient of every score."""
-    sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
+    sizes, work, numbers = indexing.narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
     head, rank = _position(sizes[0], tl.cdiv(sizes[3], BM), BM * WIDTH, CAUSAL)
     top = (tl.cdiv(sizes[3], BM) - 1 - rank) * BM
     q = _source(0, head, query, strides, sizes, widths)
@@ -309,7 +299,7 @@ def hwsel_attention_key_gradients(
     strides: tl.tuple, out_strides: tl.tuple, mask_step: tl.tensor, widths: tl.tuple,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes, work, numbers = _narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
+    sizes, work, numbers = indexing.narrowed(sizes), (halves, scales, flags), (scale, threshold, amplify)
     tensors, outs = (query, key, value, grad), (grad_key, grad_value)
     key_head, rank = _position(sizes[0] // sizes[2], tl.cdiv(sizes[4], BN), BN * WIDTH, CAUSAL)
     head, left = key_head * sizes[2], rank * BN

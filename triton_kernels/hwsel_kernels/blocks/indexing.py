@@ -22,6 +22,15 @@ def lanes(COUNT: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def narrowed(numbers: tl.tuple) -> tl.tuple:
+    """As int32, since those given at the launch arrive as int64."""
+    narrow = ()
+    for at in tl.static_range(len(numbers)):
+        narrow += (numbers[at].to(tl.int32),)  # type: ignore[assignment]
+    return narrow
+
+
+@triton.jit
 def offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Where element `index` lies, counting through `sizes` with the first changing fastest."""
     total = index * 0

@@ -19,14 +19,6 @@ _FEW = tl.constexpr(32)  # entries that take as long, one by one, as a whole pat
 
 
 @triton.jit
-def _narrowed(numbers: tl.tuple) -> tl.tuple:
-    narrow = ()
-    for at in tl.static_range(len(numbers)):
-        narrow += (numbers[at].to(tl.int32),)  # type: ignore[assignment]
-    return narrow
-
-
-@triton.jit
 def _read(notes: tl.tensor, K: tl.tensor) -> tl.tuple:
     """Each scale's exponent, two near-equal factors of the scale, and this side's share of an entry's floor.
 
@@ -124,8 +116,8 @@ def hwsel_split_matmul(
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile, or one part of it. Given `a`, it halves that itself, and K has one part."""
-    M, N, K, matrices, splits, steps = _narrowed(sizes)
-    a_step, b_step, b_first = _narrowed(rows)
+    M, N, K, matrices, splits, steps = indexing.narrowed(sizes)
+    a_step, b_step, b_first = indexing.narrowed(rows)
     tile, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
     layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
     matrix, m = layer % matrices, row * BM + tl.arange(0, BM)
@@ -159,8 +151,8 @@ def hwsel_split_join(
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add the parts of `PATCH` rows of a tile, in a fixed order."""
-    M, N, K, _, splits, _ = _narrowed(sizes)
-    a_step, b_step, b_first = _narrowed(rows)
+    M, N, K, _, splits, _ = indexing.narrowed(sizes)
+    a_step, b_step, b_first = indexing.narrowed(rows)
     slab, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
     matrix, row, column = indexing.tile_position(slab // (BN // PATCH), tl.cdiv(M, BN), tl.cdiv(N, BN))
     m, n = row * BN + slab % (BN // PATCH) * PATCH + tl.arange(0, PATCH), column * BN + tl.arange(0, BN)
@@ -203,7 +195,7 @@ def hwsel_split_repair(
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Recompute each NaN in plain float32. `height` is a tile's, and programs take turns at the patches."""
-    M, N, K, matrices, _, _ = _narrowed(sizes)
+    M, N, K, matrices, _, _ = indexing.narrowed(sizes)
     BM, flags = height.to(tl.int32), work.to(tl.pointer_type(tl.int32)) + places[1]
     slabs = matrices * tl.cdiv(M, BM) * tl.cdiv(N, BN) * (BM // PATCH)
     turns, found = indexing.turns(slabs * (BN // PATCH)), tl.zeros((128,), tl.int32)
