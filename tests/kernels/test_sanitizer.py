@@ -18,7 +18,10 @@ from hwsel_kernels.matmul import split
 from hwsel_kernels.runtime import launch, toolchain
 
 call = launch.Launch.__call__
-launch.Launch.__call__ = lambda self, *args: (print("launched", self.kernel.__name__), call(self, *args))
+def announced(self, *args):
+    print("rehearsed" if self.device.type == "meta" else "launched", self.kernel.__name__)
+    call(self, *args)
+launch.Launch.__call__ = announced
 
 def run(name, dtype, *shapes, view=lambda t: t, grad=False, **kwargs):
     args = [view(torch.randn(s, device="cuda", dtype=dtype)).requires_grad_(grad or name != "conv2d") for s in shapes]
