@@ -112,4 +112,4 @@ class ActivationBackward(Pointwise):
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas
 
-        return formulas.activation_backward(self.activation)
+        return formulas.activation_backward(self.activation, self.grad.itemsize)

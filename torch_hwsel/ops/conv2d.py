@@ -86,7 +86,7 @@ class Conv2d(Layer):
     def is_depthwise(self) -> bool:
         from hwsel_kernels import conv
 
-        return self.groups > 1 and conv.depthwise.suits(self.problem())
+        return self.groups > 1 and conv.depthwise.has_gradients(self.problem())
 
     def plan(self) -> "epilogue.Plan":
         from hwsel_kernels import conv

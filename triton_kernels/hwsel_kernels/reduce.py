@@ -1,8 +1,8 @@
 """Sum a tensor down to a shape that it was broadcast from: the backward of broadcasting."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 import triton
@@ -12,67 +12,83 @@ from .blocks import indexing
 from .runtime import layout, target
 from .runtime.launch import Launch, allocator
 
-Plan = Callable[[torch.Tensor], torch.Tensor]
+
+class Plan(Protocol):
+    def __call__(
+        self, x: torch.Tensor, other: torch.Tensor | None = None, terms: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A contiguous tensor. The last two are for a plan with a formula, which must keep zero at zero."""
 
 
 @triton.jit
 def hwsel_sum(
-    out: tl.tensor, x: tl.tensor, kept: tl.tensor, summed: tl.tensor, chunk: tl.tensor,
+    out: tl.tensor, x: tl.tensor, other: tl.tensor, terms: tl.tensor,
+    kept: tl.tensor, summed: tl.tensor, chunk: tl.tensor,
     kept_sizes: tl.tuple, kept_strides: tl.tuple, summed_sizes: tl.tuple, summed_strides: tl.tuple,
-    KEPT: tl.constexpr, SUMMED: tl.constexpr, WIDE: tl.constexpr,
+    FORMULA: tl.constexpr, KEPT: tl.constexpr, SUMMED: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Row `part` of `out` gets the sums over that part's `chunk` of the summed elements."""
+    """Row `part` of `out` gets the sums over that part's `chunk` of the summed elements.
+
+    Given `other`, it sums `FORMULA(x, other)`, and stores that in `terms`. Both have x's strides.
+    """
     number = indexing.program(WIDE)
     part = number // tl.cdiv(kept, KEPT)
     i = number % tl.cdiv(kept, KEPT) * KEPT + tl.arange(0, KEPT)
-    starts = x + indexing.offset(i, kept_sizes, kept_strides)
+    starts = indexing.offset(i, kept_sizes, kept_strides)
     total = tl.zeros((SUMMED, KEPT), tl.float32)
     for step in range(chunk // SUMMED):
         j = part * chunk + step * SUMMED + tl.arange(0, SUMMED)
-        pointers = starts[None, :] + indexing.offset(j, summed_sizes, summed_strides)[:, None]
-        total += tl.load(pointers, (i < kept)[None, :] & (j < summed)[:, None], 0.0).to(tl.float32)
+        offsets = starts[None, :] + indexing.offset(j, summed_sizes, summed_strides)[:, None]
+        inside = (i < kept)[None, :] & (j < summed)[:, None]
+        values = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+        if other is not None:
+            values = FORMULA(values, tl.load(other + offsets, inside, 0.0).to(tl.float32))
+            tl.store(terms + offsets, values.to(terms.dtype.element_ty), inside)
+        total += values
     tl.store(out + part * kept + i, tl.sum(total, 0).to(out.dtype.element_ty), i < kept)
 
 
-def plan(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Plan:
-    """Returns `run(x)`, which gives a contiguous tensor of `shape` and `dtype`."""
+def plan(x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, formula: triton.JITFunction | None = None) -> Plan:
     padded = (1,) * (x.dim() - len(shape)) + tuple(shape)
     axes = [layout.Axis(n, (s,)) for n, s in zip(x.shape, x.stride(), strict=True)]
     kept = [axis for axis, n in zip(axes, padded, strict=True) if n == axis.size]
     summed = [axis for axis, n in zip(axes, padded, strict=True) if n != axis.size]
     kept, summed = layout.merge(reversed(kept)), layout.merge(sorted(summed, key=lambda axis: axis.strides))
-    first, parts = _stage(x.device, kept, summed, layout.needs_int64(x), may_split=True)
+    first, parts = _stage(x.device, kept, summed, layout.needs_int64(x), True, formula)
     new = allocator(x.device, shape, dtype)
     count = math.prod(shape)
     new_parts = allocator(x.device, (parts, count), torch.float32)
-    second, _ = _stage(x.device, [layout.Axis(count, (1,))], [layout.Axis(parts, (count,))], False, False)
+    second, _ = _stage(x.device, [layout.Axis(count, (1,))], [layout.Axis(parts, (count,))], False, False, None)
 
-    def run(x: torch.Tensor) -> torch.Tensor:
+    def run(x: torch.Tensor, other: torch.Tensor | None = None, terms: torch.Tensor | None = None) -> torch.Tensor:
         out = new()
         if parts == 1:
-            first(out, x)
+            first(out, x, other, terms)
         else:  # two passes rather than atomics, so that results repeat bit for bit
             partial = new_parts()
-            first(partial, x)
-            second(out, partial)
+            first(partial, x, other, terms)
+            second(out, partial, None, None)
         return out
 
     return run
 
 
 def _stage(
-    device: torch.device, kept: list[layout.Axis], summed: list[layout.Axis], wide: bool, may_split: bool
-) -> tuple[Callable[[torch.Tensor, torch.Tensor], None], int]:
+    device: torch.device, kept: list[layout.Axis], summed: list[layout.Axis], wide: bool, may_split: bool,
+    formula: triton.JITFunction | None,
+) -> tuple[Callable[..., None], int]:  # fmt: skip
     outputs, terms = math.prod(a.size for a in kept), math.prod(a.size for a in summed)
     along_kept = bool(kept) and (not summed or kept[0].strides < summed[0].strides)
-    block_kept = 64 if along_kept else 2048 // layout.power_of_two(terms, 32, 2048)
+    # The last pass has few columns and programs, so it takes many rows at once.
+    block_kept = (64 if may_split else 16) if along_kept else 2048 // layout.power_of_two(terms, 32, 2048)
     block_summed = 2048 // block_kept
     blocks, steps = layout.cdiv(outputs, block_kept), layout.cdiv(terms, block_summed)
-    wanted = 4 * target.of(device).multiprocessors // max(blocks, 1) if may_split else 1
-    parts = max(1, min(wanted, steps // 4))
+    wanted = 8 * target.of(device).multiprocessors // max(blocks, 1) if may_split else 1
+    parts = max(1, min(wanted, steps if formula else steps // 4))
     chunk = layout.cdiv(steps, parts) * block_summed
+    parts = layout.cdiv(terms, chunk) if terms else 1
     launch = Launch(
         hwsel_sum, device, outputs, terms, chunk,
-        *layout.columns(kept, 1), *layout.columns(summed, 1), block_kept, block_summed, wide,
+        *layout.columns(kept, 1), *layout.columns(summed, 1), formula, block_kept, block_summed, wide,
     )  # fmt: skip
-    return functools.partial(launch, blocks * parts), parts
+    return lambda *tensors: launch(blocks * parts, *tensors), parts

@@ -49,15 +49,20 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gelu_for_half(x: tl.tensor) -> tl.tensor:
-    """gelu to a third of float16's rounding error, in far fewer instructions than erf takes.
+def _normal_cdf_for_half(x: tl.tensor) -> tl.tensor:
+    """To a third of float16's rounding error, in far fewer instructions than erf takes.
 
     The polynomial is a minimax fit to log2 of the normal tail, and falls to -inf beyond its range.
     """
     t = tl.abs(x)
     inner = -0.04721232352 + t * (0.005497564876 + t * -0.000285630482)
     tail = tl.exp2(-1 + t * (-1.14900808 + t * (-0.4652332508 + t * inner)))
-    return x * tl.where(x < 0, tail, 1 - tail)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def gelu_for_half(x: tl.tensor) -> tl.tensor:
+    return x * _normal_cdf_for_half(x)
 
 
 @triton.jit
@@ -96,6 +101,11 @@ def gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu_for_half_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return grad * (_normal_cdf_for_half(x) + x * 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x))
+
+
+@triton.jit
 def gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     gate = _gelu_tanh_gate(x)
     return grad * (gate + x * gate * (1 - gate) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x))
@@ -105,6 +115,14 @@ def gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
 def silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     gate = sigmoid(x)
     return grad * gate * (1 + x * (1 - gate))
+
+
+@triton.jit
+def rounded(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """To the nearest TF32 value, if that is the precision. Tensor cores would cut the low bits off."""
+    if PRECISION == "tf32":
+        x = tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+    return x
 
 
 @triton.jit
@@ -124,5 +142,5 @@ def activation(name: str, itemsize: int) -> triton.JITFunction:
     return identity if name == "none" else globals()[name]
 
 
-def activation_backward(name: str) -> triton.JITFunction:
-    return globals()[f"{name}_backward"]
+def activation_backward(name: str, itemsize: int) -> triton.JITFunction:
+    return globals()[f"{activation(name, itemsize).__name__}_backward"]

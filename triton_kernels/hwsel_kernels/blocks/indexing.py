@@ -31,6 +31,12 @@ def narrowed(numbers: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def multiple(n: tl.tensor, OF: tl.constexpr) -> tl.tensor:
+    """`n` itself, in a form that lets the compiler use vectors."""
+    return n // OF * OF if OF > 1 else n
+
+
+@triton.jit
 def offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Where element `index` lies, counting through `sizes` with the first changing fastest."""
     total = index * 0
@@ -38,6 +44,19 @@ def offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
         total += index % sizes[dim] * strides[dim]
         index = index // sizes[dim]
     return total + index * strides[len(sizes) - 1]
+
+
+@triton.jit
+def grid(rows: tl.tensor, columns: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
+    """Each row's offset plus each column's. With `DOWN`, neighbouring lanes take neighbouring rows.
+
+    Of two axes that it knows nothing about, Triton 3.6 gives the lanes the first, and later versions the last. The
+    hint decides that, and since it promises no alignment, every access stays a single one.
+    """
+    offsets = rows[:, None] + columns[None, :]
+    if DOWN:
+        offsets = tl.multiple_of(tl.max_contiguous(offsets, [2, 1]), [1, 1])
+    return offsets
 
 
 @triton.jit

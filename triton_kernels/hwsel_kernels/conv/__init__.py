@@ -7,7 +7,7 @@ import torch
 from ..blocks.epilogue import Epilogue, Plan
 from ..runtime import layout, target, tiles
 from ..runtime.tiles import Tile
-from . import depthwise, portable, tma
+from . import depthwise, packed, portable, tma
 from .problem import Problem, describe
 
 __all__ = ["Problem", "depthwise", "describe", "kind_of", "plan"]

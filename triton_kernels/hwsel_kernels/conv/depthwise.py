@@ -1,4 +1,4 @@
-"""Depthwise convolution at stride 1, and its two gradients, in any memory format.
+"""Depthwise convolution in any memory format, and its two gradients where it has no stride or dilation.
 
 There is no product for tensor cores here, and the cost is in loads. So a lane works out a *strip* of 8
 rows in one column, which share theirs.
@@ -20,6 +20,7 @@ from .problem import Problem
 
 _STRIP = tl.constexpr(8)
 _MOST_ROWS = 15  # of taps, each of which takes registers
+_MOST_REACH = 96  # rows that a strip spans, over which the kernel is unrolled
 
 
 @triton.jit
@@ -65,22 +66,23 @@ def hwsel_depthwise(
     padding: tl.tuple, x_strides: tl.tuple, out_strides: tl.tuple, channels: tl.tensor, S: tl.tensor,
     x_step: tl.tensor, out_step: tl.tensor, bias_stride: tl.tensor,
     R: tl.constexpr, ACTIVATION: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+    STRIDE_Y: tl.constexpr, STRIDE_X: tl.constexpr, GAP_Y: tl.constexpr, GAP_X: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sizes` is the result's pictures, rows and columns. `w` is contiguous [R, S, channels]."""
     across = tl.cdiv(channels, BC).to(tl.int32)
     picture, top, column, live = _strips(tl.program_id(0) // across, sizes, BP)
     c = (tl.program_id(0) % across * BC + tl.arange(0, BC)[None, :]).to(tl.int64)
-    live, first_row = live & (c < channels), top - padding[0].to(tl.int32)
+    live, first_row = live & (c < channels), top * STRIDE_Y - padding[0].to(tl.int32)
     totals = _zeros(_STRIP, BP, BC)
     for s in range(S):
-        left = column + s - padding[1].to(tl.int32)
+        left = column * STRIDE_X + s * GAP_X - padding[1].to(tl.int32)
         at, seen = x + _offsets(x_strides, x_step, picture, c, first_row, left), live & (left >= 0) & (left < image[1])
-        values = _column(at, x_strides[1], first_row, image[0], seen, _STRIP + R - 1)
+        values = _column(at, x_strides[1], first_row, image[0], seen, (_STRIP - 1) * STRIDE_Y + (R - 1) * GAP_Y + 1)
         for r in tl.static_range(R):
             tap = tl.load(w + (r * S + s) * channels + tl.broadcast_to(c, (BP, BC)), c < channels, 0.0).to(tl.float32)
             updated = ()
             for row in tl.static_range(_STRIP):
-                updated += (totals[row] + tap * values[row + r],)  # type: ignore[assignment]
+                updated += (totals[row] + tap * values[row * STRIDE_Y + r * GAP_Y],)  # type: ignore[assignment]
             totals = updated
     offsets = _offsets(out_strides, out_step, picture, c, top, column)
     shift = 0.0
@@ -137,9 +139,14 @@ def hwsel_depthwise_taps(
 
 
 def suits(p: Problem) -> bool:
-    plain = p.stride == p.dilation == (1, 1) and p.w_shape[2] <= _MOST_ROWS and min(p.out_shape) > 0
+    reach = (_STRIP.value - 1) * p.stride[0] + (p.w_shape[2] - 1) * p.dilation[0]
+    plain = p.w_shape[2] <= _MOST_ROWS and reach <= _MOST_REACH and min(p.out_shape) > 0
     fits = max(p.x_shape[0] * (shape[2] + _STRIP.value) * shape[3] for shape in (p.x_shape, p.out_shape)) < 2**30
     return plain and fits and 1 < p.groups == p.x_shape[1] == p.w_shape[0]
+
+
+def has_gradients(p: Problem) -> bool:
+    return p.stride == p.dilation == (1, 1) and suits(p)
 
 
 def _tile(step: int) -> tuple[int, int]:
@@ -161,7 +168,7 @@ def plan(p: Problem, finish: Epilogue, flips: bool = False) -> Plan:
     tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
     down, across = _blocks(p.out_shape, tile)
     steps = p.x_strides[1], p.out_strides[1], finish.bias_stride
-    launch = Launch(hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile)
+    launch = Launch(hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile, *p.stride, *p.dilation)
     sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(p.out_strides)
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])
     lay_out, new_taps = Launch(hwsel_depthwise_taps, p.device), allocator(p.device, (*p.w_shape[2:], p.groups), p.dtype)

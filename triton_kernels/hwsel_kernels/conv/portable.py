@@ -1,5 +1,7 @@
 """Convolution as an implicit matrix product, for any chip, strides and groups."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -19,7 +21,7 @@ def hwsel_conv2d(
     x_strides: tl.tuple, w_strides: tl.tuple, out_strides: tl.tuple,
     stride: tl.tuple, padding: tl.tuple, dilation: tl.tuple, R: tl.constexpr, S: tl.constexpr,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    BY_TAP: tl.constexpr, WIDE: tl.constexpr,
+    BY_TAP: tl.constexpr, X_PLANAR: tl.constexpr, OUT_PLANAR: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """BM pixels by BN of a group's N output channels, from its C input channels and R by S taps.
 
@@ -33,9 +35,10 @@ def hwsel_conv2d(
         m // out_image[1] % out_image[0],
         m % out_image[1],
     )
-    top, left = (out_y * stride[0] - padding[0])[:, None], (out_x * stride[1] - padding[1])[:, None]
+    top, left = out_y * stride[0] - padding[0], out_x * stride[1] - padding[1]
     channel = group * N + n
-    x += group * C * x_strides[1] + picture[:, None] * x_strides[0] + top * x_strides[2] + left * x_strides[3]
+    corners = group * C * x_strides[1] + picture * x_strides[0] + top * x_strides[2] + left * x_strides[3]
+    top, left = top[:, None], left[:, None]
     w += channel[None, :] * w_strides[0]
     k = indexing.lanes(BK, WIDE)
     total = tl.zeros((BM, BN), tl.float32)
@@ -53,13 +56,14 @@ def hwsel_conv2d(
         seen = (m < M)[:, None] & (y_at >= 0) & (y_at < image[0]) & (x_at >= 0) & (x_at < image[1])
         x_offsets = c * x_strides[1] + down * x_strides[2] + along * x_strides[3]
         w_offsets = c * w_strides[1] + tap // S * w_strides[2] + tap % S * w_strides[3]
-        pixels = tl.load(x + x_offsets[None, :], seen & live[None, :], 0.0)
+        pixels = tl.load(x + indexing.grid(corners, x_offsets, X_PLANAR), seen & live[None, :], 0.0)
         weights = tl.load(w + w_offsets[:, None], live[:, None] & (n < N)[None, :], 0.0)
+        pixels, weights = formulas.rounded(pixels, PRECISION), formulas.rounded(weights, PRECISION)
         total = formulas.multiply(pixels, weights, total, PRECISION)
     total = epilogue.add_bias(total, bias, bias_stride, channel, (group + 1) * N)
     # The output is dense, so a picture's pixels are evenly spaced.
     starts = picture * out_strides[0] + m % (out_image[0] * out_image[1]) * out_strides[3]
-    offsets = starts[:, None] + channel[None, :] * out_strides[1]
+    offsets = indexing.grid(starts, channel * out_strides[1], OUT_PLANAR)
     epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], total, ACTIVATION)
 
 
@@ -73,7 +77,8 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, wide: bool) -
     launch = Launch(
         hwsel_conv2d, p.device, m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:],
         p.x_strides, p.w_strides, p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:],
-        finish.formula(p.dtype), precision, tile.m, block_n, block_k, by_tap, wide,
+        finish.formula(p.dtype), precision, tile.m, block_n, block_k, by_tap,
+        p.x_strides[1] != 1 or not by_tap, p.out_strides[1] != 1 and math.prod(p.out_shape[2:]) % 16 != 0, wide,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])

@@ -11,9 +11,10 @@ from .. import pointwise
 from ..blocks import epilogue, formulas, indexing
 from ..blocks.epilogue import Epilogue, Plan
 from ..runtime import layout, target
-from ..runtime.launch import Launch, allocator, describer
+from ..runtime.launch import Launch, describer
 from ..runtime.layout import Operand
 from ..runtime.tiles import Tile
+from . import join
 from .problem import Problem
 
 # Below this many multiply-adds, copying an operand into alignment costs more than TMA gains.
@@ -34,19 +35,23 @@ def _load(
 @triton.jit
 def hwsel_matmul_tma(
     out: tl.tensor, pre: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, bias: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor, tiles: tl.tensor, bias_stride: tl.tensor,
+    counts: tl.tuple, M: tl.tensor, N: tl.tensor, bias_stride: tl.tensor,
     A_STACKED: tl.constexpr, B_STACKED: tl.constexpr, A_ALONG_K: tl.constexpr, B_ALONG_K: tl.constexpr,
     ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     PIECES: tl.constexpr, STORE_BLOCKS: tl.constexpr, PERSISTENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A tile takes `steps` blocks of K. Under split-K, `out` is a stack of partial results."""
+    tiles, matrices, steps = indexing.narrowed(counts)
+    tl.assume(steps > 0)
     # Flattening lets the next tile's loads start under this tile's epilogue.
     for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
-        matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+        layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+        matrix, start = layer % matrices, layer // matrices * steps
         total = tl.zeros((BM, BN), tl.float32)
-        for step in range(tl.cdiv(K, BK)):
-            left = _load(a, matrix * A_STACKED, row * BM, step * BK, not A_ALONG_K)
-            right = _load(b, matrix * B_STACKED, step * BK, column * BN, B_ALONG_K)
+        for step in range(steps):
+            left = _load(a, matrix * A_STACKED, row * BM, (start + step) * BK, not A_ALONG_K)
+            right = _load(b, matrix * B_STACKED, (start + step) * BK, column * BN, B_ALONG_K)
             total = formulas.multiply(left, right, total, PRECISION)
         parts = epilogue.slices(total, PIECES)
         for piece in tl.static_range(PIECES):
@@ -54,10 +59,10 @@ def hwsel_matmul_tma(
             n = first + tl.arange(0, BN // PIECES)
             part = epilogue.add_bias(parts[piece], bias, bias_stride, n, N)
             if STORE_BLOCKS:
-                epilogue.store_block(out, pre, (matrix, row * BM, first), part, ACTIVATION)
+                epilogue.store_block(out, pre, (layer, row * BM, first), part, ACTIVATION)
             else:
                 m = row * BM + tl.arange(0, BM)
-                offsets = (matrix.to(tl.int64) * M + m[:, None]) * N + n[None, :]
+                offsets = (layer.to(tl.int64) * M + m[:, None]) * N + n[None, :]
                 epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], part, ACTIVATION)
 
 
@@ -70,30 +75,31 @@ def suits(p: Problem) -> bool:
 
 
 def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
-    matrices, m, n, k = p.sizes
-    tiles = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
+    (matrices, m, n, _), (splits, steps) = p.sizes, join.parts_of(p, tile)
+    tiles = splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
     programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
-    store_blocks = n * p.dtype.itemsize % 16 == 0
-    # Pointer stores need shared memory of their own to change layout, so they go in small slices.
-    pieces = tile.pieces if store_blocks else max(tile.pieces, min(tile.n // 64, 4))
+    dtype, activation = (p.dtype, finish.formula(p.dtype)) if splits == 1 else (torch.float32, formulas.identity)
+    store_blocks = n * dtype.itemsize % 16 == 0
+    # Pointer stores need shared memory of their own to change layout, and float32 parts twice as much as a result.
+    pieces = tile.pieces if store_blocks and splits == 1 else max(tile.pieces, min(tile.n // 32, 4))
     launch = Launch(
-        hwsel_matmul_tma, p.device, m, n, k, tiles, finish.bias_stride,
+        hwsel_matmul_tma, p.device, m, n, finish.bias_stride,
         int(p.a.batch_strides[0] != 0), int(p.b.batch_strides[0] != 0), _along_k(p.a), _along_k(p.b),
-        finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
+        activation, precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     left, right = _source(p, p.a, tile.m, tile.k), _source(p, p.b, tile.n, tile.k)
-    new = allocator(p.device, p.shape, p.dtype)
     sink: Callable[[torch.Tensor], object] = lambda tensor: tensor  # noqa: E731
     if store_blocks:
-        sink = describer((matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces), p.dtype)
+        sink = describer((splits * matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces), dtype)
+    counts = tiles, matrices, steps
 
-    def run(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
-        out, pre = finish.outputs(new)
-        launch(programs, sink(out), None if pre is None else sink(pre), left(a), right(b), bias)
-        return (out,) if pre is None else (out, pre)
+    def product(
+        out: torch.Tensor, pre: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+    ) -> None:
+        launch(programs, sink(out), None if pre is None else sink(pre), left(a), right(b), bias, counts)
 
-    return run
+    return join.plan(p, finish, splits, product)
 
 
 def _along_k(x: Operand) -> bool:

@@ -112,6 +112,12 @@ class Launch:
         return entry
 
 
+@functools.cache
+def shared_launch(kernel: Any, device: torch.device, types: Any, *fixed: Any, **options: int) -> Launch:
+    """Plans share it, so a new size costs no trip through Triton. `types` tells leading arguments' apart."""
+    return Launch(kernel, device, *fixed, **options)
+
+
 def _stand_in(arg: Any) -> Any:
     """For an integer, one that Triton can assume nothing about: it is odd, and needs 64 bits."""
     if type(arg) is tuple:

@@ -16,8 +16,9 @@ import torch
 
 from ...blocks.epilogue import Epilogue
 from ...runtime import layout, rehearsal, target
-from ...runtime.launch import Launch, allocator, describer
+from ...runtime.launch import allocator, describer, shared_launch
 from ...runtime.target import Target
+from ...runtime.tiles import Tile
 from ..problem import Problem, describe
 from . import halving, kernels
 from .halving import DEPTH, Form, Job
@@ -71,14 +72,9 @@ def wins(chip: Target, p: Problem, rival: str = "cublas") -> bool:
     return 6 + product + moved / 3e6 + host < matrices * m * n * k / rate / chip.multiprocessors
 
 
-@functools.cache
-def _launch(kernel: Any, device: torch.device, types: Any, *fixed: Any, **options: int) -> Launch:
-    """Plans share it, so a new size costs no trip through Triton. `types` tells leading arguments' apart."""
-    return Launch(kernel, device, *fixed, **options)
-
-
 def plan(
-    p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None
+    p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None,
+    tile: Tile = Tile(128, 128, 64, 8, 3, tma=True),
 ) -> Plan:
     """Strides step over matrices, rows and columns. The result is contiguous by default."""
     if rehearsal.helps(p.device) and (p.device, *finish[1:]) not in _rehearsed:
@@ -88,15 +84,17 @@ def plan(
         )
     (matrices, m, n, k), chip = p.sizes, target.of(p.device)
     narrow, blocks = _is_narrow(p, chip.multiprocessors), layout.cdiv(k, DEPTH.value)
-    height = _SIDE // 2 if narrow else _SIDE  # two programs a multiprocessor hide each other's halving
+    height = _SIDE // 2 if narrow else tile.m  # two programs a multiprocessor hide each other's halving
     tiles = matrices * layout.cdiv(m, height) * layout.cdiv(n, _SIDE)
     splits = 1 if narrow else _parts(tiles, blocks, chip.multiprocessors)[1]
+    steps = layout.cdiv(blocks, splits)
+    splits = layout.cdiv(blocks, steps)
     forms = Form.of(p.a, k), Form.of(p.b, k)
     a_job, b_job = (Job.of(x, f, k, matrices, chip.multiprocessors) for x, f in zip((p.a, p.b), forms, strict=True))
     a_job = Job(0, 0, 0, 1) if narrow else a_job
 
     all_rows, pitch = a_job.all_rows + b_job.all_rows, 2 * DEPTH.value * blocks
-    slabs, partial = tiles * height // kernels.PATCH.value, (splits > 1) * splits * tiles * _SIDE**2
+    slabs, partial = tiles * height // kernels.PATCH.value, (splits > 1) * splits * tiles * height * _SIDE
     regions = all_rows * pitch // 2, all_rows, slabs, a_job.ranges, b_job.ranges, partial
     notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(layout.cdiv(n, 32) * 32 for n in regions)
     new, new_work = allocator(p.device, p.shape, p.dtype), allocator(p.device, (2 * words,), torch.float16, (1,))
@@ -107,11 +105,11 @@ def plan(
     run_length = 0 if out_strides[2] != 1 else 1 if any(size % 4 for size in (n, *out_strides[:2])) else 4
     shared, types = (finish.formula(p.dtype), bias_strides[1] == 0), (len(p.batch_sizes), finish.keep_input)
     tilings = [value for form in forms for value in (*form, *form.tile(k))]
-    halve = _launch(halving.hwsel_halve, p.device, types[0], *tilings)
-    options = {"warps": _WARPS // 2, "stages": 2} if narrow else {"warps": _WARPS, "stages": _STAGES}
-    product = _launch(kernels.hwsel_split_matmul, p.device, types, *shared, run_length, height, **options)
-    join = _launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, warps=_WARPS)
-    repair = _launch(kernels.hwsel_split_repair, p.device, types, *shared, stages=2)
+    halve = shared_launch(halving.hwsel_halve, p.device, types[0], *tilings)
+    options = {"warps": _WARPS // 2, "stages": 2} if narrow else {"warps": tile.warps, "stages": tile.stages}
+    product = shared_launch(kernels.hwsel_split_matmul, p.device, (types, tile.tma, narrow), *shared, run_length, height, **options)
+    join = shared_launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, height, warps=_WARPS)
+    repair = shared_launch(kernels.hwsel_split_repair, p.device, types, *shared, *forms[0], *forms[1], stages=2)
 
     operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
     # B is made larger by as much as the tensor cores will lose, since a loss in one direction adds up over layers.
@@ -120,15 +118,15 @@ def plan(
     measuring = (0, (k, notes, a_measures), *operands, *ends) if a_measures or b_measures else None
     writing = (1, (k, notes, a_job.programs), *operands, *ends)
     numbers = (
-        (m, n, k, matrices, splits, layout.cdiv(blocks, splits)),
-        (m * any(p.a.batch_strides), n * any(p.b.batch_strides), a_job.all_rows),
+        (m, n, k, matrices, splits, steps),
+        (m * any(p.a.batch_strides), n * any(p.b.batch_strides), a_job.all_rows, all_rows - 1),
         (notes, flags, parts),
         (*out_strides, *bias_strides, n * has_bias),
     )
     for_product = (*numbers, p.a.row_stride, p.a.batch_strides, p.batch_sizes)
     for_repair = (*numbers, height, p.a.strides, p.b.strides, p.batch_sizes)
     measurers, writers = a_measures + b_measures, a_job.programs + b_job.programs
-    repairers = min(slabs * _SIDE // kernels.PATCH.value, 2 * chip.multiprocessors)
+    repairers = min(slabs * _SIDE // kernels.PATCH.value, 8 * chip.multiprocessors)
     keeps_input = finish.keep_input
 
     def run(
@@ -140,7 +138,7 @@ def plan(
             halve(measurers, work, a, b, *measuring)
         halve(writers, work, a, b, *writing)
         result = (out, pre, out if bias is None else bias, alpha, beta, work)
-        product(tiles * splits, *result, halves(work), a if narrow else None, *for_product)
+        product(tiles * splits, *result, halves(work) if tile.tma else None, a if narrow else None, *for_product)
         if splits > 1:
             join(slabs, *result, *numbers)
         repair(repairers, *result, a, b, *for_repair)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...blocks import indexing
+from ...blocks.indexing import multiple
 from ...runtime import layout
 from ...runtime.layout import Operand
 
@@ -54,12 +55,6 @@ def halves_of(x: tl.tensor, exponent: tl.tensor, boost: tl.tensor) -> tl.tuple:
     if boost is not None:
         rest = tl.where(rest == 0, 0.0, rest + scaled * boost)
     return hi, (rest * 2048).to(tl.float16)
-
-
-@triton.jit
-def multiple(n: tl.tensor, OF: tl.constexpr) -> tl.tensor:
-    """`n` itself, in a form that lets the compiler use vectors."""
-    return n // OF * OF if OF > 1 else n
 
 
 @triton.jit
@@ -171,8 +166,8 @@ class Job(NamedTuple):
     def of(cls, x: Operand, form: Form, k: int, matrices: int, multiprocessors: int) -> "Job":
         matrices, (height, depth) = matrices if any(x.batch_strides) else 1, form.tile(k)
         row_blocks, k_blocks = matrices * layout.cdiv(x.rows, height), layout.cdiv(k, depth)
-        # A few steps take less time than another launch.
-        chunks = 1 if k_blocks <= 8 else min(layout.cdiv(8 * multiprocessors, row_blocks), _MOST_CHUNKS.value)
+        few = k_blocks <= (8 if form.along_k else 2)  # steps, which take less time than another launch
+        chunks = 1 if few else min(layout.cdiv(8 * multiprocessors, row_blocks), _MOST_CHUNKS.value)
         steps = layout.cdiv(k_blocks, chunks)
         chunks = layout.cdiv(k_blocks, steps)
         return cls(matrices * x.rows, row_blocks * chunks, steps, chunks)

@@ -1,8 +1,8 @@
 """The product of the halves, the join of split-K's parts, and the repair of entries that those leave as NaN.
 
 All take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the workspace
-has them: A's and B's step from one matrix to the next, and B's first. `places` is where it has, in words, the notes,
-a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the result's matrices, rows
+has them: A's and B's step from one matrix to the next, B's first, and the last. `places` is where it has, in words, the
+notes, a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the result's matrices, rows
 and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
 """
 
@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from ...blocks import epilogue, indexing
+from ...blocks.indexing import multiple
 from . import halving
-from .halving import DEPTH, LOSSY, NONE, NONZERO, multiple, power_of_two
+from .halving import DEPTH, LOSSY, NONE, NONZERO, power_of_two
 
 BN = tl.constexpr(128)
 PATCH = tl.constexpr(32)  # side of the squares that are repaired
@@ -69,15 +70,28 @@ def _write(
 
 
 @triton.jit
+def _halves(source: tl.tuple, first: tl.tensor, step: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """One block's hi and lo. They come by TMA if there is a descriptor."""
+    descriptor, work, blocks, last = source
+    if descriptor is None:
+        starts = work + tl.minimum(first + tl.arange(0, ROWS), last).to(tl.int64) * blocks * (2 * DEPTH)
+        at = starts[:, None] + (tl.arange(0, DEPTH) + step * 2 * DEPTH)[None, :]
+        hi, lo = tl.load(at), tl.load(at + DEPTH)
+    else:
+        hi, lo = descriptor.load([first, step * 2 * DEPTH]), descriptor.load([first, step * 2 * DEPTH + DEPTH])
+    return hi, lo
+
+
+@triton.jit
 def _from_halves(
-    halves: tl.tensor_descriptor, top: tl.tensor, left: tl.tensor, first: tl.tensor, steps: tl.tensor
+    source: tl.tuple, top: tl.tensor, left: tl.tensor, first: tl.tensor, steps: tl.tensor, BM: tl.constexpr
 ) -> tl.tensor:
-    total, correction = tl.zeros((BN, BN), tl.float32), tl.zeros((BN, BN), tl.float32)
+    total, correction = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     tl.assume(steps > 0)  # a path around the loop makes ptxas serialise its tensor-core instructions
     for step in range(steps):
-        k = (first + step) * 2 * DEPTH
-        a_hi, b_hi = halves.load([top, k]), halves.load([left, k]).T
-        a_lo, b_lo = halves.load([top, k + DEPTH]), halves.load([left, k + DEPTH]).T
+        a_hi, a_lo = _halves(source, top, first + step, BM)
+        b_hi, b_lo = _halves(source, left, first + step, BN)
+        b_hi, b_lo = b_hi.T, b_lo.T
         # Tensor cores truncate as they accumulate. The main term therefore starts from zero in each
         # block and is summed outside them, while they work on the correction, where it is harmless.
         block = tl.dot(a_hi, b_hi)
@@ -89,7 +103,7 @@ def _from_halves(
 
 @triton.jit
 def _halving_a(
-    halves: tl.tensor_descriptor, a: tl.tensor, view: tl.tuple, m: tl.tensor, left: tl.tensor, steps: tl.tensor
+    source: tl.tuple, a: tl.tensor, view: tl.tuple, m: tl.tensor, left: tl.tensor, steps: tl.tensor
 ) -> tl.tuple:
     """The total and the rows' notes. A row's scale follows its largest value so far, and so does its total."""
     total = tl.zeros((m.shape[0], BN), tl.float32)
@@ -97,7 +111,8 @@ def _halving_a(
     tl.assume(steps > 0)
     for step in range(steps):
         values = halving.load(a, view, m, tl.arange(0, DEPTH) + step * DEPTH, True, 4)
-        b_hi, b_lo = halves.load([left, step * 2 * DEPTH]).T, halves.load([left, step * 2 * DEPTH + DEPTH]).T
+        b_hi, b_lo = _halves(source, left, step, BN)
+        b_hi, b_lo = b_hi.T, b_lo.T
         for_top, for_bottom = halving.magnitudes(values)
         before = halving.exponent_of(top)
         top, bottom = tl.maximum(top, tl.max(for_top, 1)), tl.minimum(bottom, tl.min(for_bottom, 1))
@@ -117,17 +132,19 @@ def hwsel_split_matmul(
 ) -> None:  # fmt: skip
     """One tile, or one part of it. Given `a`, it halves that itself, and K has one part."""
     M, N, K, matrices, splits, steps = indexing.narrowed(sizes)
-    a_step, b_step, b_first = indexing.narrowed(rows)
+    a_step, b_step, b_first, last = indexing.narrowed(rows)
     tile, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
     layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
     matrix, m = layer % matrices, row * BM + tl.arange(0, BM)
     notes, left = words + places[0], b_first + matrix * b_step + column * BN
+    source = (halves, work, tl.cdiv(K, DEPTH), last)
     if a is None:
         row_notes = tl.load(notes + matrix * a_step + m, m < M, 1)
-        total = _from_halves(halves, matrix * a_step + row * BM, left, layer // matrices * steps, steps)
+        first = layer // matrices * steps
+        total = _from_halves(source, matrix * a_step + row * BM, left, first, tl.minimum(steps, source[2] - first), BM)
     else:
         start = a + multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, a_batch), 4)
-        total, row_notes = _halving_a(halves, start, (M, K, a_row, a_row), m, left, steps)
+        total, row_notes = _halving_a(source, start, (M, K, a_row, a_row), m, left, steps)
 
     if splits > 1:
         parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + tile.to(tl.int64) * (BM * BN)
@@ -148,14 +165,14 @@ def hwsel_split_matmul(
 def hwsel_split_join(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
     sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
-    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add the parts of `PATCH` rows of a tile, in a fixed order."""
     M, N, K, _, splits, _ = indexing.narrowed(sizes)
-    a_step, b_step, b_first = indexing.narrowed(rows)
+    a_step, b_step, b_first, _ = indexing.narrowed(rows)
     slab, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
-    matrix, row, column = indexing.tile_position(slab // (BN // PATCH), tl.cdiv(M, BN), tl.cdiv(N, BN))
-    m, n = row * BN + slab % (BN // PATCH) * PATCH + tl.arange(0, PATCH), column * BN + tl.arange(0, BN)
+    matrix, row, column = indexing.tile_position(slab // (BM // PATCH), tl.cdiv(M, BM), tl.cdiv(N, BN))
+    m, n = row * BM + slab % (BM // PATCH) * PATCH + tl.arange(0, PATCH), column * BN + tl.arange(0, BN)
     row_notes = tl.load(words + places[0] + matrix * a_step + m, m < M, 1)
     column_notes = tl.load(words + places[0] + b_first + matrix * b_step + n, n < N, 1)
     parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4)
@@ -169,11 +186,14 @@ def hwsel_split_join(
 
 
 @triton.jit
-def _patch(a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _patch(
+    a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor,
+    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     total = tl.zeros((PATCH, PATCH), tl.float32)
     for step in range(tl.cdiv(a_view[1], DEPTH)):
         k = tl.arange(0, DEPTH) + step * DEPTH
-        left, right = halving.load(a, a_view, m, k, True, 0), halving.load(b, b_view, n, k, False, 0)
+        left, right = halving.load(a, a_view, m, k, A_ALONG_K, A_RUN), halving.load(b, b_view, n, k, B_ALONG_K, B_RUN)
         total = tl.fma(tl.dot(left, right.T, input_precision="ieee"), 1.0, total)
     return total
 
@@ -193,6 +213,7 @@ def hwsel_split_repair(
     a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
     height: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
     ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
+    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Recompute each NaN in plain float32. `height` is a tile's, and programs take turns at the patches."""
     M, N, K, matrices, _, _ = indexing.narrowed(sizes)
@@ -211,11 +232,12 @@ def hwsel_split_repair(
             m, n = top + tl.arange(0, PATCH), left + tl.arange(0, PATCH)
             total = tl.load(out + _offsets(matrix, m, n, strides, 0), _inside(m, n, M, N, 0), 0.0)
             doubted = total != total
-            a_start = a + indexing.offset(matrix.to(tl.int64), batch_sizes, a_strides[2])
-            b_start = b + indexing.offset(matrix.to(tl.int64), batch_sizes, b_strides[2])
+            a_start = a + multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, a_strides[2]), A_RUN)
+            b_start = b + multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, b_strides[2]), B_RUN)
             count = tl.sum(doubted.to(tl.int32))
             if count > _FEW:
-                total = _patch(a_start, b_start, (M, K) + a_strides[:2], (N, K) + b_strides[:2], m, n)
+                a_view, b_view = (M, K) + a_strides[:2], (N, K) + b_strides[:2]
+                total = _patch(a_start, b_start, a_view, b_view, m, n, A_ALONG_K, A_RUN, B_ALONG_K, B_RUN)
             else:
                 pending = tl.where(doubted, tl.arange(0, PATCH)[:, None] * PATCH + tl.arange(0, PATCH)[None, :], -1)
                 for _done in range(count):

@@ -1,0 +1,255 @@
+"""Convolution as a matrix product over packed copies of the operands, for layouts that tensor cores cannot read.
+
+The copy of x has a row for each pixel and a column for each channel, with the padding written out. Each tap is then
+that matrix, some rows further down. One row's right padding is the next row's left, and likewise between pictures.
+With a stride, each phase has a matrix of its own. Copying also rounds to TF32, where tensor cores would truncate.
+Sizes are given at the launch, so they compile nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..blocks import epilogue, formulas, indexing
+from ..blocks.epilogue import Epilogue, Plan
+from ..blocks.indexing import grid, multiple
+from ..runtime import layout, target
+from ..runtime.launch import allocator, describer, shared_launch
+from ..runtime.tiles import Tile
+from .problem import Problem
+
+_PIXELS, _CHANNELS = tl.constexpr(128), tl.constexpr(32)  # that a program copies
+
+
+@triton.jit
+def _pack(
+    number: tl.tensor, copy: tl.tensor, x: tl.tensor, numbers: tl.tuple, C: tl.tensor, pitch: tl.tensor,
+    CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """`RUN` pixels in a row of the copy are neighbours in x, and aligned. It is 0 if none need be."""
+    first, length, pictures, picture_step, channel_step = indexing.narrowed(numbers[0])
+    H, rows, phases_y, stride_y, gap_y, pad_y, y_step = indexing.narrowed(numbers[1])
+    W, columns, phases_x, stride_x, gap_x, pad_x, x_step = indexing.narrowed(numbers[2])
+    across, phases = tl.cdiv(pitch, _CHANNELS), phases_y * phases_x
+    phase, c = number // across % phases, number % across * _CHANNELS + tl.arange(0, _CHANNELS)
+    m = number // across // phases * _PIXELS + tl.arange(0, _PIXELS)
+    if RUN:
+        plane = multiple(rows * columns, RUN)
+        at, seen = m // plane * multiple(picture_step, RUN) + m % plane, m < pictures * plane
+    else:
+        picture = m // columns // rows
+        down = m // columns % rows * stride_y + (phase // phases_x * gap_y % stride_y - pad_y)
+        along = m % columns * stride_x + (phase % phases_x * gap_x % stride_x - pad_x)
+        at = picture * picture_step + down * y_step + along * x_step
+        seen = (picture < pictures) & (down >= 0) & (down < H) & (along >= 0) & (along < W)
+    channels = c if CHANNELS_LAST else c * multiple(channel_step, RUN)
+    values = tl.load(x + grid(at, channels, RUN < 2 and not CHANNELS_LAST), seen[:, None] & (c < C)[None, :], 0.0)
+    to = copy + (first + phase * length + m)[:, None] * pitch + c[None, :]
+    tl.store(to, formulas.rounded(values, PRECISION), (m < length)[:, None] & (c < pitch)[None, :])
+
+
+@triton.jit
+def hwsel_conv2d_pack(
+    copy: tl.tensor, x: tl.tensor, w: tl.tensor, common: tl.tuple, x_numbers: tl.tuple, w_numbers: tl.tuple,
+    X_CHANNELS_LAST: tl.constexpr, X_RUN: tl.constexpr, W_CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """The weights are packed as pictures are, one for each output channel."""
+    C, pitch, for_w = indexing.narrowed(common)
+    number, pitch = tl.program_id(0), multiple(pitch, 16)
+    if number < for_w:
+        _pack(number, copy, w, w_numbers, C, pitch, W_CHANNELS_LAST, 0, PRECISION)
+    else:
+        _pack(number - for_w, copy, x, x_numbers, C, pitch, X_CHANNELS_LAST, X_RUN, PRECISION)
+
+
+@triton.jit
+def _block(
+    source: tl.tensor, first: tl.tensor, last: tl.tensor, column: tl.tensor, pitch: tl.tensor,
+    ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if TMA:
+        block = source.load([first, column])
+    else:
+        starts = tl.minimum(first + tl.arange(0, ROWS), last) * pitch
+        block = tl.load(source + starts[:, None] + (column + tl.arange(0, BK))[None, :])
+    return block
+
+
+@triton.jit
+def hwsel_conv2d_packed(
+    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor,
+    sizes: tl.tuple, vertical: tl.tuple, horizontal: tl.tuple, steps: tl.tuple,
+    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    TMA: tl.constexpr, IN_PLACE: tl.constexpr, CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
+    PERSISTENT: tl.constexpr, PIECES: tl.constexpr, STRIDE_Y: tl.constexpr, STRIDE_X: tl.constexpr,
+) -> None:  # fmt: skip
+    """BM rows of the copy by BN output channels. With `IN_PLACE`, x is no copy, but NCHW, and there is one tap.
+
+    `RUN` is as in `_pack`, for the result and for such an x. If those are `CHANNELS_LAST`, it is of channels.
+    """
+    pictures, N, C, pitch, first, length, tiles = indexing.narrowed(sizes)
+    height, rows, R, gap_y = indexing.narrowed(vertical)
+    width, columns, S, gap_x = indexing.narrowed(horizontal)
+    picture_step, channel_step, bias_step = indexing.narrowed(steps)
+    pitch, plane = multiple(pitch, BK), multiple(height * width, 1 if CHANNELS_LAST else RUN)
+    M, phases_x = pictures * rows * columns, tl.minimum(S, STRIDE_X)
+    last = first + tl.minimum(R, STRIDE_Y) * phases_x * length - 1
+    # The longer side goes second, where a tensor-core instruction can take all of it. A transposed TF32 x cannot.
+    SWAPS: tl.constexpr = BM > BN and not (IN_PLACE and PRECISION == "tf32")
+    for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        top, left = tile // tl.cdiv(N, BN) * BM, tile % tl.cdiv(N, BN) * BN
+        m = top + tl.arange(0, BM)
+        if IN_PLACE:
+            starts = m // plane * multiple(picture_step, RUN) + m % plane
+        total = tl.zeros((BN, BM) if SWAPS else (BM, BN), tl.float32)
+        r, s, c = top * 0, top * 0, top * 0
+        tl.assume(R * S * (pitch // BK) > 0)  # a path around the loop makes ptxas serialise tensor-core instructions
+        for _ in range(R * S * (pitch // BK)):
+            if IN_PLACE:
+                k = c * BK + tl.arange(0, BK)
+                at = x + grid(starts, k * multiple(channel_step, RUN), RUN < 2)
+                pixels = tl.load(at, (m < pictures * plane)[:, None] & (k < C)[None, :], 0.0)
+                pixels = formulas.rounded(pixels, PRECISION)
+            else:
+                phase = r % STRIDE_Y * phases_x + s % STRIDE_X
+                shift = first + phase * length + r * gap_y // STRIDE_Y * columns + s * gap_x // STRIDE_X
+                pixels = _block(x, top + shift, last, c * BK, pitch, BM, BK, TMA)
+            weights = _block(w, left, N - 1, (r * S + s) * pitch + c * BK, R * S * pitch, BN, BK, TMA)
+            if SWAPS:
+                total = formulas.multiply(weights, pixels.T, total, PRECISION)
+            else:
+                total = formulas.multiply(pixels, weights.T, total, PRECISION)
+            s = tl.where(s == S - 1, 0, s + 1)
+            r += (s == 0).to(tl.int32)
+            c += (r == R).to(tl.int32)
+            r = tl.where(r == R, 0, r)
+        parts = epilogue.slices(total, PIECES)
+        for piece in tl.static_range(PIECES):
+            if SWAPS:
+                i, n = top + piece * (BM // PIECES) + tl.arange(0, BM // PIECES), left + tl.arange(0, BN)
+            else:
+                i, n = m, left + piece * (BN // PIECES) + tl.arange(0, BN // PIECES)
+            part = epilogue.add_bias(parts[piece].T if SWAPS else parts[piece], bias, bias_step, n, N)
+            if RUN and not CHANNELS_LAST:
+                picture, place, live = i // plane, i % plane, i < pictures * plane
+            else:
+                picture, y, along = i // columns // rows, i // columns % rows, i % columns
+                place, live = y * width + along, (i < M) & (y < height) & (along < width)
+            if CHANNELS_LAST:
+                offsets = grid((picture * plane + place) * multiple(N, RUN), n, False)
+            else:
+                offsets = grid(picture * N * plane + place, n * plane, RUN < 2)
+            inside = live[:, None] & (n < multiple(N, RUN if CHANNELS_LAST else 1))[None, :]
+            epilogue.store(out, pre, offsets, inside, part, ACTIVATION)
+
+
+class _Side(NamedTuple):
+    """The rows or the columns of a picture, in the order that `_pack` takes."""
+
+    size: int
+    packed: int
+    phases: int
+    stride: int
+    gap: int
+    pad: int
+    step: int
+
+
+def _sides(p: Problem) -> list[_Side]:
+    def side(dim: int) -> _Side:
+        size, taps, results = p.x_shape[2 + dim], p.w_shape[2 + dim], p.out_shape[2 + dim]
+        stride, gap, pad = p.stride[dim], p.dilation[dim], p.padding[dim]
+        packed = min(results + (taps - 1) * gap // stride, max(results, layout.cdiv(size + pad, stride)))
+        return _Side(size, packed, min(taps, stride), stride, gap, pad, p.x_strides[2 + dim])
+
+    return [side(0), side(1)]
+
+
+def _length(p: Problem) -> int:
+    """Of one phase's matrix, with the zeros that the last picture's taps reach."""
+    down, across = sides = _sides(p)
+    reach = [(taps - 1) * side.gap // side.stride for taps, side in zip(p.w_shape[2:], sides, strict=True)]
+    return (p.x_shape[0] * down.packed + reach[0]) * across.packed + reach[1]
+
+
+def copied(p: Problem) -> int:
+    """The elements in x's copy."""
+    return math.prod(side.phases for side in _sides(p)) * _length(p) * p.w_shape[1]
+
+
+def sizes(p: Problem) -> tuple[int, int, int, int]:
+    """As `Problem.sizes`, with the rows that fall on padding."""
+    return 1, p.x_shape[0] * math.prod(side.packed for side in _sides(p)), *p.sizes[2:]
+
+
+def suits(p: Problem) -> bool:
+    if p.groups != 1 or p.w_shape[1] < 16 or min(p.sizes) == 0:
+        return False
+    rows = copied(p) // p.w_shape[1] + math.prod(p.w_shape) // p.w_shape[1] + 256
+    return not layout.needs_int64(counts=[rows * (p.w_shape[1] + 64)])
+
+
+def reads_in_place(p: Problem) -> bool:
+    """Whether x already is a matrix for each picture, transposed."""
+    one_tap = (*p.w_shape[2:], *p.stride, *p.padding) == (1, 1, 1, 1, 0, 0)
+    return one_tap and not p.channels_last and p.x_strides[2:] == (p.x_shape[3], 1)
+
+
+def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: bool = False) -> Plan:
+    (pictures, channels, *_), (n, _, *taps), sides = p.x_shape, p.w_shape, _sides(p)
+    pitch, vector = layout.cdiv(channels, tile.k) * tile.k, 16 // p.dtype.itemsize
+    first, length, phases = n * math.prod(taps), _length(p), sides[0].phases * sides[1].phases
+    all_rows = first + (0 if in_place else phases * length)
+
+    def run_of(*counts: int) -> int:
+        return math.gcd(vector, *counts)
+
+    x_run = run_of(math.prod(p.x_shape[2:]), *p.x_strides[:2]) if reads_in_place(p) else 0
+    dense = tuple(side.packed for side in sides) == p.out_shape[2:]
+    out_run = run_of(n) if p.channels_last else x_run if in_place else run_of(math.prod(p.out_shape[2:])) * dense
+    across = layout.cdiv(pitch, _CHANNELS.value)
+    for_w, for_x = (layout.cdiv(rows, _PIXELS.value) * across for rows in (first, length))
+    for_pack = (
+        (channels, pitch, for_w),
+        ((first, length, pictures, *p.x_strides[:2]), *map(tuple, sides)),
+        (
+            (0, first, n, *p.w_strides[:2]),
+            *((size, size, 1, 1, 1, 0, step) for size, step in zip(taps, p.w_strides[2:], strict=True)),
+        ),
+    )
+    packers = for_w + (0 if in_place else phases * for_x)
+    pack = shared_launch(
+        hwsel_conv2d_pack, p.device, p.dtype,
+        p.x_strides[1] == 1, vector * (x_run == vector and not in_place), p.w_strides[1] == 1, precision,
+    )  # fmt: skip
+
+    tiles = layout.cdiv(sizes(p)[1], tile.m) * layout.cdiv(n, tile.n)
+    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
+    numbers = (
+        (pictures, n, channels, pitch, first, length, tiles),
+        *((p.out_shape[2 + dim], side.packed, taps[dim], side.gap) for dim, side in enumerate(sides)),
+        (*p.x_strides[:2], finish.bias_stride or 0),
+    )
+    product = shared_launch(
+        hwsel_conv2d_packed, p.device, (p.dtype, finish.bias_stride is None, finish.keep_input),
+        finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.tma, in_place, p.channels_last, out_run,
+        tile.resident > 0, tile.pieces, *p.stride, warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    new, new_copy = allocator(p.device, p.result[0], p.dtype, p.result[1]), allocator(p.device, (all_rows, pitch), p.dtype)
+    pixels = weights = lambda copy: copy
+    if tile.tma:
+        terms = math.prod(taps) * pitch
+        pixels = describer((all_rows, pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
+        weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
+
+    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        (out, pre), copy = finish.outputs(new), new_copy()
+        pack(packers, copy, x, weight, *for_pack)
+        product(programs, out, pre, x if in_place else pixels(copy), weights(copy), bias, *numbers)
+        return (out,) if pre is None else (out, pre)
+
+    return run
