@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.overrides import front
+from torch_hwsel.ops import front
 
 from . import timing
 

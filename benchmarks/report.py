@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- benchmarks/report.py writes everything below. -->"
-HEADLINE = re.compile("training step|models|wgpu")  # the groups of performance.md
+HEADLINE = re.compile("training step|models|defaults|wgpu")  # the groups of performance.md
 Result = dict[str, Any]
 
 
@@ -37,9 +37,15 @@ def duration(seconds: float) -> str:
     )
 
 
-def mean_ratios(results: list[Result]) -> dict[str, float]:
+def means(results: list[Result]) -> dict[str, str]:
+    """The cells of the geometric mean's row."""
+
+    def mean(peer: str, mode: str | None = None) -> float:
+        return statistics.geometric_mean(ratios(result, mode)[peer] for result in results)
+
     shared = [peer for peer in ratios(results[0]) if all(peer in ratios(result) for result in results)]
-    return {peer: statistics.geometric_mean(ratios(result)[peer] for result in results) for peer in shared}
+    both = all("replayed" in result for result in results)
+    return {f"vs {peer}": f"**{mean(peer):.2f}x**" + f" ({mean(peer, 'eager'):.2f}x)" * both for peer in shared}
 
 
 def row(result: Result) -> dict[str, str]:
@@ -58,10 +64,8 @@ def row(result: Result) -> dict[str, str]:
 
 def table(results: list[Result]) -> list[str]:
     rows = [row(result) for result in results]
-    if len(rows) > 4 and mean_ratios(results):
-        rows.append(
-            {"case": "geometric mean"} | {f"vs {peer}": f"**{r:.2f}x**" for peer, r in mean_ratios(results).items()}
-        )
+    if len(rows) > 3 and means(results):
+        rows.append({"case": "geometric mean"} | means(results))
     columns = sorted(
         {name: None for cells in rows for name in cells},
         key=lambda n: (n not in ("case", "time"), n[:3] != "vs "),

@@ -1,4 +1,4 @@
-"""The ops as users call them: at torch's default switches, in NCHW, with the backward, at sizes in no tile table."""
+"""The ops as users call them: at torch's default switches, in NCHW, with the backward, at sizes that tuning never sees."""
 
 import copy
 import random
@@ -21,6 +21,7 @@ CONVOLUTIONS += [(192, 192, 28, 7, 1, 192)]
 LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008, 4096)]
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
+GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(4)]
 
 
 @pytest.fixture
@@ -73,7 +74,28 @@ def test_large_bfloat16_matmul(shape, cuda, race):
     assert hw.kernel_for("matmul", a, b) == "triton"
     race(
         "bfloat16 matmul, shapes drawn from a seed", label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
-        exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k}, rounds=5,
+        exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k},
+    )  # fmt: skip
+
+
+def linear_gelu(x, weight, bias):
+    return F.gelu(F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("shape", GELU, ids=label)
+def test_linear_gelu(shape, cuda, race):
+    m, n, k = shape
+    x, weight, bias = randn(cuda, torch.bfloat16, (m, k), (n, k), n)
+    args = [x, weight / k**0.5, bias]
+    assert hw.kernel_for("linear", *args, "gelu") == "triton"
+    peers = {
+        "eager": linear_gelu,
+        "cuBLASLt": lambda x, weight, bias: torch._addmm_activation(bias, x, weight.T, use_gelu=True),
+        "max-autotune": torch.compile(linear_gelu, dynamic=False, mode="max-autotune-no-cudagraphs"),
+    }
+    race(
+        "bfloat16 linear + bias + gelu, shapes drawn from a seed", label(shape), lambda *args: hwsel.linear(*args, "gelu"),
+        peers, args, exact=linear_gelu(*(t.double() for t in args)), within=4e-3, work={"flops": 2 * m * n * k},
     )  # fmt: skip
 
 

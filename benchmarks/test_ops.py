@@ -165,19 +165,6 @@ def test_float32_matmul_on_hard_data(data, cuda, race_op):
     )
 
 
-def linear_gelu(x, weight, bias):
-    return F.gelu(F.linear(x, weight, bias))
-
-
-@pytest.mark.parametrize("shape", FIVE, ids=label)
-def test_linear_gelu(shape, cuda, race_op):
-    m, n, k = shape
-    x, weight, bias = randn(cuda, torch.bfloat16, (m, k), (n, k), (n,))
-    peers = {"eager": linear_gelu, "torch.compile": torch.compile(linear_gelu, dynamic=False)}
-    args, group = [x, weight / k**0.5, bias], "bfloat16 linear + bias + gelu"
-    race_op("linear", group, label(shape), peers, args, {"activation": "gelu"}, flops=2 * m * n * k)
-
-
 @pytest.mark.parametrize("layer", LAYERS, ids=label)
 def test_conv_relu(layer, cuda, race_op):
     inputs, outputs, side, taps = layer

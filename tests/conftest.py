@@ -1,5 +1,6 @@
 """One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU."""
 
+import dataclasses
 import importlib.util
 import os
 from typing import NamedTuple
@@ -18,8 +19,11 @@ if not HAS_GPU:
 
         interpreter.speed_up()
 
-from torch_hwsel.ops import plans, toolchain  # noqa: E402
-from torch_hwsel.overrides import front  # noqa: E402
+from torch_hwsel.ops import (  # noqa: E402
+    front,
+    plans,
+    toolchain,
+)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20,
@@ -60,7 +64,7 @@ def _full_float32():
 @pytest.fixture(autouse=True)
 def _no_front(monkeypatch):
     """It would remember calls from one test to the next. test_front.py runs it in processes of its own."""
-    monkeypatch.setattr(front, "_on_hopper", lambda index: False)
+    monkeypatch.setattr(front, "_serves", lambda tensor: False)
 
 
 def forget():
@@ -97,10 +101,14 @@ def triton_device(triton_place):
 @pytest.fixture
 def hopper(triton_device, monkeypatch):
     """A device on which the Hopper kernels run: a real one, or the interpreter posing as a small one."""
-    from hwsel_kernels.runtime import target
+    from hwsel_kernels.runtime import target, tuning
 
     if triton_device.type == "cpu":
-        monkeypatch.setattr(target, "of", lambda device: target.Target("sm_90", 4))
+        chip = target.Target("sm_90", 4, "interpreter", 227 << 10, has_tma=True)
+        monkeypatch.setattr(target, "of", lambda device: chip)
+        table = tuning.of(chip)  # the interpreter does not truncate
+        table = dataclasses.replace(table, split=table.split._replace(truncation=0.0))
+        monkeypatch.setitem(tuning.FOUND, chip, tuning.Found(table, "sm_90"))
     elif target.of(triton_device).arch != "sm_90":
         pytest.skip("needs a Hopper GPU")
     return triton_device

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +19,17 @@ any_requires_grad = _c._any_requires_grad
 below_autograd = _c._AutoDispatchBelowAutograd
 _AFTER_AUTOGRAD = _c._after_autograd_keyset
 _DENSE_BACKENDS = (_c.DispatchKey.CPU, _c.DispatchKey.CUDA, _c.DispatchKey.XPU)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _keys(*names: str) -> Any:
+    return functools.reduce(operator.or_, [_c.DispatchKeySet(_c._parse_dispatch_key(name)) for name in names])
+
+
+_ALWAYS_ON = _keys("BackendSelect", "ADInplaceOrView").raw_repr()
+_PLAIN_KEYS = {
+    _keys(name, "ADInplaceOrView", f"Autograd{name}", f"Autocast{name}").raw_repr() for name in ("CPU", "CUDA", "XPU")
+}
 
 
 def goes_straight_to_backend(keyset: Any) -> bool:
@@ -28,6 +41,15 @@ def is_plain_eager(keyset: Any) -> bool:
     """Whether a call is of plain tensors, with no tracer, transform or forward-mode AD watching it."""
     watched = functorch_active() or forward_ad_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
     return not watched and goes_straight_to_backend(keyset)
+
+
+def needs_no_dispatch(tensors: list[torch.Tensor], autocasts: bool) -> bool:
+    """Whether the dispatcher would hand a call of these straight to a dense backend, with nothing to record."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return False
+    if _c._dispatch_tls_local_include_set().raw_repr() != _ALWAYS_ON or (autocasts and _c._is_any_autocast_enabled()):
+        return False
+    return all(type(t) in PLAIN_TYPES and _c._dispatch_keys(t).raw_repr() in _PLAIN_KEYS for t in tensors)
 
 
 def redispatch(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +115,7 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 def argument_count(overload: str) -> int:
     name, _, form = overload.partition(".")
-    return len(_c._get_schema(f"aten::{name}", form).arguments)
+    return len(_c._get_schema(name, form).arguments)
 
 
 def current_stream_in_c() -> Any:

@@ -165,3 +165,13 @@ def test_doctor_tries_triton(nvidia, hwsel):
 @pytest.mark.gpu
 def test_doctor_starts_triton_on_a_real_card():
     assert re.search(r"Triton: version \S+ starts on cuda", python("-m", "torch_hwsel", "doctor").stdout)
+
+
+def test_tune_refuses_a_busy_card_and_a_device_without_triton(nvidia, hwsel):
+    nvidia(card(processes=1, busy=90))
+    for named in ((), ("--device", " CUDA:0 ")):
+        status, out, err = hwsel("tune", *named)
+        assert (status, out) == (1, "") and "needs an idle GPU" in err and "cuda:0" in err
+    status, _, err = hwsel("tune", "--device", "cpu")
+    assert status == 2 and "nothing to tune" in err
+    assert hwsel("tune", "--device", "cdua")[0] == 2

@@ -14,10 +14,14 @@ from hwsel_kernels import attention, conv, eml, loss, matmul, pointwise, reduce
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
 from hwsel_kernels.norm import channels, layer
-from hwsel_kernels.runtime import launch, target, tiles, toolchain
+from hwsel_kernels.runtime import launch, target, tiles, toolchain, tuning
 from hwsel_kernels.runtime.tiles import Tile
 
 META = torch.device("meta")
+# KiB that one block may use, from each vendor's table of limits.
+SHARED_MEMORY = {
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64,
+}  # fmt: skip
 
 
 class AbsentDriver:
@@ -39,7 +43,8 @@ class AbsentDriver:
 
 def pretend(arch, report):
     """From here on, a launch compiles its kernel for `arch`, and passes it to `report` if it is new."""
-    chip, seen = target.Target(arch, 132), set()
+    has_tma, seen = arch.startswith("sm_") and int(arch[3:]) >= 90, set()
+    chip = target.Target(arch, 132, "absent", SHARED_MEMORY[arch] << 10, has_tma)
 
     def compile_only(self, programs, *args):
         if (kernel := self.compile(*args)) not in seen:
@@ -57,15 +62,19 @@ def new(dtype, *shape):
 
 
 def run_product(kind, tile, dtype):
-    finish, bias, tf32 = Epilogue(1, "gelu" if "activated" in kind else "relu"), new(dtype, 1024), "tf32" in kind
+    finish, bias = Epilogue(1, "gelu" if "activated" in kind else "relu", "activated" in kind), new(dtype, 1024)
     if kind.startswith("matmul"):
         a, b = new(dtype, 1024, 1024), new(dtype, 1024, 1024)
-        b = b if kind.endswith("nn") else b.T
-        matmul.plan(a, b, finish, tf32, tile)(a, b, bias)
+        b = b if kind.endswith(("nn", "ieee")) else b.T
+        matmul.plan(a, b, finish, "tf32" in kind, tile)(a, b, bias)
     else:
-        order = torch.channels_last if "nhwc" in kind else torch.contiguous_format
-        x, w = (t.to(memory_format=order) for t in (new(dtype, 8, 128, 16, 16), new(dtype, 1024, 128, 3, 3)))
-        conv.plan(conv.describe(x, w, (1, 1), (1, 1), (1, 1), 1), x, w, finish, tf32, tile)(x, w, bias)
+        order, taps = torch.channels_last if "last" in kind else torch.contiguous_format, 1 if "place" in kind else 3
+        x, w = (t.to(memory_format=order) for t in (new(dtype, 8, 128, 16, 16), new(dtype, 1024, 128, taps, taps)))
+        problem, precision = (
+            conv.describe(x, w, (1, 1), (taps // 2,) * 2, (1, 1), 1),
+            target.of(META).precision(dtype, "tf32" in kind),
+        )
+        conv.plan_as(kind, tile, problem, finish, precision)(x, w, bias)
 
 
 def halves(chip):
@@ -73,10 +82,11 @@ def halves(chip):
 
 
 def shipped_tiles(chip, shard="0/1"):
-    """Every tile that this chip can be given, or with `I/N` every Nth."""
-    shipped = {(kind, tile) for kind, rows in tiles.table(chip.arch).items() for _, best in rows for tile in best}
+    """Every tile that this chip can be given before it is tuned, or with `I/N` every Nth."""
+    shipped = {(kind, tile) for kind, rows in tuning.of(chip).tiles.items() for tile, _ in rows}
+    shipped |= {(kind, tile._replace(splits=2)) for kind, tile in shipped if kind == "matmul half nn" and tile.tma}
     if not shipped:
-        kinds = {2: ["matmul half nt", "conv half nhwc"], 4: ["matmul ieee", "conv tf32 nchw"]}
+        kinds = {2: ["matmul half nt", "conv half channels-last"], 4: ["matmul ieee", "conv tf32 packed"]}
         shipped = {(kind, tile) for size, some in tiles.PORTABLE.items() for kind in kinds[size] for tile in some}
     first, step = map(int, shard.split("/"))
     for turn, (kind, tile) in list(enumerate(sorted(shipped)))[first::step]:
@@ -92,7 +102,7 @@ def each_kernel(chip):
         pointwise.plan(formulas.tanh, x)(x)
         pointwise.plan(formulas.gelu_backward, x, x.T)(x, x.T)
         pointwise.plan(eml.eml, x, x)(x, x)
-        reduce.plan(x, (1024,), dtype)(x)
+        reduce.plan(x, (1024,), dtype, formulas.activation_backward("gelu", dtype.itemsize))(x, x, x)
     for dtype, differentiates in ((torch.float32, False), (torch.float32, True), (torch.float64, True)):
         run_forest(dtype, differentiates, 1024, 4, 5, 31)
     run_norms(half, 64, torch.channels_last)
@@ -100,15 +110,17 @@ def each_kernel(chip):
     run_depthwise(half, 64, 3, torch.channels_last)
     if chip.has_bfloat16:
         run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
-        run_product("conv half nhwc", tiles.PORTABLE[2][-1], half)
+        for kind in ("conv half gathered", "conv half packed"):
+            run_product(kind, tiles.PORTABLE[2][-1], half)
         run_attention(1024, 128, torch.float32)
-    if chip.arch == "sm_90":
-        for kind in ("matmul half nt", "conv half nhwc"):
-            run_product(kind, Tile(128, 128, 64, 4, 3, tma=True, resident=1), half)
-    if chip.splits_float32:
-        for m, n, k in ((512, 512, 16384), (2**15, 128, 1024)):
+        tile = [tile for tile in tiles.SPLIT if tile._replace(stages=2 * tile.stages).fits(chip, 2)] or tiles.SPLIT[-1:]
+        trial, finish = tuning.Split(tile[0], 1.1, 4, 1e5, 3e6, 0.0), Epilogue(1, "gelu", keep_input=True)
+        for m, n, k in ((512, 512, 16384), (2**15, 128, 1024)) if chip.has_tf32 else ():
             a, b = new(torch.float32, m, k), new(torch.float32, k, n)
-            matmul.plan(a, b, Epilogue(1, "gelu", keep_input=True), False)(a, b, b[0])
+            matmul.split.plan(matmul.describe(a, b), finish, trial=trial)(a, b, b[0])
+    if chip.has_tma:
+        for kind in ("matmul half nt", "conv half channels-last"):
+            run_product(kind, Tile(128, 64, 64, 4, 3, tma=True, resident=1), half)
 
 
 def run_forest(dtype, differentiates, words, variables, slots, longest):
@@ -144,7 +156,7 @@ def run_loss(dtype, rows, classes, smoothing=0.0):
 def run_depthwise(dtype, side, taps, order):
     x, weight = new(dtype, 8, 96, side, side).to(memory_format=order), new(dtype, 96, 1, taps, taps)
     problem = conv.describe(x, weight, (1, 1), (taps // 2, taps // 2), (1, 1), 96)
-    (out,) = conv.plan(problem, x, weight, Epilogue(), False)(x, weight, None)
+    (out,) = conv.plan(problem, Epilogue(), False)(x, weight, None)
     conv.depthwise.plan_weight_gradient(problem, out)(out, x)
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 import torch_hwsel as hw
 from hwsel_kernels.runtime import _private, launch, rehearsal, tape
 from torch_hwsel import _torch_private as torch_private
-from torch_hwsel.overrides import front
+from torch_hwsel.ops import front
 from torch_hwsel.overrides.override import Override
 
 from .compile_ahead import AbsentDriver

@@ -8,13 +8,10 @@ from ..sources import KERNELS
 
 pytest.importorskip("triton")
 
-# KiB that one block may use, from each vendor's table of limits.
-SHARED_MEMORY = {
-    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64,
-}  # fmt: skip
+from .compile_ahead import SHARED_MEMORY
 
-
-HOPPER_ONLY = {name for name in KERNELS if re.search("_tma|_split_|_halve", name)}
+TMA = {name for name in KERNELS if "_tma" in name}
+SPLIT = {name for name in KERNELS if re.search("_split_|_halve", name)}
 ATTENTION = {name for name in KERNELS if "attention" in name}
 PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d", name)}
 
@@ -33,7 +30,8 @@ def compiled(arch, *job):
     "arch", [pytest.param(arch, marks=[pytest.mark.versions] * (arch == "sm_90")) for arch in SHARED_MEMORY]
 )
 def test_each_kernel_compiles(arch):
-    absent = {"sm_90": set(), "sm_75": HOPPER_ONLY | ATTENTION | PRODUCTS}.get(arch, HOPPER_ONLY)
+    absent = {"sm_75": SPLIT | ATTENTION | PRODUCTS, "sm_80": TMA, "sm_86": TMA}.get(arch, set())
+    absent = TMA | SPLIT if arch.startswith("gfx") else absent
     assert set(compiled(arch, "each_kernel")) == KERNELS - absent
 
 
@@ -56,7 +54,7 @@ def test_every_shipped_tile_compiles_within_shared_memory(arch, shard):
 def test_sizes_given_at_the_call_compile_nothing_new():
     counts = collections.Counter(compiled("sm_90", "many_sizes"))
     assert {"hwsel_eml_forest", "hwsel_layer_norm", "hwsel_norm", "hwsel_cross_entropy", *ATTENTION} <= counts.keys()
-    assert counts["hwsel_split_matmul"] == counts["hwsel_split_join"] == counts["hwsel_split_repair"] == 1
+    assert counts["hwsel_split_matmul"] == counts["hwsel_split_join"] == 1
     # These have a form for the forward, and one for the backward.
-    twice = dict.fromkeys(["hwsel_attention_split", "hwsel_norm_sums", "hwsel_halve"], 2)
+    twice = dict.fromkeys(["hwsel_attention_split", "hwsel_norm_sums", "hwsel_halve", "hwsel_split_repair"], 2)
     assert {name: n for name, n in counts.items() if n > 1} == twice

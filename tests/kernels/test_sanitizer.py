@@ -15,8 +15,9 @@ RAGGED = """
 import torch, torch_hwsel as hw
 from hwsel_kernels import attention
 from hwsel_kernels.matmul import split
-from hwsel_kernels.runtime import launch, toolchain
+from hwsel_kernels.runtime import launch, toolchain, tuning
 
+hw.ops.front.failure = 'it would launch behind the spy'
 call = launch.Launch.__call__
 def announced(self, *args):
     print("rehearsed" if self.device.type == "meta" else "launched", self.kernel.__name__)
@@ -42,6 +43,10 @@ run("conv2d", single, (3, 6, 13, 11), (10, 3, 3, 2), (10,), padding=2, stride=2,
 run("conv2d", half, (3, 17, 13, 11), (19, 17, 3, 3), padding=1)
 run("conv2d", half, (3, 64, 13, 11), (72, 64, 3, 3), padding=1, view=lambda t: t.to(memory_format=torch.channels_last))
 run("conv2d", single, (3, 5, 13, 11), (5, 1, 7, 3), (5,), padding=2, groups=5, grad=True)
+run("conv2d", half, (3, 5, 13, 11), (5, 1, 3, 3), padding=2, stride=2, dilation=(2, 1), groups=5)
+run("conv2d", single, (3, 19, 13, 11), (21, 19, 3, 2), (21,), padding=2, stride=(2, 3), activation="relu", grad=True)
+run("conv2d", half, (3, 19, 6, 10), (21, 19, 1, 1))
+run("matmul", half, (200, 9000), (9000, 136))
 run("attention", single, (2, 2, 67, 24), (2, 1, 131, 24), (2, 1, 131, 40), (67, 131), dropout_p=0.1, enable_gqa=True)
 run("attention", single, (2, 2, 67, 24), (2, 1, 131, 24), (2, 1, 131, 40), (67, 131), dropout_p=0.1, enable_gqa=True,
     view=lambda t: t * 1e9)
@@ -50,7 +55,7 @@ run("group_norm", single, (3, 6, 13, 11), num_groups=3)
 run("batch_norm", half, (3, 37, 13, 11), running_mean=None, running_var=None, training=True,
     view=lambda t: t.to(memory_format=torch.channels_last))
 run("cross_entropy", half, (9, 4099), target=torch.arange(9, device="cuda"))
-split.wins = lambda chip, *sizes: chip.splits_float32
+split.wins = lambda chip, *sizes: bool(tuning.of(chip).split)
 run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
 run("linear", single, (17001, 68), (67, 68), (67,), view=lambda t: t ** 31)
 attention.seeds_from(torch.tensor(1, device="cuda"), torch.ones(1, 2, 67, 8, device="cuda"))

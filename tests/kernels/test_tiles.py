@@ -1,5 +1,7 @@
 """The kernels that only some tile choices reach: TMA, persistent and split-K."""
 
+import random
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ pytest.importorskip("triton")
 
 from hwsel_kernels import conv, matmul
 from hwsel_kernels.blocks.epilogue import Epilogue
-from hwsel_kernels.runtime import tiles
+from hwsel_kernels.runtime import tiles, tuning
 from hwsel_kernels.runtime.tiles import Tile
 
 TMA_TILES = [Tile(64, 64, 64, 4, 3, tma=True), Tile(64, 128, 64, 4, 3, tma=True, resident=1, pieces=2)]
@@ -27,7 +29,11 @@ def operand(shape, form, device):
     return (values[1:] if form == "misaligned" else values[:-1]).view(shape)
 
 
-@pytest.mark.parametrize("tile", [*TMA_TILES, Tile(32, 32, 32, 4, 2, splits=3)], ids=["tma", "persistent", "split-k"])
+@pytest.mark.parametrize(
+    "tile",
+    [*TMA_TILES, Tile(32, 32, 32, 4, 2, splits=3), TMA_TILES[1]._replace(splits=2)],
+    ids=["tma", "persistent", "split-k", "tma split-k"],
+)
 @pytest.mark.parametrize("forms", [("plain", "plain"), ("transposed", "transposed"), ("misaligned", "transposed")])
 @pytest.mark.parametrize(("a", "b"), [((200, 136), (136, 264)), ((3, 72, 80), (3, 80, 40)), ((67, 131), (2, 131, 69))])
 def test_matmul(a, b, forms, tile, hopper, launches):
@@ -39,26 +45,77 @@ def test_matmul(a, b, forms, tile, hopper, launches):
         out, before = run(a, b, bias)
         assert_near(before, exact)
         assert_near(out, torch.nn.functional.silu(exact))
-    assert launches[-1] == ("hwsel_matmul_tma" if tile.tma else "hwsel_matmul_join")
+    assert launches[-1] == ("hwsel_matmul_tma" if tile.splits == 1 else "hwsel_matmul_join")
 
 
 @pytest.mark.parametrize("tile", TMA_TILES, ids=["tma", "persistent"])
 @pytest.mark.parametrize(("taps", "padding", "dilation"), [((3, 3), (1, 1), (1, 1)), ((1, 2), (0, 3), (1, 2))])
 @pytest.mark.parametrize("form", ["plain", "misaligned"])
-def test_conv2d(form, taps, padding, dilation, tile, hopper, launches):
+def test_conv2d(form, taps, padding, dilation, tile, hopper, launches, monkeypatch):
+    monkeypatch.setattr(tuning, "fastest", lambda chip, kind, work, tma: (1.0, tile if tma else tiles.PORTABLE[2][1]))
     x = operand((3, 7, 9, 128), form, hopper).permute(0, 3, 1, 2)
     weight = operand((72, *taps, 128), "plain", hopper).permute(0, 3, 1, 2)
     bias = torch.randn(72, device=hopper).half()
     problem = conv.describe(x, weight, (1, 1), padding, dilation, 1)
     assert conv.tma.suits(problem)
-    run = conv.plan(problem, x, weight, Epilogue(1, "relu"), False, tile)
+    run = conv.plan(problem, Epilogue(1, "relu"), False)
     exact = TWINS["conv2d"](x.double(), weight.double(), bias.double(), 1, padding, dilation, activation="relu")
     for _ in calls(hopper):
         assert_near(run(x, weight, bias)[0], exact)
     assert set(launches) == {"hwsel_conv2d_tma" if form == "plain" else "hwsel_conv2d"}
 
 
-def test_every_row_of_a_table_has_a_tile_without_tma():
-    rows = [row for kind in tiles.table("sm_90").values() for row in kind]
-    assert rows
-    assert not [shape for shape, best in rows if best[-1].tma]
+@pytest.mark.parametrize("seed", range(24))
+def test_packed_conv2d(seed, hopper):
+    dice, one_tap = random.Random(seed), seed % 3 == 0
+    taps, stride, dilation, padding = ((dice.randint(low, 3), dice.randint(low, 3)) for low in (1, 1, 1, 0))
+    if one_tap:
+        taps, stride, padding = (1, 1), (1, 1), (0, 0)
+    dtype, channels = dice.choice([torch.float32, torch.float16]), dice.choice([16, 19, 40])
+    x = torch.randn(2, channels, dice.randint(7, 8), dice.randint(7, 10), device=hopper).to(dtype)
+    x = x.to(memory_format=torch.channels_last) if seed % 4 == 1 else x
+    weight = torch.randn(dice.choice([8, 19, 72]), channels, *taps, device=hopper).to(dtype)
+    bias, problem = torch.randn_like(weight[:, 0, 0, 0]), conv.describe(x, weight, stride, padding, dilation, 1)
+    name = "tf32" if dtype == torch.float32 else "half"
+    kind = f"conv {name} {'in place' if conv.packed.reads_in_place(problem) and seed % 2 == 0 else 'packed'}"
+    run = conv.plan_as(
+        kind, dice.choice(tiles.CANDIDATES[kind]), problem, Epilogue(1, "silu", True), name.replace("half", "ieee")
+    )
+    exact = TWINS["conv2d"](x.double(), weight.double(), bias.double(), stride, padding, dilation)
+    for _ in calls(hopper):
+        out, before = run(x, weight, bias)
+        for actual, expected in ((before, exact), (out, torch.nn.functional.silu(exact))):
+            assert (actual - expected).norm() / expected.norm() < 4e-4  # truncating to TF32 would give 8e-4
+
+
+def test_a_packed_infinity_or_nan_reaches_only_the_results_that_read_it(hopper):
+    x, weight = torch.randn(2, 16, 5, 5, device=hopper), torch.randn(8, 16, 3, 3, device=hopper)
+    x[0, 3, 4, 4], x[1, 0, 2, 0] = torch.inf, torch.tensor(-1, dtype=torch.int32).view(torch.float32)
+    problem = conv.describe(x, weight, (1, 1), (1, 1), (1, 1), 1)
+    (out,) = conv.plan_as("conv tf32 packed", tiles.PORTABLE[4][1], problem, Epilogue(), "tf32")(x, weight, None)
+    torch.testing.assert_close(
+        out.cpu(), TWINS["conv2d"](x.cpu(), weight.cpu(), None, 1, 1), atol=0.05, rtol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("tile", tiles.SPLIT[1::2], ids=["pointers", "low"])
+@pytest.mark.parametrize("sizes", [(200, 136, 330), (70, 140, 2000), (700, 72, 132)], ids=["plain", "long", "narrow"])
+def test_the_split_without_tma(sizes, tile, hopper):
+    m, n, k = sizes
+    m *= 1 if hopper.type == "cpu" or m < 700 else 33
+    a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
+    trial = tuning.Split(tile, 1.1, 4, 1e5, 3e6, 0.0)
+    run = matmul.split.plan(matmul.describe(a, b), Epilogue(), trial=trial)
+    for _ in calls(hopper):
+        exact = a.double() @ b.double()
+        assert (run(a, b)[0] - exact).norm() / exact.norm() < 3e-7
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_an_operand_is_turned_to_the_layout_that_multiplies_fastest(tf32, hopper, launches, monkeypatch):
+    monkeypatch.setattr(matmul, "_USES", {"ieee": 8, "tf32": 8})
+    a, b = torch.randn(2, 300, 60, device=hopper).mT, torch.randn(2, 300, 60, device=hopper)
+    b = b if tf32 else b.mT.contiguous().mT
+    (out,) = matmul.plan(a, b, Epilogue(), tf32)(a, b, None)
+    assert launches.count("hwsel_pointwise") == 1 + tf32
+    assert (out - a.double() @ b.double()).norm() / out.norm() < (2e-3 if tf32 else 1e-6)

@@ -1,5 +1,6 @@
 """The split float32 product: its accuracy on hard data, and how fast_fp32 takes over torch's ops."""
 
+import dataclasses
 import math
 
 import pytest
@@ -87,11 +88,13 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
 
 
 def test_products_are_not_shrunk_and_small_integers_stay_exact(hopper, taken, monkeypatch):
-    from hwsel_kernels.runtime.target import Target
+    from hwsel_kernels.runtime import target, tuning
 
     expected = 0.0
     if hopper.type == "cpu":  # the interpreter does not truncate, so what makes up for that shows
-        monkeypatch.setattr(Target, "truncation", expected := 9e-8)
+        table = tuning.of(target.of(hopper))
+        table = dataclasses.replace(table, split=table.split._replace(truncation=(expected := 9e-8)))
+        monkeypatch.setitem(tuning.FOUND, target.of(hopper), tuning.Found(table, "sm_90"))
     for m, n, k in (sizes(hopper)[0], sizes(hopper)[-1]):
         a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
         ours, exact = torch.ops.hwsel.matmul(a, b), a.double() @ b.double()
@@ -242,7 +245,7 @@ def test_the_cards_and_shapes_that_it_takes():
 
     def wins(m, n, k, chip=("sm_90", 132, "NVIDIA H200"), long=False):
         a = torch.empty(k, m, device="meta").T if long else torch.empty(m, k, device="meta")
-        return split.wins(Target(*chip), describe(a, torch.empty(k, n, device="meta")))
+        return split.wins(Target(*chip, has_tma=True), describe(a, torch.empty(k, n, device="meta")))
 
     assert (
         wins(8192, 768, 768) and wins(4096, 512, 768) and wins(200_000, 128, 128) and wins(192, 768, 50_000, long=True)

@@ -16,7 +16,7 @@ pytestmark = [
 MODEL = """
 import threading, torch, torch_hwsel as hw
 from torch import nn
-from torch_hwsel.overrides import front
+from torch_hwsel.ops import front
 
 torch.backends.cudnn.deterministic = True
 model = nn.Sequential(
@@ -42,10 +42,11 @@ front.asks = asks
 step(batches[0])
 front.load(waits=True)
 step(batches[0]), step(batches[0])
-before = {name: front.repeats(name) for name in once}
+before = {name: front.repeats(f"aten::{name}") for name in once}
 assert all(map(torch.equal, expected, step(batches[1])))
 for name, calls in once.items():
-    assert front.repeats(name) - before[name] == +front.collections.Counter({None: calls.taken, **calls.reasons}), name
+    repeated = front.repeats(f"aten::{name}") - before[name]
+    assert repeated == +front.collections.Counter({None: calls.taken, **calls.reasons}), name
     assert hw.acceleration().ops[name].taken == 5 * calls.taken > 0, name
 
 graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

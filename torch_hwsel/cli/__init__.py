@@ -42,10 +42,12 @@ def _parser() -> argparse.ArgumentParser:
         ("select", _select, [replay, asking], "print the best device, as torch names it"),
         ("doctor", _doctor, [replay, asking], "say why each device is or is not chosen, and the fix"),
         ("snapshot", _snapshot, [], "print this machine as JSON, for --machine or a bug report"),
+        ("tune", _tune, [], "measure a GPU, so that the ops and accelerate() use what wins on it"),
         ("run", _run, [asking], "claim devices, and run a command that sees only those"),
     ):
         commands.add_parser(name, parents=parents, help=purpose, description=purpose).set_defaults(action=action)
     commands.choices["list"].add_argument("--json", action="store_true", help="print JSON, not a table")
+    commands.choices["tune"].add_argument("--device", metavar="NAME", help="as in cuda:1 (default: the best idle GPU)")
     run = commands.choices["run"]
     run.add_argument("--wait", type=float, metavar="SECONDS", help="stand in line this long for devices with no load")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
@@ -119,6 +121,21 @@ def _run(options: argparse.Namespace) -> int:
             return 127 if isinstance(error, FileNotFoundError) else 126
     finally:
         router.release()
+
+
+def _tune(options: argparse.Namespace) -> int:
+    asked = request.parse(options.device, fallback=False, idle=True)
+    try:
+        (device,) = router.acquire(
+            asked.under_pin(None if options.device else os.environ.get("HWSEL_DEVICE")), False, 0
+        )
+    except NoDeviceError as error:
+        raise NoDeviceError(f"tune needs an idle GPU, since timings on a busy one would mislead. {error}") from None
+    try:
+        print(*map(policy.printable, kernels.tune(device)), sep="\n")
+    finally:
+        router.release()
+    return 0
 
 
 def _complain(message: object) -> None:

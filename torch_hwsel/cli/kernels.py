@@ -1,30 +1,52 @@
-"""What `hwsel doctor` says of the kernels on the chosen device."""
+"""What `hwsel doctor` says of the kernels on the chosen device, and `hwsel tune`."""
 
+import json
 from importlib import resources
+
+import torch
 
 from .. import ops
 from ..devices.backend import Backend
 from ..devices.discovery import child
 from ..devices.machine import DeviceInfo, torch_name
+from ..ops import toolchain
+
+_WITH_TRITON = (Backend.CUDA, Backend.ROCM, Backend.XPU)
+_INSTALL = "install Triton (the triton extra), a C compiler and Python's headers"
 
 
-def _triton(device: DeviceInfo) -> str:
-    try:
-        version = child.Probe("checkup", torch_name(device), package=ops, imports_torch=True).answer()
-    except child.ProbeError as error:
-        fix = "install Triton (the triton extra), a C compiler and Python's headers"
-        return f"cannot start on {device}, so ATen runs in its place: {error}. Fix: {fix}"
-    return f"version {version} starts on {device}"
-
-
-def _tuning(device: DeviceInfo) -> str:
-    tables = resources.files("hwsel_kernels") / "runtime" / "tables"
-    if f"{device.arch}.json" in (table.name for table in tables.iterdir()):
-        return f"{device} is tuned: the package has tiles for {device.arch}"
-    return f"{device} is not tuned, so the ops use portable tiles, and accelerate() changes nothing"
+def _tuning(device: DeviceInfo, record: str | None = None, complaint: str | None = None) -> str:
+    if record:
+        return f"{device} is tuned: its record is {record}"
+    ignored = f". A record is ignored, since {complaint}" if complaint else ""
+    table = resources.files("hwsel_kernels") / "runtime" / "tables" / f"{device.arch}.json"
+    if table.is_file() and not set(json.loads(table.read_bytes())["except"]) & set(device.name.split()):
+        return f"{device} is tuned: the package has a table for {device.arch}{ignored}"
+    harm = "the ops use portable tiles, and accelerate() changes nothing"
+    return f"{device} is not tuned, so {harm}{ignored}. Fix: hwsel tune --device {device}"
 
 
 def report(device: DeviceInfo, is_here: bool) -> list[str]:
-    if device.backend not in (Backend.CUDA, Backend.ROCM, Backend.XPU):
+    if device.backend not in _WITH_TRITON:
         return [f"Triton: not used on {device}, so there is nothing to tune"]
-    return [f"Triton: {_triton(device) if is_here else 'a snapshot does not say'}", f"Tuning: {_tuning(device)}"]
+    triton, found = "a snapshot does not say", []
+    if is_here:
+        try:
+            version, *found = child.Probe("checkup", torch_name(device), package=ops, imports_torch=True).answer()
+            triton = f"version {version} starts on {device}"
+        except child.ProbeError as error:
+            triton = f"cannot start on {device}, so ATen runs in its place: {error}. Fix: {_INSTALL}"
+    return [f"Triton: {triton}", f"Tuning: {_tuning(device, *found)}"]
+
+
+def tune(device: DeviceInfo) -> list[str]:
+    if device.backend not in _WITH_TRITON:
+        raise ValueError(
+            f"Triton is not used on {device}, so there is nothing to tune. Name a CUDA, ROCm or XPU device"
+        )
+    place = torch.device(torch_name(device))
+    if not toolchain.covers(torch.empty(0, device=place)):
+        raise OSError(f"our kernels do not run on {device}. Fix: unset HWSEL_KERNELS, or {_INSTALL}")
+    from .. import tuner
+
+    return tuner.tune(place)

@@ -10,7 +10,6 @@ from .. import _torch_private as private
 from .layer import Layer
 from .op import Dims, Gradients, Op
 from .registry import register
-from .sum_to import sum_to
 from .toolchain import multiplies
 
 if TYPE_CHECKING:
@@ -91,13 +90,19 @@ class Conv2d(Layer):
     def plan(self) -> "epilogue.Plan":
         from hwsel_kernels import conv
 
-        return conv.plan(self.problem(), self.x, self.weight, self.epilogue(), private.conv_allows_tf32())
+        return conv.plan(self.problem(), self.epilogue(), private.conv_allows_tf32())
 
     def new_result(self) -> torch.Tensor:
         return self.x.new_empty_strided(*self.problem().result)
 
     def keeping_input(self) -> Layer:
         return Conv2dKeepingInput(**vars(self))
+
+    def bias_shape(self, bias: torch.Tensor) -> Sequence[int]:
+        return bias.shape[0], 1, 1
+
+    def differentiates_in_aten(self) -> bool:
+        return self.x.dim() == 4 and not self.is_depthwise()
 
     def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
         batched = self.x.dim() == 4
@@ -116,8 +121,6 @@ class Conv2d(Layer):
                 grads["x"] = grad_x if batched else grad_x.squeeze(0)
             if "weight" in needs:
                 grads["weight"] = grad_weight
-        if "bias" in needs:
-            grads["bias"] = sum_to(grad, (self.weight.shape[0], 1, 1)).flatten()
         return grads
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -130,6 +133,9 @@ class Conv2d(Layer):
 @register(f"_conv2d_keeping_input({_ARGUMENTS}) -> (Tensor, Tensor)")
 class Conv2dKeepingInput(Conv2d):
     keeps_input, has_backward, autocasts = True, False, False
+
+
+Conv2d.define_gradients(_ARGUMENTS)
 
 
 @register("_depthwise_backward(Tensor grad, Tensor x, Tensor weight, int[] padding, bool of_weight) -> Tensor")

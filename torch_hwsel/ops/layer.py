@@ -1,11 +1,15 @@
 """What linear and conv2d share: a bias and an activation, fused into the product's kernel."""
 
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from . import activations
+from . import activations, front, registry
+from .activation_and_bias import ActivationAndBiasBackward
 from .op import Gradients, Op
+from .sum_to import sum_to
 
 if TYPE_CHECKING:
     from hwsel_kernels.blocks.epilogue import Epilogue, Plan
@@ -17,7 +21,7 @@ class Layer(Op):
     bias: torch.Tensor | None
     activation: str
 
-    autocasts = True
+    autocasts = repeats = True
     # True for a layer's second op, which also returns the activation's input.
     keeps_input: ClassVar[bool] = False
 
@@ -32,9 +36,17 @@ class Layer(Op):
         """This call, of the op that `keeps_input`."""
         raise NotImplementedError
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
-        """From the gradient of the activation's input."""
+    def bias_shape(self, bias: torch.Tensor) -> Sequence[int]:
+        """As it is broadcast to the result."""
         raise NotImplementedError
+
+    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
+        """Of x and the weight, from the gradient of the activation's input."""
+        raise NotImplementedError
+
+    def differentiates_in_aten(self) -> bool:
+        """Whether `gradients` is one call of ATen's convolution_backward, which front.cpp then makes itself."""
+        return False
 
     def canonical_activation(self) -> str:
         return activations.canonical(self.activation, f"hwsel.{self.name}")
@@ -67,12 +79,45 @@ class Layer(Op):
         self.save(ctx, saved)
         return out
 
+    def tell_front(self) -> None:
+        activation = self.canonical_activation()
+        if not self.has_backward:
+            return super().tell_front()
+        front.answer_with_node(f"hwsel::{self.name}", (activation != "none") + (activation in activations.NEEDS_INPUT))
+
     @classmethod
     def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
         layer, (saved,) = cls.restore(ctx)
-        activation = layer.canonical_activation()
+        inner, bias = layer.through_epilogue(grad, saved, "bias" in ctx.needs)
+        return layer.gradients(ctx.needs, inner) | {"bias": bias}
+
+    def through_epilogue(
+        self, grad: torch.Tensor, saved: torch.Tensor | None, of_bias: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The gradients of the activation's input, and of the bias."""
+        activation = self.canonical_activation()
         if activation in activations.NEEDS_INPUT and torch.is_grad_enabled():
-            saved = layer.replace(activation="none").call()  # a second derivative needs its graph
-        if saved is not None:
-            grad = activations.ActivationBackward(grad, saved, activation).call()
-        return layer.gradients(ctx.needs, grad)
+            saved = self.replace(activation="none").call()  # a second derivative needs its graph
+        if self.bias is None or not of_bias:
+            return grad if saved is None else activations.ActivationBackward(grad, saved, activation).call(), None
+        if saved is None:
+            summed = sum_to(grad, self.bias_shape(self.bias))
+        else:
+            grad, summed = ActivationAndBiasBackward(grad, saved, activation, self.bias_shape(self.bias)).call()
+        return grad, summed if summed.dim() == self.bias.dim() else summed.reshape(self.bias.shape)
+
+    @classmethod
+    def define_gradients(cls, arguments: str) -> None:
+        """The backward of front.cpp's node. Its last result, if any, is the gradient that ATen is to go on from."""
+
+        def gradients(grad: torch.Tensor, saved: torch.Tensor | None, wanted: list[bool], *args: Any) -> Any:
+            layer, needs = cls(*args), frozenset(itertools.compress(cls.tensor_names, wanted))
+            inner, bias = layer.through_epilogue(grad, saved, "bias" in needs)
+            if layer.differentiates_in_aten() and needs - {"bias"}:
+                return None, None, bias, inner
+            found = layer.gradients(needs, inner)
+            return found.get("x"), found.get("weight"), bias, None
+
+        results = "(Tensor?, Tensor?, Tensor?, Tensor?)"
+        schema = f"_{cls.name}_gradients(Tensor grad, Tensor? saved, bool[] wanted, {arguments}) -> {results}"
+        registry.define_for_front(schema, gradients)

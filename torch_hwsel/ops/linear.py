@@ -1,6 +1,7 @@
 """linear."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +14,6 @@ from .matmul import Matmul
 from .op import Dims, Gradients
 from .pointwise import broadcastable
 from .registry import register
-from .sum_to import sum_to
 from .toolchain import multiplies
 
 if TYPE_CHECKING:
@@ -64,11 +64,13 @@ class Linear(Layer):
     def keeping_input(self) -> Layer:
         return LinearKeepingInput(**vars(self))
 
+    def bias_shape(self, bias: torch.Tensor) -> Sequence[int]:
+        return bias.shape
+
     def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
         return {
             "x": Matmul(grad, self.weight).call() if "x" in needs else None,
             "weight": Matmul(_rows(grad).T, _rows(self.x)).call() if "weight" in needs else None,
-            "bias": sum_to(grad, self.bias.shape) if "bias" in needs and self.bias is not None else None,
         }
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -82,5 +84,9 @@ class LinearKeepingInput(Linear):
     keeps_input, has_backward, autocasts = True, False, False
 
 
+Linear.define_gradients(_ARGUMENTS)
+
+
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+    """Not flatten, which `is_grads_batched` has no rule for."""
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

@@ -23,7 +23,7 @@ class Matmul(Op):
     a: torch.Tensor
     b: torch.Tensor
 
-    autocasts = True
+    autocasts = repeats = True
 
     def twin(self) -> torch.Tensor:
         return torch.matmul(self.a, self.b)

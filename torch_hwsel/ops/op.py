@@ -7,7 +7,7 @@ import torch
 from typing_extensions import Self
 
 from .. import _torch_private as private
-from . import toolchain
+from . import front, toolchain
 
 Dims = Mapping[str, int | None]  # for each argument, the dimension that vmap runs over
 Gradients = dict[str, torch.Tensor | None]  # by argument; those left out have none
@@ -21,18 +21,18 @@ class Op:
     when torch traces, `forward` and `backward` serve autograd, and `batch` serves vmap.
     """
 
-    # `vars()` of a call are its arguments, so this has a slot. If set, it stands in for the dispatcher.
-    __slots__ = ("__dict__", "__weakref__", "shortcut")
-
     autocasts: ClassVar[bool] = False
     # False for the ops that backward formulas call. When those are differentiated, their twins run.
     has_backward: ClassVar[bool] = True
     # True where the twin reads its arguments' values, or would keep too much for torch's own backward.
     always_own_backward: ClassVar[bool] = False
+    # True where `run` only allocates and launches, so that the `front` may repeat it.
+    repeats: ClassVar[bool] = False
 
-    # From the schema.
+    # From the registry.
     name: ClassVar[str]
     overload: ClassVar[Callable[..., Any]]
+    execute: ClassVar[Callable[[Any], Any] | None] = None  # what a dense backend runs
     tensor_names: ClassVar[tuple[str, ...]]
     keyword_names: ClassVar[tuple[str, ...]]
     key_parts: ClassVar[tuple[Callable[[Any], Hashable], ...]]
@@ -73,6 +73,10 @@ class Op:
         """It gets a gradient for each result."""
         raise NotImplementedError
 
+    def tell_front(self) -> None:
+        """Tell it how to repeat such calls when they need gradients."""
+        front.decline()
+
     def batch(self, size: int, dims: Dims) -> Any:
         """The results, stacked along dimension 0. This rule calls the op once for each."""
         mapped = [(name, getattr(self, name), dim) for name, dim in dims.items() if dim is not None]
@@ -88,9 +92,9 @@ class Op:
     # What those methods have to work with.
 
     def call(self) -> Any:
-        """Call through the dispatcher."""
-        if shortcut := getattr(self, "shortcut", None):
-            return shortcut(self)
+        """Call through the dispatcher, unless that would only cost time."""
+        if (execute := type(self).execute) and private.needs_no_dispatch(self.tensors(), self.autocasts):
+            return execute(self)
         if not self.keyword_names:
             return type(self).overload(*vars(self).values())
         positional = dict(vars(self))

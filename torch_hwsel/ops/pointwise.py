@@ -17,6 +17,8 @@ def broadcastable(a: Sequence[int], b: Sequence[int]) -> bool:
 
 
 class Pointwise(Op):
+    repeats = True
+
     def formula(self) -> Any:
         """The Triton function of the values."""
         raise NotImplementedError

@@ -9,13 +9,14 @@ import torch
 from typing_extensions import dataclass_transform
 
 from .. import _torch_private as private
-from . import plans
+from . import front, plans
 from .composite import Composite
 from .op import Op
 
 _LIBRARY = torch.library.Library("hwsel", "DEF")  # its ops last as long as it does
 _BACKENDS = ("CPU", "CUDA", "XPU")
 _straight: dict[int, bool] = {}  # by key set
+_FRONTED: dict[str, bool] = {}  # whether each autocasts
 
 OPS: dict[str, type[Op]] = {}
 AnOp = TypeVar("AnOp", bound=type[Op])
@@ -96,11 +97,33 @@ class Hwsel(torch.autograd.Function):
 
 def apply(call: Op) -> Any:
     """`call.call()`, without its trips through the dispatcher. It must be covered, plain, eager and write nothing."""
-    plan = _plan((type(call), call.plan_key()), call)
-    if not (torch.is_grad_enabled() and private.any_requires_grad(*vars(call).values())):
-        return call.run(plan)
-    call.shortcut = lambda call: call.run(plan)  # type: ignore[attr-defined]
-    return Hwsel.apply(call, *vars(call).values())
+    if torch.is_grad_enabled() and private.any_requires_grad(*vars(call).values()):
+        return Hwsel.apply(call, *vars(call).values())
+    return call.run(_plan((type(call), call.plan_key()), call))
+
+
+def define_for_front(schema: str, function: Callable[..., Any]) -> None:
+    """An op that front.cpp calls. It is made of other ops, and repeated where those only allocate and launch."""
+    name = schema.partition("(")[0]
+
+    @private.hidden_from_dynamo
+    def run(*args: Any) -> Any:
+        if front.asks(args[0]) and private.needs_no_dispatch([args[0]], True):
+            return front.answer(f"hwsel::{name}", lambda: function(*args), args, {})
+        return function(*args)
+
+    _LIBRARY.define(schema)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
+        _LIBRARY.impl(name, run, key)
+    _FRONTED[name] = False
+
+
+def stand_behind_front(backend: str = "CUDA") -> None:
+    for name, autocasts in _FRONTED.items():
+        front.serve(name, backend, autocasts)
+
+
+front.when_loaded.append(stand_behind_front)
 
 
 class _Kernels:
@@ -110,7 +133,9 @@ class _Kernels:
         self.op, self.mutated = op, mutated
 
     def install(self) -> None:
-        name = self.op.name
+        name, self.op.execute = self.op.name, self.execute
+        if self.op.repeats:
+            _FRONTED[name] = self.op.autocasts
         _LIBRARY.impl(name, self.in_aten, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self.with_autograd, "Autograd", with_keyset=True)
         for backend in _BACKENDS:
@@ -158,12 +183,17 @@ class _Kernels:
         if is_straight is None:
             is_straight = _straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
         if is_straight and not private.forward_ad_active():
-            if not needs_grad:  # a second trip from C++ into Python would cost as much as a small op
+            is_asked = call.repeats and front.asks(args[0])
+            if not (needs_grad or is_asked):  # a second trip from C++ into Python would cost as much as a small op
                 return self.execute(call)
             plan = _plan((self.op, call.plan_key()), call)
             is_opaque = plan is not None or call.always_own_backward
-            if plan is not None and not self.mutated:
-                call.shortcut = lambda call: call.run(plan)  # type: ignore[attr-defined]
+            if is_asked and plan is None:
+                front.decline()
+            elif is_asked and not needs_grad:
+                return front.answer(f"hwsel::{call.name}", lambda: call.run(plan), args, kwargs)
+            elif is_asked:
+                call.tell_front()
         else:
             is_opaque = _is_opaque(call)
         if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):

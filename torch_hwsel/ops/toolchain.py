@@ -3,12 +3,17 @@
 import functools
 import os
 import warnings
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..errors import HwselWarning
 
+if TYPE_CHECKING:
+    from hwsel_kernels.runtime import tuning
+
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_complaints: set[str] = set()
 
 
 @functools.cache
@@ -56,7 +61,19 @@ def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERN
         return False
     if not _triton_runs_on(device.type):
         return False
+    tuning_of(device)  # for its warning
     return all(t.dtype != torch.bfloat16 for t in present) or has_bfloat16(device)
+
+
+def tuning_of(device: torch.device) -> "tuning.Found":
+    from hwsel_kernels.runtime import target, tuning
+
+    found = tuning.find(target.of(device))
+    if found.complaint and found.complaint not in _complaints:
+        _complaints.add(found.complaint)
+        message = f"ignoring a tuning record, since {found.complaint}. Run `hwsel tune` to measure the card again."
+        warnings.warn(message, HwselWarning, stacklevel=2)
+    return found
 
 
 @functools.cache

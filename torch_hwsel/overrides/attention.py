@@ -38,7 +38,7 @@ def last_objection(call: Attention, with_backward: bool = False) -> str | None:
 def _objection(call: Attention, with_backward: bool) -> str | None:
     if call.is_causal and call.attn_mask is not None:  # some of torch's backends refuse this
         return NO_KERNEL
-    if reason := objection(call, splits=True):
+    if reason := objection(call, "attention"):
         return reason
     too_small = call.query.numel() * call.key.shape[2] < _SMALLEST
     call.seeded(None, True).rehearse(with_backward, waits=too_small)

@@ -28,7 +28,7 @@ def _plan(call: Conv2d) -> Any:
         return NO_KERNEL
     if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
         return NO_KERNEL  # which layout torch gives the result is less sure
-    if reason := objection(call) or (None if call.is_depthwise() else _CUDNN):
+    if reason := objection(call, "depthwise") or (None if call.is_depthwise() else _CUDNN):
         return reason
     if call.problem().channels_last:
         return call.plan() if x.dtype is torch.float32 and taps >= _SMALLEST_TAPS else _AS_FAST

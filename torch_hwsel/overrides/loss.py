@@ -22,7 +22,7 @@ def _cross_entropy(
     if not 0 <= reduction < len(REDUCTIONS):
         return NO_KERNEL
     call = CrossEntropy(logits, target, weight, ignore_index, REDUCTIONS[reduction], label_smoothing)
-    return objection(call) or call.expand()
+    return objection(call, "loss") or call.expand()
 
 
 OVERRIDES = [Override("cross_entropy_loss", _cross_entropy, composite=True)]

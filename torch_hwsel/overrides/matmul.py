@@ -12,7 +12,7 @@ from ..ops import toolchain
 from ..ops.linear import Linear
 from ..ops.plans import layout
 from ..ops.pointwise import broadcastable
-from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, gains, judged, objection
+from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, judged, objection
 
 if TYPE_CHECKING:
     from hwsel_kernels.blocks import epilogue
@@ -65,7 +65,7 @@ def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) ->
 def _plan_odd(call: Linear) -> "epilogue.Plan | str":
     if call.x.shape[1] != call.weight.shape[1] or any(t.dtype != call.x.dtype for t in call.tensors()):
         return NO_KERNEL
-    return objection(call) or call.plan()
+    return objection(call, "odd product") or call.plan()
 
 
 def _split_product(
@@ -102,13 +102,15 @@ def _plan(
         return TOO_SMALL
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
         return NO_KERNEL
+    if "float32 product" not in toolchain.tuning_of(a.device).tuning.gains:
+        return UNMEASURED
     from hwsel_kernels.blocks.epilogue import Epilogue
     from hwsel_kernels.matmul import describe, split
     from hwsel_kernels.runtime import target
 
     problem = describe(a, b, fold=False)
     if not split.wins(target.of(a.device), problem):
-        return TOO_SMALL if gains(a.device, splits=True) else UNMEASURED
+        return TOO_SMALL
     if slabs := _in_slabs(a, b):
         return slabs
     strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]

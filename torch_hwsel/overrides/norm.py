@@ -35,7 +35,7 @@ def _plan(call: Op, public: Composite, formats: tuple[torch.memory_format, ...])
         return NO_KERNEL
     if (grad := call.tensors()[0]).shape != x.shape or grad.dtype != x.dtype:
         return NO_KERNEL
-    return objection(public) or call.plan()
+    return objection(public, public.name.replace("_", " ")) or call.plan()
 
 
 def _wanted(grads: Any, mask: Sequence[bool]) -> Any:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch_private as private
-from ..ops import plans
+from ..ops import front, plans, toolchain
 from ..ops.op import Op
-from . import front
+from . import cards
 
 # Why a call is left to torch.
 TOO_SMALL = "too small to win"
@@ -53,9 +53,11 @@ class Override(NamedTuple):
 
         @private.hidden_from_dynamo
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            if (index := args[0].get_device()) not in cards.MET:
+                cards.meet(index)
             try:
-                if repeats and front.asks(args[0]):
-                    result = front.answer(self.overload, take, keyset, args, kwargs)
+                if repeats and cards.MET.get(index) and front.asks(args[0]):
+                    result = front.answer(f"aten::{self.overload}", lambda: take(keyset, *args, **kwargs), args, kwargs)
                 else:
                     result = take(keyset, *args, **kwargs)
             except torch.OutOfMemoryError:
@@ -79,15 +81,8 @@ def judged(key: Any, judge: Callable[..., Any], *args: Any) -> Any:
         return plans.keep((judge, key), judge(*args))
 
 
-def objection(call: Op, splits: bool = False) -> str | None:
-    """Why no kernel of ours should run `call`, whatever its size. `splits` says that it splits float32."""
+def objection(call: Op, gain: str) -> str | None:
+    """Why no kernel of ours should run `call`, whatever its size. `gain` is the work's name in a tuning record."""
     if not call.covered():
         return NO_KERNEL
-    return None if gains(call.tensors()[0].device, splits) else UNMEASURED
-
-
-def gains(device: torch.device, splits: bool) -> bool:
-    from hwsel_kernels.runtime import target
-
-    chip = target.of(device)
-    return chip.splits_float32 if splits else chip.arch == "sm_90"
+    return None if gain in toolchain.tuning_of(call.tensors()[0].device).tuning.gains else UNMEASURED

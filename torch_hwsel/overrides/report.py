@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from . import front, override, switch
+from ..ops import front
+from . import override, switch
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Acceleration:
     def __str__(self) -> str:
         lines = [f"on for {', '.join(self.groups)}" if self.groups else "off"]
         if self.groups and not self.ops:
-            lines.append("No call has reached it. It acts only on tensors on a Hopper GPU.")
+            lines.append("No call has reached it. It acts only on a Hopper GPU, or one that hwsel tune has measured.")
         width = max(map(len, self.ops), default=0)
         for name, calls in self.ops.items():
             reasons = "".join(f"; {count} {reason}" for reason, count in calls.reasons.items())
@@ -43,7 +44,9 @@ def acceleration() -> Acceleration:
     ()
     """
     counts = {
-        name: counter + front.repeats(name) for name, counter in sorted(override.COUNTS.copy().items()) if counter
+        name: counter + front.repeats(f"aten::{name}")
+        for name, counter in sorted(override.COUNTS.copy().items())
+        if counter
     }
     ops = {name: Calls(c[None], {why: n for why, n in c.most_common() if why}) for name, c in counts.items()}
     return Acceleration(switch.groups_on(), ops)

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import attention, conv, front, fused_attention, loss, matmul, norm
+from ..ops import front
+from . import attention, cards, conv, fused_attention, loss, matmul, norm
 from .override import ON
 
 _TABLES = {
@@ -162,12 +163,9 @@ def _install_again() -> None:
 
 
 front.when_loaded.append(_install_again)
+cards.when_none_gains.append(_install_again)
 
 
 def _backends() -> list[str]:
-    """The dispatch keys under which this process may have a card that gains. Asking must not start CUDA."""
-    if not torch.version.cuda:
-        return []
-    if not torch.cuda.is_initialized():
-        return ["CUDA"]
-    return ["CUDA"] * any((card.major, card.minor) == (9, 0) for card in private.initialised_cuda_devices())
+    """The dispatch keys to override. With none, torch's calls cost what they did."""
+    return ["CUDA"] * cards.may_gain()

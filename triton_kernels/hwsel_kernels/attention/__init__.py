@@ -6,13 +6,14 @@ given at the launch, so they compile nothing.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime import layout, rehearsal, target
+from ..runtime import layout, rehearsal, target, tuning
 from ..runtime.launch import Launch, allocator
+from ..runtime.tiles import ATTENTION, AttentionTile, AttentionTiles
 from . import kernels, scores
 from .rows import BLOCK, PADDING
 
@@ -28,26 +29,6 @@ class Inputs(NamedTuple):
     dropout: float
     scale: float
 
-
-class _Tile(NamedTuple):
-    own: int  # rows that a program keeps
-    step: int  # rows of the other side that it takes at a time
-    warps: int
-    stages: int
-
-
-class _Tiles(NamedTuple):
-    forward: _Tile
-    query_gradient: _Tile
-    key_gradients: _Tile  # its step is at most the forward's own, which is how far the stats are written
-
-
-_HOPPER = {
-    64: _Tiles(_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2), _Tile(64, 64, 4, 2)),
-    128: _Tiles(_Tile(128, 64, 8, 2), _Tile(128, 64, 8, 1), _Tile(128, 64, 8, 1)),
-}
-# These fit 64 KiB of shared memory, the least of any target.
-_PORTABLE = {64: _Tiles(*[_Tile(64, 32, 4, 1)] * 3), 128: _Tiles(*[_Tile(32, 16, 4, 1)] * 3)}
 
 Forward = Callable[[Inputs], tuple[torch.Tensor, torch.Tensor]]  # to the result and the stats
 # From the inputs, the result's gradient, the result and the stats, those of the query, key, value and scores.
@@ -70,7 +51,10 @@ def strides_like(x: torch.Tensor) -> tuple[int, ...]:
 class _Shared:
     """What the forward and the backward work out alike."""
 
-    def __init__(self, x: Inputs, causal: bool, out_strides: Sequence[int], grad: torch.Tensor | None) -> None:
+    def __init__(
+        self, x: Inputs, causal: bool, out_strides: Sequence[int], grad: torch.Tensor | None,
+        tiles: AttentionTiles | None,
+    ) -> None:  # fmt: skip
         (batch, heads, queries, _), keys = x.query.shape, x.key.shape[2]
         self.device, self.causal, self.queries, self.keys = x.query.device, causal, queries, keys
         self.heads, self.key_heads = batch * heads, batch * x.key.shape[1]
@@ -81,7 +65,8 @@ class _Shared:
         self.strides = tuple(t.stride() for t in (x.query, x.key, x.value, grad) if t is not None)
         self.widths = (x.query.shape[3], x.value.shape[3])
         self.width = layout.power_of_two(max(self.widths), 32)
-        self.tiles = (_HOPPER if target.of(self.device).arch == "sm_90" else _PORTABLE)[max(self.width, 64)]
+        width = max(self.width, 64)
+        self.tiles = tiles or tuning.of(target.of(self.device)).attention.get(width, ATTENTION[width][-1])
 
         rows = (1 if grad is None else 2) * self.heads * padded(queries) + 2 * self.key_heads * padded(keys)
         self.blocks = rows // BLOCK.value
@@ -92,7 +77,7 @@ class _Shared:
         self.new_scales = allocator(self.device, (rows,), torch.float32)
         self.new_flags = allocator(self.device, (self.blocks,), torch.int32)
 
-    def launch(self, kernel: Any, tile: _Tile, out_strides: Any) -> Launch:
+    def launch(self, kernel: Any, tile: AttentionTile, out_strides: Any) -> Launch:
         return Launch(
             kernel, self.device, self.strides, out_strides, self.mask_step, self.widths, self.causal, self.width,
             tile.own, tile.step, warps=tile.warps, stages=tile.stages,
@@ -110,10 +95,11 @@ class _Shared:
         return x.mask, x.seeds, self.sizes, self.mask_strides, x.scale, threshold, 1 / (1 - x.dropout)
 
 
-def plan(x: Inputs, causal: bool, interleaved: bool) -> Forward:
+def plan(x: Inputs, causal: bool, interleaved: bool, tiles: AttentionTiles | None = None) -> Forward:
+    """`tiles` is for the tuner."""
     shape = (*x.query.shape[:3], x.value.shape[3])
     strides = dense(shape, interleaved)
-    shared = _Shared(x, causal, strides, None)
+    shared = _Shared(x, causal, strides, None, tiles)
     forward = shared.launch(kernels.hwsel_attention, shared.tiles.forward, strides)
     programs = shared.heads * layout.cdiv(shared.queries, shared.tiles.forward.own)
     new = allocator(shared.device, shape, torch.float32, strides)
@@ -128,13 +114,14 @@ def plan(x: Inputs, causal: bool, interleaved: bool) -> Forward:
 
 
 def plan_backward(
-    x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False
-) -> Backward:
+    x: Inputs, causal: bool, grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False,
+    tiles: AttentionTiles | None = None,
+) -> Backward:  # fmt: skip
     """Two kernels, so that neither needs atomics. Without `of_scores`, that gradient is empty.
 
     Gradients are `interleaved` if that is asked, or if their tensors are.
     """
-    shared = _Shared(x, causal, out.stride(), grad)
+    shared = _Shared(x, causal, out.stride(), grad, tiles)
     tensors, tiles = (x.query, x.key, x.value), shared.tiles
     query_strides, *key_strides = strides = [dense(t.shape, True) if interleaved else strides_like(t) for t in tensors]
     for_queries = shared.launch(kernels.hwsel_attention_query_gradient, tiles.query_gradient, query_strides)
@@ -168,16 +155,12 @@ def _seeder(device: torch.device) -> Launch:
     return Launch(scores.hwsel_attention_seeds, device, warps=1)
 
 
-_rehearsed: set[Hashable] = set()
-
-
 def rehearse(x: Inputs, causal: bool, with_backward: bool, waits: bool = False) -> None:
     """Compile the kernels for such calls side by side. `x` needs no seeds."""
     device, mask = x.query.device, None if x.mask is None else (x.mask.dtype, x.mask.requires_grad)
-    kind = (device, x.query.shape[3], x.value.shape[3], mask, x.dropout > 0, causal, with_backward)
-    if kind in _rehearsed or not rehearsal.helps(device):
+    kind = (x.query.shape[3], x.value.shape[3], mask, x.dropout > 0, causal, with_backward)
+    if not rehearsal.is_due(device, ("attention", kind)):
         return
-    _rehearsed.add(kind)
     seeds = torch.empty(0, dtype=torch.int32, device=rehearsal.META) if x.dropout > 0 else None
     x = Inputs(*map(rehearsal.like, x))._replace(seeds=seeds)
     with rehearsal.on(device, "now, and wait" if waits else "now"):

@@ -168,7 +168,9 @@ def plan(p: Problem, finish: Epilogue, flips: bool = False) -> Plan:
     tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
     down, across = _blocks(p.out_shape, tile)
     steps = p.x_strides[1], p.out_strides[1], finish.bias_stride
-    launch = Launch(hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile, *p.stride, *p.dilation)
+    launch = Launch(
+        hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile, *p.stride, *p.dilation
+    )
     sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(p.out_strides)
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])
     lay_out, new_taps = Launch(hwsel_depthwise_taps, p.device), allocator(p.device, (*p.w_shape[2:], p.groups), p.dtype)

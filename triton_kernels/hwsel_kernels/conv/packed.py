@@ -7,6 +7,7 @@ Sizes are given at the launch, so they compile nothing.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from ..blocks.epilogue import Epilogue, Plan
 from ..blocks.indexing import grid, multiple
 from ..runtime import layout, target
 from ..runtime.launch import allocator, describer, shared_launch
-from ..runtime.tiles import Tile
+from ..runtime.tiles import Tile, Work
 from .problem import Problem
 
 _PIXELS, _CHANNELS = tl.constexpr(128), tl.constexpr(32)  # that a program copies
@@ -176,80 +177,82 @@ def _length(p: Problem) -> int:
     return (p.x_shape[0] * down.packed + reach[0]) * across.packed + reach[1]
 
 
-def copied(p: Problem) -> int:
-    """The elements in x's copy."""
-    return math.prod(side.phases for side in _sides(p)) * _length(p) * p.w_shape[1]
-
-
-def sizes(p: Problem) -> tuple[int, int, int, int]:
-    """As `Problem.sizes`, with the rows that fall on padding."""
-    return 1, p.x_shape[0] * math.prod(side.packed for side in _sides(p)), *p.sizes[2:]
+def work(p: Problem) -> Work:
+    """It counts the rows that fall on padding."""
+    (down, across), (n, channels, *taps) = _sides(p), p.w_shape
+    read = (down.phases * across.phases * _length(p) + n * math.prod(taps)) * channels * p.dtype.itemsize
+    return Work(1, p.x_shape[0] * down.packed * across.packed, n, channels, read, math.prod(taps))
 
 
 def suits(p: Problem) -> bool:
-    if p.groups != 1 or p.w_shape[1] < 16 or min(p.sizes) == 0:
+    if p.groups != 1 or p.w_shape[1] < 16 or min(p.sizes) == 0 or p.wide:
         return False
-    rows = copied(p) // p.w_shape[1] + math.prod(p.w_shape) // p.w_shape[1] + 256
-    return not layout.needs_int64(counts=[rows * (p.w_shape[1] + 64)])
+    rows = work(p).read // p.dtype.itemsize // p.w_shape[1]
+    return not layout.needs_int64(counts=[(rows + 256) * (p.w_shape[1] + 64)])
+
+
+def _run(p: Problem) -> int:
+    """x's, as in `_pack`."""
+    one_tap = (*p.w_shape[2:], *p.stride, *p.padding) == (1, 1, 1, 1, 0, 0)
+    if p.channels_last or not one_tap or p.x_strides[2:] != (p.x_shape[3], 1):
+        return 0
+    return math.gcd(16 // p.dtype.itemsize, math.prod(p.x_shape[2:]), *p.x_strides[:2])
 
 
 def reads_in_place(p: Problem) -> bool:
-    """Whether x already is a matrix for each picture, transposed."""
-    one_tap = (*p.w_shape[2:], *p.stride, *p.padding) == (1, 1, 1, 1, 0, 0)
-    return one_tap and not p.channels_last and p.x_strides[2:] == (p.x_shape[3], 1)
+    """Whether x already is a transposed matrix for each picture, which loads as vectors."""
+    return _run(p) >= 4
+
+
+def _packer(p: Problem, pitch: int, precision: str, of_x: bool) -> Callable[..., torch.Tensor]:
+    """From x and the weights, a copy that has the weights' rows first."""
+    (n, channels, *taps), sides, length = p.w_shape, _sides(p), _length(p)
+    first, phases = n * math.prod(taps), of_x * sides[0].phases * sides[1].phases
+    for_w, for_x = (layout.cdiv(rows, _PIXELS.value) * layout.cdiv(pitch, _CHANNELS.value) for rows in (first, length))
+    w_sides = [_Side(size, size, 1, 1, 1, 0, step) for size, step in zip(taps, p.w_strides[2:], strict=True)]
+    numbers = (
+        (channels, pitch, for_w),
+        ((first, length, p.x_shape[0], *p.x_strides[:2]), *map(tuple, sides)),
+        ((0, first, n, *p.w_strides[:2]), *map(tuple, w_sides)),
+    )
+    forms = p.x_strides[1] == 1, _run(p) * (of_x and reads_in_place(p)), p.w_strides[1] == 1
+    launch = shared_launch(hwsel_conv2d_pack, p.device, p.dtype, *forms, precision)
+    new = allocator(p.device, (first + phases * length, pitch), p.dtype)
+
+    def run(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        launch(for_w + phases * for_x, copy := new(), x, weight, *numbers)
+        return copy
+
+    return run
 
 
 def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: bool = False) -> Plan:
-    (pictures, channels, *_), (n, _, *taps), sides = p.x_shape, p.w_shape, _sides(p)
-    pitch, vector = layout.cdiv(channels, tile.k) * tile.k, 16 // p.dtype.itemsize
-    first, length, phases = n * math.prod(taps), _length(p), sides[0].phases * sides[1].phases
-    all_rows = first + (0 if in_place else phases * length)
-
-    def run_of(*counts: int) -> int:
-        return math.gcd(vector, *counts)
-
-    x_run = run_of(math.prod(p.x_shape[2:]), *p.x_strides[:2]) if reads_in_place(p) else 0
-    dense = tuple(side.packed for side in sides) == p.out_shape[2:]
-    out_run = run_of(n) if p.channels_last else x_run if in_place else run_of(math.prod(p.out_shape[2:])) * dense
-    across = layout.cdiv(pitch, _CHANNELS.value)
-    for_w, for_x = (layout.cdiv(rows, _PIXELS.value) * across for rows in (first, length))
-    for_pack = (
-        (channels, pitch, for_w),
-        ((first, length, pictures, *p.x_strides[:2]), *map(tuple, sides)),
-        (
-            (0, first, n, *p.w_strides[:2]),
-            *((size, size, 1, 1, 1, 0, step) for size, step in zip(taps, p.w_strides[2:], strict=True)),
-        ),
-    )
-    packers = for_w + (0 if in_place else phases * for_x)
-    pack = shared_launch(
-        hwsel_conv2d_pack, p.device, p.dtype,
-        p.x_strides[1] == 1, vector * (x_run == vector and not in_place), p.w_strides[1] == 1, precision,
-    )  # fmt: skip
-
-    tiles = layout.cdiv(sizes(p)[1], tile.m) * layout.cdiv(n, tile.n)
+    (n, channels, *taps), sides, length = p.w_shape, _sides(p), _length(p)
+    pitch, first = layout.cdiv(channels, tile.k) * tile.k, n * math.prod(taps)
+    tiles = layout.cdiv(work(p).m, tile.m) * layout.cdiv(n, tile.n)
     programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
     numbers = (
-        (pictures, n, channels, pitch, first, length, tiles),
+        (p.x_shape[0], n, channels, pitch, first, length, tiles),
         *((p.out_shape[2 + dim], side.packed, taps[dim], side.gap) for dim, side in enumerate(sides)),
         (*p.x_strides[:2], finish.bias_stride or 0),
     )
-    product = shared_launch(
+    neighbours = n if p.channels_last else math.prod(p.out_shape[2:])
+    has_gaps = not p.channels_last and tuple(side.packed for side in sides) != p.out_shape[2:]
+    out_run = _run(p) if in_place else 0 if has_gaps else math.gcd(16 // p.dtype.itemsize, neighbours)
+    launch = shared_launch(
         hwsel_conv2d_packed, p.device, (p.dtype, finish.bias_stride is None, finish.keep_input),
         finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.tma, in_place, p.channels_last, out_run,
         tile.resident > 0, tile.pieces, *p.stride, warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
-    new, new_copy = allocator(p.device, p.result[0], p.dtype, p.result[1]), allocator(p.device, (all_rows, pitch), p.dtype)
-    pixels = weights = lambda copy: copy
-    if tile.tma:
-        terms = math.prod(taps) * pitch
-        pixels = describer((all_rows, pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
-        weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
+    pack, new = _packer(p, pitch, precision, not in_place), allocator(p.device, p.result[0], p.dtype, p.result[1])
+    rows, terms = first + sides[0].phases * sides[1].phases * length, math.prod(taps) * pitch
+    pixels = describer((rows, pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
+    weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        (out, pre), copy = finish.outputs(new), new_copy()
-        pack(packers, copy, x, weight, *for_pack)
-        product(programs, out, pre, x if in_place else pixels(copy), weights(copy), bias, *numbers)
+        (out, pre), copy = finish.outputs(new), pack(x, weight)
+        operands = (pixels(copy), weights(copy)) if tile.tma else (x if in_place else copy, copy)
+        launch(programs, out, pre, *operands, bias, *numbers)
         return (out,) if pre is None else (out, pre)
 
     return run

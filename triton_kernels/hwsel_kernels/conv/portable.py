@@ -1,4 +1,4 @@
-"""Convolution as an implicit matrix product, for any chip, strides and groups."""
+"""Convolution as an implicit matrix product, which gathers its pixels: for any strides and groups."""
 
 import math
 
@@ -41,7 +41,9 @@ def hwsel_conv2d(
     top, left = top[:, None], left[:, None]
     w += channel[None, :] * w_strides[0]
     k = indexing.lanes(BK, WIDE)
-    total = tl.zeros((BM, BN), tl.float32)
+    # Plain multiply-adds are twice as fast if the rows of their second operand are dense.
+    SWAPS: tl.constexpr = X_PLANAR and PRECISION == "ieee" and x.dtype.element_ty == tl.float32
+    total = tl.zeros((BN, BM) if SWAPS else (BM, BN), tl.float32)
     for step in range(R * S * tl.cdiv(C, BK) if BY_TAP else tl.cdiv(R * S * C, BK)):
         if BY_TAP:
             tap, c = row * 0 + step // tl.cdiv(C, BK), step % tl.cdiv(C, BK) * BK + k
@@ -59,15 +61,18 @@ def hwsel_conv2d(
         pixels = tl.load(x + indexing.grid(corners, x_offsets, X_PLANAR), seen & live[None, :], 0.0)
         weights = tl.load(w + w_offsets[:, None], live[:, None] & (n < N)[None, :], 0.0)
         pixels, weights = formulas.rounded(pixels, PRECISION), formulas.rounded(weights, PRECISION)
-        total = formulas.multiply(pixels, weights, total, PRECISION)
-    total = epilogue.add_bias(total, bias, bias_stride, channel, (group + 1) * N)
+        if SWAPS:
+            total = formulas.multiply(weights.T, pixels.T, total, PRECISION)
+        else:
+            total = formulas.multiply(pixels, weights, total, PRECISION)
+    total = epilogue.add_bias(total.T if SWAPS else total, bias, bias_stride, channel, (group + 1) * N)
     # The output is dense, so a picture's pixels are evenly spaced.
     starts = picture * out_strides[0] + m % (out_image[0] * out_image[1]) * out_strides[3]
     offsets = indexing.grid(starts, channel * out_strides[1], OUT_PLANAR)
     epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], total, ACTIVATION)
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, wide: bool) -> Plan:
+def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
     groups, m, n, _ = p.sizes
     channels = p.w_shape[1]
     by_tap = channels >= 16
@@ -78,7 +83,7 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, wide: bool) -
         hwsel_conv2d, p.device, m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:],
         p.x_strides, p.w_strides, p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:],
         finish.formula(p.dtype), precision, tile.m, block_n, block_k, by_tap,
-        p.x_strides[1] != 1 or not by_tap, p.out_strides[1] != 1 and math.prod(p.out_shape[2:]) % 16 != 0, wide,
+        p.x_strides[1] != 1 or not by_tap, p.out_strides[1] != 1 and math.prod(p.out_shape[2:]) % 16 != 0, p.wide,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     new = allocator(p.device, p.result[0], p.dtype, p.result[1])

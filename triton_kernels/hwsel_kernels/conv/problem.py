@@ -45,6 +45,12 @@ class Problem:
         images, channels, height, width = self.out_shape
         return self.groups, images * height * width, channels // self.groups, math.prod(self.w_shape[1:])
 
+    @property
+    def wide(self) -> bool:
+        tensors = (self.x_shape, self.x_strides), (self.w_shape, self.w_strides), (self.out_shape, self.out_strides)
+        reaches = [sum((n - 1) * s for n, s in zip(*tensor, strict=True)) for tensor in tensors]
+        return layout.needs_int64(counts=reaches + [math.prod(shape) for shape, _ in tensors])
+
 
 def _order(channels_last: bool) -> tuple[int, ...]:
     return (1, 3, 2, 0) if channels_last else (3, 2, 1, 0)

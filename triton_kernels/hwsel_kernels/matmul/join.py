@@ -48,7 +48,9 @@ def plan(p: Problem, finish: Epilogue, splits: int, product: Callable[..., None]
     new_parts = allocator(p.device, (splits, count), torch.float32)
     at_once, block = (4, 512) if splits <= 16 else (32, 64)
     types = p.dtype, finish.bias_stride is None, finish.keep_input
-    join = shared_launch(hwsel_matmul_join, p.device, types, finish.formula(p.dtype), at_once, block, math.gcd(count, 4))
+    join = shared_launch(
+        hwsel_matmul_join, p.device, types, finish.formula(p.dtype), at_once, block, math.gcd(count, 4)
+    )
     programs, numbers = layout.cdiv(count, block), (count, p.b.rows, splits, finish.bias_stride or 0)
 
     def run(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:

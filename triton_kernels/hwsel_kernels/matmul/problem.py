@@ -7,6 +7,7 @@ import torch
 
 from ..runtime import layout
 from ..runtime.layout import Operand
+from ..runtime.tiles import Work
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Problem:
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         return self.matrices, self.a.rows, self.b.rows, self.k
+
+    @property
+    def work(self) -> Work:
+        rows = sum(x.rows * (self.matrices if any(x.batch_strides) else 1) for x in (self.a, self.b))
+        return Work(*self.sizes, rows * self.k * self.dtype.itemsize, may_split=True)
 
 
 def result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:

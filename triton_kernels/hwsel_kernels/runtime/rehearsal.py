@@ -20,14 +20,19 @@ from . import _private
 META = torch.device("meta")
 
 _started: dict[Any, dict[Hashable, Future[None]]] = collections.defaultdict(dict)  # by kernel, then by variant
+_asked: set[Hashable] = set()
 _now = ThreadPoolExecutor(thread_name_prefix="hwsel compile")
 # Part of each compile holds the interpreter's lock, so those that are not needed yet go two at a time.
 _later = ThreadPoolExecutor(2, thread_name_prefix="hwsel compile")
 _pool = contextvars.ContextVar("pool", default=_now)
 
 
-def helps(device: torch.device) -> bool:
-    return device.type == "cuda" and not triton.knobs.runtime.interpret
+def is_due(device: torch.device, what: Hashable) -> bool:
+    """True the first time that it is asked about `what`, on a device where rehearsing helps."""
+    if device.type != "cuda" or triton.knobs.runtime.interpret or (device, what) in _asked:
+        return False
+    _asked.add((device, what))
+    return True
 
 
 def like(tensor: Any) -> Any:

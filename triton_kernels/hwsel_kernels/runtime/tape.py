@@ -37,13 +37,14 @@ class Tape:
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []  # held, so that no two have one address
         self.launches: list[tuple[Recipe | None, int, tuple[Any, ...]]] = []
+        self.is_spoilt = False
 
     def packed(self, arguments: Sequence[Any], results: Sequence[torch.Tensor | None]) -> bytes | None:
         """None if the plan used a tensor from elsewhere, such as a copy, or if arguments share an address."""
         allocated = [*self.tensors, *(t for t in results if t is not None and not t.numel())]
         tensors = {at: t for at, t in enumerate([*arguments, *allocated]) if isinstance(t, torch.Tensor)}
         numbers = {t.data_ptr() or -id(t): at for at, t in tensors.items()}
-        if len(numbers) < len(tensors) or not self.launches:
+        if len(numbers) < len(tensors) or self.is_spoilt:
             return None
         try:
             returned = [-1 if t is None else numbers[t.data_ptr() or -id(t)] for t in results]
@@ -53,6 +54,8 @@ class Tape:
         for at, result in zip(returned, results, strict=True):
             if result is not None and at >= len(arguments):  # it may be a reshaped view of the allocation
                 allocated[at - len(arguments)] = result
+            elif result is not None and result is not arguments[at]:
+                return None
         allocations = [_words(_TYPES.index(t.dtype), t.dim(), *t.shape, *t.stride()) for t in allocated]
         return _listed(allocations) + _words(len(returned), *returned) + _listed(launches)
 
@@ -102,5 +105,6 @@ def add_launch(recipe: "Recipe | None", programs: int, args: tuple[Any, ...]) ->
 def spoil() -> None:
     """For a plan that changes tensors by other means than its launches. The recording ends, and holds nothing."""
     if tape := RECORDING.pop(threading.get_ident(), None):
+        tape.is_spoilt = True
         tape.launches.clear()
         tape.tensors.clear()

@@ -1,8 +1,8 @@
-"""What the launchers need to know about the chip that holds a tensor."""
+"""What the chip that holds a tensor can do. How fast it does that is in `tuning`."""
 
 import functools
-import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -13,6 +13,8 @@ class Target:
     arch: str
     multiprocessors: int
     name: str = ""
+    shared_memory: int = 64 << 10  # bytes that one program may use
+    has_tma: bool = False
 
     @property
     def has_bfloat16(self) -> bool:
@@ -21,19 +23,6 @@ class Target:
     @property
     def has_tf32(self) -> bool:
         return self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
-
-    @property
-    def splits_float32(self) -> bool:
-        """Whether three float16 products are known to beat one in float32.
-
-        The H20 is a Hopper whose tensor cores are cut to about three times its float32 rate.
-        """
-        return self.arch == "sm_90" and not re.search(r"\bH20\b", self.name)
-
-    @property
-    def truncation(self) -> float:
-        """The mean share by which Hopper's tensor cores, which round towards zero, shrink a sum of 64 mixed terms."""
-        return 0.0 if triton.knobs.runtime.interpret else 0.75 * 2**-23
 
     def precision(self, dtype: torch.dtype, allow_tf32: bool) -> str:
         """How `formulas.multiply` treats operands of `dtype`."""
@@ -46,10 +35,13 @@ class Target:
 def of(device: torch.device) -> Target:
     if device.type == "meta":  # a rehearsal
         return of(torch.device("cuda", torch.cuda.current_device()))
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        arch = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-        return Target(arch, card.multi_processor_count, card.name)
     if device.type == "xpu":
-        return Target("xpu", torch.xpu.get_device_properties(device).gpu_subslice_count)
-    return Target("interpreter", 4)
+        intel = torch.xpu.get_device_properties(device)
+        return Target("xpu", intel.gpu_subslice_count, intel.name)
+    if device.type != "cuda":
+        return Target("interpreter", 4)
+    card: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target(card.gcnArchName.partition(":")[0], card.multi_processor_count, card.name)
+    arch = f"sm_{card.major}{card.minor}"
+    return Target(arch, card.multi_processor_count, card.name, card.shared_memory_per_block_optin, card.major >= 9)

@@ -10,24 +10,24 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ...blocks.epilogue import Epilogue
-from ...runtime import layout, rehearsal, target
+from ...runtime import layout, rehearsal, target, tuning
 from ...runtime.launch import allocator, describer, shared_launch
 from ...runtime.target import Target
-from ...runtime.tiles import Tile
+from ...runtime.tuning import Split
 from ..problem import Problem, describe
 from . import halving, kernels
 from .halving import DEPTH, Form, Job
 
-# Three accumulators of this size fill the registers, and three stages fill the shared memory.
-_SIDE, _WARPS, _STAGES = kernels.BN.value, 8, 3
+_SIDE = kernels.BN.value
 # Up to this many columns, halving A inside the product, once for each tile, beats a pass of its own.
 _NARROW = 256
-_rehearsed: set[tuple[Any, ...]] = set()
+# In microseconds: the launches' own time on the GPU, and our host time beyond torch's.
+_LAUNCHES, _HOST = 6, 20
 
 
 class Plan(Protocol):
@@ -38,57 +38,61 @@ class Plan(Protocol):
         """activation(alpha * a @ b + beta * bias), and the activation's input if it is kept. `out` aliases no input."""
 
 
-def _is_narrow(p: Problem, multiprocessors: int) -> bool:
-    matrices, m, n, k = p.sizes
-    return n <= _NARROW and matrices * m >= 128 * multiprocessors and Form.of(p.a, k) == (True, 4)
+class Cut(NamedTuple):
+    """How a product is dealt out."""
+
+    narrow: bool  # whether A is halved inside it
+    height: int  # of a tile
+    tiles: int
+    splits: int  # parts of K
+    steps: int  # blocks in a part
+    duration: float  # in microseconds, with the passes over the operands
+
+    @classmethod
+    def of(cls, p: Problem, measured: Split, multiprocessors: int) -> "Cut":
+        (matrices, m, n, k), blocks = p.sizes, layout.cdiv(p.k, DEPTH.value)
+        narrow = n <= _NARROW and matrices * m >= 128 * multiprocessors and Form.of(p.a, k) == (True, 4)
+        height = _SIDE // 2 if narrow else measured.tile.m  # two programs a multiprocessor hide each other's halving
+        tiles, scale = matrices * layout.cdiv(m, height) * layout.cdiv(n, _SIDE), height / measured.tile.m
+
+        def duration(splits: int) -> float:
+            if narrow:  # halving nearly doubles a step
+                return tiles * scale * (1.8 * measured.step * blocks + measured.overhead) / multiprocessors
+            waves = layout.cdiv(tiles * splits, multiprocessors)
+            joining = 0 if splits == 1 else 3 + tiles * splits * height * _SIDE * 4 / measured.bandwidth
+            return waves * (measured.step * layout.cdiv(blocks, splits) + measured.overhead) + joining
+
+        most = min(blocks, 32) if tiles < 4 * multiprocessors and not narrow else 1
+        product, splits = min((duration(splits), splits) for splits in range(1, most + 1))
+        steps = layout.cdiv(blocks, splits)
+        # Halving reads and writes an operand, and reads it once more if K is not its inner axis.
+        moved = sum(matrices * x.rows * k * (8 if Form.of(x, k).along_k else 12) for x in (p.b, p.a)[: 2 - narrow])
+        total = _LAUNCHES + product + moved / measured.bandwidth
+        return cls(narrow, height, tiles, layout.cdiv(blocks, steps), steps, total)
 
 
-def _parts(tiles: int, blocks: int, multiprocessors: int) -> tuple[float, int]:
-    """The microseconds that a product takes on Hopper, and the number of parts of K that makes them fewest."""
-
-    def duration(splits: int) -> float:
-        waves = layout.cdiv(tiles * splits, multiprocessors)
-        joining = 0 if splits == 1 else 3 + 3 * tiles * splits / multiprocessors
-        return waves * (1.1 * layout.cdiv(blocks, splits) + 4) + joining
-
-    most = min(blocks, 32) if tiles < 4 * multiprocessors else 1
-    return min((duration(splits), splits) for splits in range(1, most + 1))
-
-
-def wins(chip: Target, p: Problem, rival: str = "cublas") -> bool:
-    """Whether the split, with its passes over the operands and its host time, beats plain float32."""
-    matrices, m, n, k = p.sizes
-    if not chip.splits_float32 or min(m, n, k) < 64 or k >= 2**29 or matrices * (m + n) >= 2**30:
+def wins(chip: Target, p: Problem, rival: float | None = None) -> bool:
+    """Whether the split beats a `rival` kernel of ours that takes so many microseconds, or else torch."""
+    (matrices, m, n, k), measured = p.sizes, tuning.of(chip).split
+    if not measured or not matrices or min(m, n, k) < 64 or k >= 2**29 or matrices * (m + n) >= 2**30:
         return False
-    tiles, blocks = matrices * layout.cdiv(m, _SIDE) * layout.cdiv(n, _SIDE), layout.cdiv(k, DEPTH.value)
-    narrow = _is_narrow(p, chip.multiprocessors)
-    product = (
-        tiles * (2 * blocks + 4) / chip.multiprocessors if narrow else _parts(tiles, blocks, chip.multiprocessors)[0]
-    )
-    # Halving reads and writes an operand, and reads it once more if K is not its inner axis.
-    moved = sum(matrices * x.rows * k * (8 if Form.of(x, k).along_k else 12) for x in (p.b, p.a)[: 2 - narrow])
-    # The rival's multiply-adds a microsecond on each multiprocessor, and our host time beyond its own.
-    rate, host = {"cublas": (180_000, 20), "portable": (120_000, 0)}[rival]
-    return 6 + product + moved / 3e6 + host < matrices * m * n * k / rate / chip.multiprocessors
+    rival = rival or matrices * m * n * k / measured.rival / chip.multiprocessors - _HOST
+    return Cut.of(p, measured, chip.multiprocessors).duration < rival
 
 
 def plan(
     p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None,
-    tile: Tile = Tile(128, 128, 64, 8, 3, tma=True),
-) -> Plan:
-    """Strides step over matrices, rows and columns. The result is contiguous by default."""
-    if rehearsal.helps(p.device) and (p.device, *finish[1:]) not in _rehearsed:
-        _rehearsed.add((p.device, *finish[1:]))
-        _rehearse(
-            p.device, plan(dataclasses.replace(p, device=rehearsal.META), finish, bias_strides, out_strides), finish
-        )
+    trial: Split | None = None,
+) -> Plan:  # fmt: skip
+    """Strides step over matrices, rows and columns. The result is contiguous by default. `trial` is for the tuner."""
+    if not trial and rehearsal.is_due(p.device, ("split", *finish[1:])):
+        first = plan(dataclasses.replace(p, device=rehearsal.META), finish, bias_strides, out_strides)
+        _rehearse(p.device, first, finish)
     (matrices, m, n, k), chip = p.sizes, target.of(p.device)
-    narrow, blocks = _is_narrow(p, chip.multiprocessors), layout.cdiv(k, DEPTH.value)
-    height = _SIDE // 2 if narrow else tile.m  # two programs a multiprocessor hide each other's halving
-    tiles = matrices * layout.cdiv(m, height) * layout.cdiv(n, _SIDE)
-    splits = 1 if narrow else _parts(tiles, blocks, chip.multiprocessors)[1]
-    steps = layout.cdiv(blocks, splits)
-    splits = layout.cdiv(blocks, steps)
+    measured = trial or tuning.of(chip).split
+    assert measured, "a split that was not measured never wins"
+    narrow, height, tiles, splits, steps, _ = Cut.of(p, measured, chip.multiprocessors)
+    tile, blocks = measured.tile, layout.cdiv(k, DEPTH.value)
     forms = Form.of(p.a, k), Form.of(p.b, k)
     a_job, b_job = (Job.of(x, f, k, matrices, chip.multiprocessors) for x, f in zip((p.a, p.b), forms, strict=True))
     a_job = Job(0, 0, 0, 1) if narrow else a_job
@@ -106,14 +110,16 @@ def plan(
     shared, types = (finish.formula(p.dtype), bias_strides[1] == 0), (len(p.batch_sizes), finish.keep_input)
     tilings = [value for form in forms for value in (*form, *form.tile(k))]
     halve = shared_launch(halving.hwsel_halve, p.device, types[0], *tilings)
-    options = {"warps": _WARPS // 2, "stages": 2} if narrow else {"warps": tile.warps, "stages": tile.stages}
-    product = shared_launch(kernels.hwsel_split_matmul, p.device, (types, tile.tma, narrow), *shared, run_length, height, **options)
-    join = shared_launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, height, warps=_WARPS)
+    options = {"warps": 4, "stages": 2} if narrow else {"warps": tile.warps, "stages": tile.stages}
+    product = shared_launch(
+        kernels.hwsel_split_matmul, p.device, (types, tile.tma, narrow), *shared, run_length, height, **options
+    )
+    join = shared_launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, height, warps=8)
     repair = shared_launch(kernels.hwsel_split_repair, p.device, types, *shared, *forms[0], *forms[1], stages=2)
 
     operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
     # B is made larger by as much as the tensor cores will lose, since a loss in one direction adds up over layers.
-    ends = p.batch_sizes, p.a.batch_strides, p.b.batch_strides, chip.truncation
+    ends = p.batch_sizes, p.a.batch_strides, p.b.batch_strides, measured.truncation
     a_measures, b_measures = (job.programs * (job.chunks > 1) for job in (a_job, b_job))
     measuring = (0, (k, notes, a_measures), *operands, *ends) if a_measures or b_measures else None
     writing = (1, (k, notes, a_job.programs), *operands, *ends)

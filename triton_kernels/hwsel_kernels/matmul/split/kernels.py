@@ -1,9 +1,9 @@
 """The product of the halves, the join of split-K's parts, and the repair of entries that those leave as NaN.
 
 All take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the workspace
-has them: A's and B's step from one matrix to the next, B's first, and the last. `places` is where it has, in words, the
-notes, a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the result's matrices, rows
-and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
+has them: A's and B's step from one matrix to the next, B's first, and the last. `places` is where it has, in words,
+the notes, a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the result's
+matrices, rows and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
 """
 
 import triton

@@ -1,6 +1,6 @@
-"""Keep Python out of calls that an override has judged before: each trip there costs as much as one of torch's ops.
+"""Keep Python out of calls whose layout it has seen before: each trip there costs as much as one of torch's ops.
 
-front.cpp is built in the background once a call comes from a Hopper GPU, and kept in the cache directory. Until
+front.cpp is built in the background once a call comes from an NVIDIA GPU, and kept in the cache directory. Until
 then, or without a C++ compiler, every call goes through Python to the same kernels.
 """
 
@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,8 @@ when_loaded: list[Callable[[], None]] = []
 failure: str | None = None  # why it could not be built or loaded
 _library: Any = None
 _installed: list[int] = []
-_repeats: dict[str, dict[str | None, ctypes.c_int64]] = collections.defaultdict(dict)  # as `override.COUNTS`
+# For each op, the calls left to torch by reason, and under None those taken.
+_repeats: dict[str, dict[str | None, ctypes.c_int64]] = collections.defaultdict(dict)
 
 
 @functools.cache
@@ -45,36 +47,49 @@ def load(waits: bool = False) -> None:
         callback()
 
 
-@functools.cache
-def _on_hopper(index: int) -> bool:
-    return index >= 0 and torch.cuda.get_device_capability(index) == (9, 0)
+def _serves(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.version.cuda) and type(tensor) in private.PLAIN_TYPES
 
 
 def asks(tensor: torch.Tensor) -> bool:
     """Whether the front waits to hear what becomes of this thread's call, whose first argument is `tensor`."""
     if _library:
         return bool(_library.is_asking())
-    if not failure and _on_hopper(tensor.get_device()):
+    if not failure and _serves(tensor):
         load()
     return False
 
 
-def answer(overload: str, take: Callable[..., Any], keyset: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`take` the call, and tell the front how to repeat that."""
+def answer(op: str, take: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`take` the call, and tell the front how to repeat that. Text for a result is the reason to leave it to torch."""
     from hwsel_kernels.runtime import tape
 
     with tape.recorded() as recording:
-        result = take(keyset, *args, **kwargs)
+        result = take()
     reason, words = result if type(result) is str else None, b""
     if reason is None:
-        arguments = [*args, *[None] * (private.argument_count(overload) - len(args))]
+        arguments = [*args, *[None] * (private.argument_count(op) - len(args))]
         arguments[-1] = kwargs.get("out", arguments[-1])
         words = recording.packed(arguments, result if isinstance(result, tuple) else [result]) or b""
     if words:
         _connect()
-    count = _repeats[overload.partition(".")[0]].setdefault(reason, ctypes.c_int64())
-    _library.remember(ctypes.byref(count) if reason or words else None, words, ctypes.c_size_t(len(words) // 8))
+    _remember(op if reason or words else None, reason, words)
     return result
+
+
+def answer_with_node(op: str, saves: int) -> None:
+    """Tell the front to give such calls of a layer an autograd node of its own. `saves` is as in front.cpp."""
+    _remember(op, None, struct.pack("q", saves))
+
+
+def decline() -> None:
+    """Tell the front that only Python can run such calls."""
+    _remember(None, None, b"")
+
+
+def _remember(op: str | None, reason: str | None, words: bytes) -> None:
+    count = op and ctypes.byref(_repeats[op.partition(".")[0]].setdefault(reason, ctypes.c_int64()))
+    _library.remember(count, words, ctypes.c_size_t(len(words) // 8))
 
 
 @functools.cache
@@ -85,12 +100,13 @@ def _connect() -> None:
 
 
 def repeats(op: str) -> collections.Counter[str | None]:
+    """`op` has its namespace, as in aten::mm."""
     return collections.Counter({reason: count.value for reason, count in _repeats[op].copy().items()})
 
 
 @contextlib.contextmanager
 def before(overload: str, backend: str, name: str | None) -> Iterator[None]:
-    """Stand before the Python kernel that this block registers, if it has a `name`."""
+    """Stand before the Python kernel that this block registers for one of ATen's ops, if it has a `name`."""
     if not (_library and name):
         yield
         return
@@ -101,5 +117,11 @@ def before(overload: str, backend: str, name: str | None) -> Iterator[None]:
 
 
 def uninstall() -> None:
+    """From ATen's ops."""
     while _installed:
         _library.uninstall(ctypes.c_void_p(_installed.pop()))
+
+
+def serve(name: str, backend: str, autocasts: bool) -> None:
+    """Stand before one of our own ops, for good."""
+    _library.serve(f"hwsel::{name}".encode(), backend.encode(), ctypes.c_bool(autocasts))

@@ -15,18 +15,14 @@ _TORCH = Path(torch.__file__).parent
 _SCRIPT = 'new=$1 kept=$2; shift 2; "$@" -o "$new" && mv -f "$new" "$kept"'
 
 
-def cache_directory() -> Path:
-    if chosen := os.environ.get("HWSEL_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch-hwsel")
-
-
 class Build:
     def __init__(self, name: str) -> None:
+        from hwsel_kernels.runtime import cache
+
         source = Path(__file__).with_name(name)
         toolchain = _TORCH, torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver()
         digest = hashlib.sha256(repr(toolchain).encode() + source.read_bytes()).hexdigest()
-        self._path, self._process = cache_directory() / f"{source.stem}-{digest[:16]}.so", None
+        self._path, self._process = cache.directory() / f"{source.stem}-{digest[:16]}.so", None
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]

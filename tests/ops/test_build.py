@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from torch_hwsel.overrides.build import Build
+from torch_hwsel.ops.build import Build
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
 

@@ -1,0 +1,53 @@
+"""Which of this process's cards gain from the overrides, and the advice for those that were never measured."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from ..errors import HwselWarning
+from ..ops import toolchain
+
+MET: dict[int, bool] = {-1: True}  # whether each card that has made a call gains. The CPU's index is -1.
+when_none_gains: list[Callable[[], None]] = []
+_advised: set[str] = set()
+
+
+def _has_gains(index: int) -> bool | None:
+    """None for a card that is not tuned."""
+    try:
+        found = toolchain.tuning_of(torch.device("cuda", index))
+    except ImportError:
+        return True  # the overrides then say that Triton is missing
+    return None if found.source is None and not found.complaint else bool(found.tuning.gains)
+
+
+def _advise(index: int) -> None:
+    if (name := torch.cuda.get_device_name(index)) not in _advised and _has_gains(index) is None:
+        _advised.add(name)
+        warnings.warn(
+            f"accelerate() and fast_fp32() change nothing on cuda:{index} ({name}), since nobody has measured where "
+            f"they win there. Run `hwsel tune --device cuda:{index}` once. It takes at most five minutes.",
+            HwselWarning,
+            stacklevel=2,
+        )
+
+
+def may_gain() -> bool:
+    """Asking must not start CUDA."""
+    if not torch.version.cuda or not torch.cuda.is_initialized():
+        return bool(torch.version.cuda)
+    if any(map(_has_gains, range(torch.cuda.device_count()))):
+        return True
+    _advise(torch.cuda.current_device())
+    return False
+
+
+def meet(index: int) -> None:
+    if not torch.cuda.is_initialized():  # the tensor is a traced one
+        return
+    MET[index] = bool(_has_gains(index))
+    _advise(index)
+    if not may_gain():
+        for callback in when_none_gains:
+            callback()

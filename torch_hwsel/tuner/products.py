@@ -1,0 +1,117 @@
+"""Time the candidate tiles of a kind of product or convolution, and fit each one's costs."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from hwsel_kernels import conv, matmul
+from hwsel_kernels.blocks.epilogue import Epilogue, Plan
+from hwsel_kernels.runtime import tiles
+from hwsel_kernels.runtime.tiles import Tile, Timed, Work
+from hwsel_kernels.runtime.tuning import Tuning
+
+from .bench import Bench, error
+
+KINDS = tuple(tiles.CANDIDATES)
+_SHAPES = 28  # for each kind
+_WITHIN = {"half": 4e-3, "tf32": 2e-3, "ieee": 5e-6}
+
+
+class _Case(NamedTuple):
+    work: Work
+    args: tuple[Any, ...]
+    plan: Callable[[Tile], Plan]
+    twin: Callable[..., torch.Tensor]
+
+
+def _sizes(kind: str, multiprocessors: int) -> Iterator[tuple[float, random.Random]]:
+    """Multiply-adds, rising evenly from a few microseconds' worth to a millisecond's, and dice for the rest."""
+    dice, most = random.Random(kind), {"half": 31, "tf32": 29, "ieee": 26}[kind.split()[1]]
+    most = min(most, 25 if "gathered" in kind else 27 if "in place" in kind else 29 if "conv" in kind else most)
+    for turn in range(_SHAPES):
+        yield multiprocessors * 2 ** (19 + (most - 19) * (turn / max(_SHAPES - 1, 1)) ** 0.8), dice
+
+
+def _product(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice: random.Random) -> _Case:
+    """The larger it is, the nearer to a cube. Sizes are multiples of 64 or 16, so that they share their kernels."""
+    reach = max(0.7, min(4.5, (40 - math.log2(size)) / 2.5))
+    skews = [dice.uniform(-reach, reach) for _ in range(3)]
+    sides = [size ** (1 / 3) * 2 ** (skew - sum(skews) / 3) for skew in skews]
+    m, n, k = (unit * max(1, round(side / unit)) for side, unit in zip(sides, (16, 64, 64), strict=True))
+    a = bench.randn(dtype, m, k) / k**0.5
+    b = bench.randn(dtype, k, n) if kind.endswith(("nn", "ieee")) else bench.randn(dtype, n, k).T
+    finish, bias = (Epilogue(1, "gelu"), bench.randn(dtype, n)) if "activated" in kind else (Epilogue(), None)
+    return _Case(
+        matmul.describe(a, b).work, (a, b, bias), functools.partial(matmul.plan, a, b, finish, "tf32" in kind),
+        lambda a, b, bias: a @ b if bias is None else F.gelu(a @ b + bias),
+    )  # fmt: skip
+
+
+def _convolution(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice: random.Random) -> _Case:
+    taps = 1 if "in place" in kind else 3
+    # The kernels that gather or load boxes are compiled for a side's factors of two.
+    sides = (4, 8, 12, 16, 28, 32, 56, 64) if kind.endswith(("packed", "in place")) else (16, 32, 48)
+    widths = (16,) if "gathered" in kind else (64, 128, 256, 320, 512, 1024)
+    layers = list(itertools.product(widths, (64, 128, 192, 256, 512, 1024), sides))
+    counts = {layer: round(size / (layer[0] * layer[1] * (taps * layer[2]) ** 2)) for layer in layers}
+    inputs, outputs, side = layer = dice.choice([layer for layer in layers if 1 <= counts[layer] <= 256] or layers[:1])
+    pictures = min(max(counts[layer], 1), 256)
+    order = torch.channels_last if "channels-last" in kind else torch.contiguous_format
+    x = bench.randn(dtype, pictures, inputs, side, side).to(memory_format=order)
+    weight = bench.randn(dtype, outputs, inputs, taps, taps).to(memory_format=order)
+    problem = conv.describe(x, weight, (1, 1), (taps // 2,) * 2, (1, 1), 1)
+    precision = bench.chip.precision(dtype, "tf32" in kind)
+    return _Case(
+        conv.work(kind, problem), (x, weight, bench.randn(dtype, outputs)),
+        lambda tile: conv.plan_as(kind, tile, problem, Epilogue(1, "relu"), precision),
+        lambda x, weight, bias: F.relu(F.conv2d(x, weight, bias, padding=taps // 2)),
+    )  # fmt: skip
+
+
+def fit(rows: list[tuple[tuple[float, ...], float]]) -> tuple[float, ...]:
+    """The costs, none negative, for which the rows' terms add up nearest to their times, in relative error."""
+    shares = np.array([np.array(terms, float) / time for terms, time in rows])
+    scales = np.maximum(np.linalg.norm(shares, axis=0), 1e-30)
+    gram, wanted, costs = (shares / scales).T @ (shares / scales), (shares / scales).sum(0), np.zeros(len(scales))
+    for _ in range(500):  # coordinate descent
+        for at in range(len(costs)):
+            costs[at] = max(0.0, costs[at] + wanted[at] - gram[at] @ costs)
+    return tuple(float(f"{cost:.4g}") for cost in costs / scales)
+
+
+def measure(kind: str, bench: Bench, draft: Tuning) -> Tuning:
+    precision, processors = kind.split()[1], bench.chip.multiprocessors
+    dtype = bench.half if precision == "half" else torch.float32
+    usable = [tile for tile in tiles.CANDIDATES[kind] if tile.fits(bench.chip, dtype.itemsize)]
+    rows: dict[Tile, list[tuple[tuple[float, ...], float]]] = collections.defaultdict(list)
+    for size, dice in _sizes(kind, processors):
+        bench.check_time()
+        case = (_product if kind.startswith("matmul") else _convolution)(bench, kind, dtype, size, dice)
+        runs = {tile: case.plan(tile) for whole in usable for tile in tiles.with_splits(whole, case.work, processors)}
+        faulty = {tile._replace(splits=1) for tile in _faulty(bench, kind, case, runs)}
+        usable = [tile for tile in usable if tile not in faulty]
+        runs = {tile: run for tile, run in runs.items() if tile._replace(splits=1) in usable}
+        for tile, time in bench.race(runs, case.args).items():
+            rows[tile._replace(splits=1)].append((tiles.terms(tile, case.work, processors), time))
+    timed = [Timed(tile, fit(rows[tile])) for tile in usable]
+    return dataclasses.replace(draft, tiles={**draft.tiles, kind: timed})
+
+
+def _faulty(bench: Bench, kind: str, case: _Case, runs: dict[Tile, Plan]) -> list[Tile]:
+    """Those that do not run, or whose result is wrong. float32 is exact enough to judge the half types."""
+    widen = torch.Tensor.float if "half" in kind else bench.exactly
+    exact, names = case.twin(*(t if t is None else widen(t) for t in case.args)), {f"{kind}, {t}": t for t in runs}
+    results = bench.attempt({name: functools.partial(runs[tile], *case.args) for name, tile in names.items()})
+    errors = {name: error(result[0], exact) for name, result in results.items()}
+    wrong = {name: size for name, size in errors.items() if size > _WITHIN[kind.split()[1]]}
+    bench.notes += [f"{name}: left out, since its result is wrong by {size:.1e}" for name, size in wrong.items()]
+    return [tile for name, tile in names.items() if name in wrong or name not in errors]
