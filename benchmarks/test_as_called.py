@@ -1,4 +1,4 @@
-"""The ops as users call them: at torch's default switches, in NCHW, with the backward, at sizes that tuning never sees."""
+"""The ops as users call them: at torch's default switches, in NCHW, with the backward, at sizes not tuned on."""
 
 import copy
 import random
@@ -73,7 +73,7 @@ def test_large_bfloat16_matmul(shape, cuda, race):
     a, b = randn(cuda, torch.bfloat16, (m, k), (k, n))
     assert hw.kernel_for("matmul", a, b) == "triton"
     race(
-        "bfloat16 matmul, shapes drawn from a seed", label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
+        "bfloat16 matmul, seeded shapes", label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
         exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k},
     )  # fmt: skip
 
@@ -94,7 +94,7 @@ def test_linear_gelu(shape, cuda, race):
         "max-autotune": torch.compile(linear_gelu, dynamic=False, mode="max-autotune-no-cudagraphs"),
     }
     race(
-        "bfloat16 linear + bias + gelu, shapes drawn from a seed", label(shape), lambda *args: hwsel.linear(*args, "gelu"),
+        "bfloat16 linear + bias + gelu, seeded shapes", label(shape), lambda *args: hwsel.linear(*args, "gelu"),
         peers, args, exact=linear_gelu(*(t.double() for t in args)), within=4e-3, work={"flops": 2 * m * n * k},
     )  # fmt: skip
 

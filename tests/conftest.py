@@ -18,6 +18,7 @@ if not HAS_GPU:
         from . import interpreter
 
         interpreter.speed_up()
+        interpreter.insist_on_fixed_types()
 
 from torch_hwsel.ops import (  # noqa: E402
     front,

@@ -20,3 +20,18 @@ def speed_up():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = lambda *args, **kwargs: (patched.clear(), launch(*args, **kwargs))[1]
+
+
+def insist_on_fixed_types():
+    """A GPU keeps the kernel that a `Launch` first compiled, where the interpreter would take any arguments."""
+    from hwsel_kernels.runtime.launch import Launch
+
+    through = Launch._through_triton
+
+    def checked(self, programs, args):
+        if self.device.type == "cpu":
+            types = self._variant(args)[1:]
+            assert vars(self).setdefault("first_types", types) == types, self.kernel.__name__
+        through(self, programs, args)
+
+    Launch._through_triton = checked

@@ -144,7 +144,7 @@ def test_the_earlier_record_outlives_a_run_that_is_cut_short(fault, small, a100,
 
 @pytest.mark.gpu
 def test_a_job_that_arrives_meanwhile_ends_the_run():
-    work = "import torch\nx = torch.randn(8192, 8192, device='cuda:0')\nwhile True: print((x @ x)[0, 0].item(), flush=True)"
+    work = "import torch\nx = torch.randn(8192, 8192).cuda()\nwhile True: print((x @ x)[0, 0].item(), flush=True)"
     clock = bench.Bench(torch.device("cuda:0"), time.time() + 60)
     with clock.ready():
         clock.end_step()

@@ -17,6 +17,7 @@ from .bench import Bench, error
 
 _SIDE, _DEPTH = 128, 64  # a tile's columns, and a block of K
 _BLOCKS = 8, 64  # of K, in a short product and a long one
+_UNTIMED = 1.0, 1e9, 1.0, 1.0, 0.0  # with such an overhead, K stays whole
 _LENGTH = 1024  # of attention
 
 
@@ -33,15 +34,14 @@ def measure_split(bench: Bench, draft: Tuning) -> Tuning:
     side = max(3, round((8 * processors) ** 0.5)) * _SIDE  # so that each multiprocessor gets about eight tiles
     short, long = ([bench.randn(torch.float32, side, n * _DEPTH) for _ in "ab"] for n in _BLOCKS)
     short, long = [short[0], short[1].T], [long[0], long[1].T]
-    # With such an overhead, K stays whole.
-    trials = {f"split tile {list(tile)}": Split(tile, 1, 1e9, 1, 1, 0) for tile in tiles.SPLIT if _may_fit(tile, bench)}
+    trials = {f"split tile {list(tile)}": Split(tile, *_UNTIMED) for tile in tiles.SPLIT if _may_fit(tile, bench)}
     working = bench.attempt({name: functools.partial(_product, trial, *short) for name, trial in trials.items()})
     runs = {trials[name].tile: _run(trials[name], *long) for name in working}
     if not runs:
         return dataclasses.replace(draft, split=None)
     times = bench.race({**runs, None: torch.mm}, long)
     tile = min(runs, key=times.__getitem__)
-    trial = Split(tile, 1, 1e9, 1, 1, 0)
+    trial = Split(tile, *_UNTIMED)
 
     # Halving moves bytes at about three quarters of a copy's rate. The rest of the time is the tiles'.
     bandwidth = 0.75 * 2 * long[0].nbytes / bench.race({"copy": torch.clone}, long[:1])["copy"]
