@@ -18,41 +18,56 @@ from .test_training import built
 # Input channels, output channels, image side, kernel side, stride and groups, at batch 32.
 CONVOLUTIONS = [(3, 64, 224, 7, 2, 1), (96, 96, 40, 3, 1, 1), (320, 320, 32, 3, 1, 1), (512, 128, 28, 1, 1, 1)]
 CONVOLUTIONS += [(192, 192, 28, 7, 1, 192)]
+OTHERS = {
+    "strided": (160, 224, 44, 3, 2, 1), "strided 1x1": (384, 768, 30, 1, 2, 1), "patches": (3, 768, 224, 16, 16, 1),
+    "strided depthwise": (144, 144, 56, 3, 2, 144), "32 groups": (256, 256, 28, 3, 1, 32),
+}  # fmt: skip
 LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008, 4096)]
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
 GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(4)]
+GELU += [(8192, 3072, 768)]  # GPT-2's
 
 
 @pytest.fixture
 def race_layer(race):
-    def run(case, ours, eager, tensors):
+    def run(case, ours, eager, tensors, group="layers at torch's defaults"):
         torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
         args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
         exact = peer(*(t.double() for t in args))
         # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
         within = 2 * relative_error(peer(*args), exact) + 1e-6
         race(
-            "layers at torch's defaults, forward and backward", case, with_backward(ours), {"eager": peer},
+            f"{group}, forward and backward", case, with_backward(ours), {"eager": peer},
             args, exact=exact, within=within, rounds=5,
         )  # fmt: skip
 
     return run
 
 
-@both_dtypes
-@pytest.mark.parametrize("layer", CONVOLUTIONS, ids=label)
-def test_convolution(layer, dtype, cuda, race_layer):
+def convolution(layer, dtype, cuda):
+    """Ours, torch's, and the arguments."""
     inputs, outputs, side, taps, stride, groups = layer
     x, weight, bias = randn(cuda, dtype, (32, inputs, side, side), (outputs, inputs // groups, taps, taps), outputs)
-    settings = stride, taps // 2, 1, groups
+    settings = stride, (taps - 1) // 2 * (stride < 16), 1, groups
     assert hw.kernel_for("conv2d", x, weight, bias, *settings) == "triton"
-    race_layer(
-        label("depthwise" if groups > 1 else "conv", dtype, layer[:4]),
+    return (
         lambda *tensors: hwsel.conv2d(*tensors, *settings, "relu"),
         lambda *tensors: F.relu(F.conv2d(*tensors, *settings)),
         [x, weight / weight[0].numel() ** 0.5, bias],
     )
+
+
+@both_dtypes
+@pytest.mark.parametrize("layer", CONVOLUTIONS, ids=label)
+def test_convolution(layer, dtype, cuda, race_layer):
+    race_layer(label("depthwise" if layer[-1] > 1 else "conv", dtype, layer[:4]), *convolution(layer, dtype, cuda))
+
+
+@both_dtypes
+@pytest.mark.parametrize("case", OTHERS)
+def test_other_convolution(case, dtype, cuda, race_layer):
+    race_layer(label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda), "other convolutions")
 
 
 @both_dtypes

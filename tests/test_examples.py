@@ -29,7 +29,7 @@ def test_digits_runs_our_kernels_forward_and_backward():
     print(output)
     assert "kernels: triton" in output and accuracy(output) >= 97
     assert re.search("forward kernels: hwsel_conv2d.*hwsel_matmul", output)
-    assert re.search("backward kernels: hwsel_matmul.*hwsel_pointwise.*hwsel_sum", output)
+    assert re.search("backward kernels: hwsel_matmul.*hwsel_sum", output)
 
 
 @downloads

@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from torch_hwsel import _torch_private as private
 from torch_hwsel.wgpu import _private as bridge
@@ -30,6 +31,17 @@ def test_key_sets_and_versions():
     assert private.goes_straight_to_backend(keys)
     assert not private.goes_straight_to_backend(keys.add(torch._C.DispatchKey.Python))
     assert private.version(torch.ones(1).add_(1)) == 1
+
+
+def test_only_plain_calls_skip_the_dispatcher():
+    x, skips = torch.nn.Parameter(torch.ones(2)), lambda t: private.needs_no_dispatch([t], True)
+    assert not skips(x)
+    with torch.no_grad():
+        assert skips(x) and not (skips(x.to("meta")) or skips(x.to_sparse()) or skips(x._neg_view()))
+        assert not torch.vmap(lambda row: row * 0 + skips(row))(x).any()
+        for context in (torch.autocast("cpu"), FlopCounterMode(display=False), forward_ad.dual_level()):
+            with context:
+                assert not skips(x)
 
 
 def test_schemas_and_transforms():

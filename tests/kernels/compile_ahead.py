@@ -65,7 +65,7 @@ def run_product(kind, tile, dtype):
     finish, bias = Epilogue(1, "gelu" if "activated" in kind else "relu", "activated" in kind), new(dtype, 1024)
     if kind.startswith("matmul"):
         a, b = new(dtype, 1024, 1024), new(dtype, 1024, 1024)
-        b = b if kind.endswith(("nn", "ieee")) else b.T
+        b = b if kind.endswith(("nn", "tn", "ieee")) else b.T
         matmul.plan(a, b, finish, "tf32" in kind, tile)(a, b, bias)
     else:
         order, taps = torch.channels_last if "last" in kind else torch.contiguous_format, 1 if "place" in kind else 3

@@ -45,6 +45,7 @@ run("conv2d", half, (3, 64, 13, 11), (72, 64, 3, 3), padding=1, view=lambda t: t
 run("conv2d", single, (3, 5, 13, 11), (5, 1, 7, 3), (5,), padding=2, groups=5, grad=True)
 run("conv2d", half, (3, 5, 13, 11), (5, 1, 3, 3), padding=2, stride=2, dilation=(2, 1), groups=5)
 run("conv2d", single, (3, 19, 13, 11), (21, 19, 3, 2), (21,), padding=2, stride=(2, 3), activation="relu", grad=True)
+run("conv2d", half, (3, 3, 13, 11), (21, 3, 5, 5), padding=2, stride=2)
 run("conv2d", half, (3, 19, 6, 10), (21, 19, 1, 1))
 run("matmul", half, (200, 9000), (9000, 136))
 run("attention", single, (2, 2, 67, 24), (2, 1, 131, 24), (2, 1, 131, 40), (67, 131), dropout_p=0.1, enable_gqa=True)

@@ -65,13 +65,13 @@ def test_conv2d(form, taps, padding, dilation, tile, hopper, launches, monkeypat
     assert set(launches) == {"hwsel_conv2d_tma" if form == "plain" else "hwsel_conv2d"}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_packed_conv2d(seed, hopper):
     dice, one_tap = random.Random(seed), seed % 3 == 0
     taps, stride, dilation, padding = ((dice.randint(low, 3), dice.randint(low, 3)) for low in (1, 1, 1, 0))
     if one_tap:
         taps, stride, padding = (1, 1), (1, 1), (0, 0)
-    dtype, channels = dice.choice([torch.float32, torch.float16]), dice.choice([16, 19, 40])
+    dtype, channels = dice.choice([torch.float32, torch.float16]), dice.choice([3, 9, 16, 19, 40])
     x = torch.randn(2, channels, dice.randint(7, 8), dice.randint(7, 10), device=hopper).to(dtype)
     x = x.to(memory_format=torch.channels_last) if seed % 4 == 1 else x
     weight = torch.randn(dice.choice([8, 19, 72]), channels, *taps, device=hopper).to(dtype)

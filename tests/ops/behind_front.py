@@ -61,6 +61,10 @@ def test_repeats_give_the_twins_results_and_gradients(case, activation, triton_d
         assert_all_near([out], [exact := twin(*args)])
         assert_all_near(torch.autograd.grad(out, wanted, grad), torch.autograd.grad(exact, wanted, grad.double()))
     assert has_our_node(out)
+    for mode in (torch.no_grad, torch.inference_mode) * 2:
+        with mode():
+            assert_all_near([out := ours(*args)], [exact])
+        assert not out.requires_grad
 
 
 @pytest.mark.parametrize("case", ["linear", "conv", "no bias", "depthwise"])
@@ -120,7 +124,8 @@ def test_python_is_left_out_of_repeats_until_a_switch_changes():
         before = [front.repeats(name)[None] for name in names]
         exact = ours(*args)
         exact.backward(torch.ones_like(exact))
-        assert torch.equal(hwsel.add(x, -x, alpha=2), -x) and torch.equal(hwsel.add(x, x), 2 * x)
+        with torch.inference_mode():
+            assert torch.equal(hwsel.add(x, -x, alpha=2), -x) and torch.equal(hwsel.add(x, 2 * x), x + 2 * x)
     assert [front.repeats(name)[None] - n for name, n in zip(names, before, strict=True)] == [1, 2, 1]
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     assert 1e-5 < (ours(*args) - exact).norm() / exact.norm() < 1e-3

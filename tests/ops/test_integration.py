@@ -268,3 +268,11 @@ def test_products_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeyp
     assert [hw.kernel_for(*call) for call in products] == ["aten"] * 3
     assert hw.kernel_for("conv2d", image, x.new_ones(4, 1, 3, 3), groups=4) == hw.kernel_for("relu", x) == "triton"
     assert torch.equal(torch.ops.hwsel.linear(x, x, activation="relu"), 8 * x)
+
+
+@every_op
+def test_several_gradients_at_once(name, triton_device):
+    args, ours, twin = case(name, triton_device, grad=True)
+    grads = torch.randn(2, *twin(*args).shape, device=triton_device)
+    found = [torch.autograd.grad(f(*args), args, grads, is_grads_batched=True) for f in (ours, twin)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

@@ -115,6 +115,28 @@ def test_depthwise_conv2d(triton_place, launches, data):
     assert "hwsel_depthwise_weight_gradient" in launches and launches.count("hwsel_depthwise") == 3
 
 
+@pytest.mark.parametrize(("stride", "dilation"), [((2, 2), (1, 1)), ((1, 3), (2, 1)), ((3, 1), (1, 2))])
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_depthwise_conv2d_with_a_stride_or_dilation(order, stride, dilation, triton_place, launches):
+    x, *parameters = (torch.randn(s, device=triton_place.device) for s in ((2, 5, 29, 8), (5, 1, 3, 2), (5,)))
+    settings = {"stride": stride, "dilation": dilation, "padding": (2, 1), "groups": 5, "activation": "relu"}
+    check("conv2d", triton_place, x.to(memory_format=order), *parameters, **settings)
+    assert "hwsel_depthwise" in launches and "hwsel_conv2d" not in launches
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_the_backward_of_an_activation_and_a_bias_is_one_pass(expanded, triton_device, launches):
+    x, weight, bias = (torch.randn(s, device=triton_device) for s in ((3, 90, 20), (70, 20), (70,)))
+    out = torch.ops.hwsel.linear(x, weight, bias.requires_grad_(), "gelu")
+    grad = torch.randn(70, device=triton_device).expand_as(out) if expanded else torch.randn_like(out)
+    launches.clear()
+    exact = TWINS["linear"](x.double(), weight.double(), bias.double(), activation="gelu")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, bias, grad.to(y.dtype)) for y in (out, exact)), atol=1e-4, rtol=1e-5
+    )
+    assert ("hwsel_pointwise" in launches) == expanded and "hwsel_sum" in launches
+
+
 @pytest.mark.parametrize("x_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("w_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_conv2d_keeps_the_memory_format(x_format, w_format, place):

@@ -29,7 +29,8 @@ def small(triton_device, a100, monkeypatch):
 
     monkeypatch.setattr(bench.Bench, "race", race)
     monkeypatch.setattr(bench.Bench, "times", {}, raising=False)
-    monkeypatch.setattr(products, "_sizes", lambda kind, processors: [(2**19, random.Random(0))])
+    monkeypatch.setattr(products, "_sizes", lambda kind, processors: [2**19])
+    monkeypatch.setattr(products, "_EXTREMES", [(32, 64, 8192)])
     monkeypatch.setattr(halves, "_BLOCKS", (1, 2))
     monkeypatch.setattr(halves, "_LENGTH", 64)
     monkeypatch.setattr(tiles, "CANDIDATES", {kind: own[:1] + own[-2:] for kind, own in tiles.CANDIDATES.items()})
@@ -42,9 +43,8 @@ def small(triton_device, a100, monkeypatch):
     for name in ("group norm", "batch norm"):
         cases[name] = [case._replace(shapes=[(2, 32, 4, 4), (32,), (32,)]) for case in cases[name]]
     monkeypatch.setattr(gains, "CASES", cases)
-    made = bench.Bench(triton_device, time.time() + 600)
-    made.half = torch.float16
-    return made
+    monkeypatch.setattr(bench.Bench, "half", torch.float16)  # the interpreter does not round to bfloat16, but truncates
+    return bench.Bench(triton_device, time.time() + 600)
 
 
 def test_the_fit_recovers_costs_that_predict_other_shapes():
@@ -68,8 +68,9 @@ def test_the_rule_fills_the_card_at_any_shape(chip, kind):
     dice = random.Random(kind)
     for _ in range(100):
         m, n, k = dice.randint(8, 300), dice.randint(8, 300), dice.randint(50_000, 10**6)
-        tile = tuning.tile_for(chip, kind, tiles.Work(1, m, n, k, 2 * (m + n) * k, may_split=True), 2, tma=False)
-        assert not tile.tma and tile.splits * -(-m // tile.m) * -(-n // tile.n) > chip.multiprocessors / 2
+        for tma in (False, True):
+            tile = tuning.tile_for(chip, kind, tiles.Work(1, m, n, k, 2 * (m + n) * k, may_split=True), 2, tma)
+            assert tile.tma <= tma and tile.splits * -(-m // tile.m) * -(-n // tile.n) > chip.multiprocessors / 2
         m, n, k = (dice.randint(3000, 20_000) for _ in "mnk")
         tile = tuning.tile_for(chip, kind, tiles.Work(1, m, n, k, 2 * (m + n) * k, may_split=True), 2)
         assert tile.splits == 1 and tile.m * tile.n >= 64 * 64
@@ -118,10 +119,11 @@ def test_a_whole_run_stores_a_record_that_opens(small, a100, capsys):
     report = tuner.tune(small.device, time.time() + 600)
     tuning.FOUND.clear()
     record, source, _ = tuning.find(a100)
+    report, path = "\n".join(report), report[-1]
     assert record.split.tile == tiles.SPLIT[-1] and record.attention[128] == tiles.ATTENTION[128][-1], report
     assert record.gains == dict.fromkeys(gains.CASES, 2.0), report
     assert {kind for kind, rows in record.tiles.items() if rows} == set(products.KINDS), report
-    assert str(source) in report[-1] and "conv half packed tiles" in capsys.readouterr().err
+    assert str(source) in path and "conv half packed tiles" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fault", ["no time", "interrupted"])

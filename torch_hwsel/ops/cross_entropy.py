@@ -100,7 +100,7 @@ class CrossEntropyStage(Stage):
 
     def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
         rows, sums = kept
-        grad = (grad / sums[1] if self.reduction == "mean" else grad).expand(self.target.shape).flatten()
+        grad = (grad / sums[1] if self.reduction == "mean" else grad).expand(self.target.shape).reshape(-1)
         arguments = self.logits, self.target, self.weight, self.ignore_index, self.smoothing
         return {"logits": CrossEntropyBackward(*arguments, grad, rows).call()}
 

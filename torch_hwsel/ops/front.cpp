@@ -212,17 +212,19 @@ struct Layer : torch::autograd::Function<Layer> {
 
 namespace {
 
-// It stands at autograd's key.
+// It stands at autograd's key, and for inference mode at the backend's.
 struct Own : c10::OperatorKernel {
-  Own(c10::SafeKernelFunction python, c10::DispatchKey backend) : python(python), backend(backend) {}
+  Own(c10::SafeKernelFunction python, c10::DispatchKey backend, bool is_autograd)
+      : python(python), backend(backend), is_autograd(is_autograd) {}
   c10::SafeKernelFunction python;
   c10::DispatchKey backend;
+  bool is_autograd;
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     Call call{op, keys, *stack};
     bool is_plain = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId() == backend, needs_grad = false;
     for (const c10::IValue& value : call.arguments()) {
-      if (!is_plain || !value.isTensor() || !value.toTensor().defined()) continue;
+      if (!is_autograd || !is_plain || !value.isTensor() || !value.toTensor().defined()) continue;
       is_plain = !value.toTensor()._fw_grad(0).defined();
       needs_grad |= value.toTensor().requires_grad() && at::GradMode::is_enabled();
     }
@@ -296,7 +298,8 @@ void serve(const char* op, const char* backend, bool autocasts) {
   };
   std::string name = backend, autograd = "Autograd" + name;
   c10::DispatchKey dense = c10::parseDispatchKey(name);
-  stand(autograd, std::make_unique<Own>(kernel_of(op, "", autograd.c_str()), dense));
+  stand(autograd, std::make_unique<Own>(kernel_of(op, "", autograd.c_str()), dense, true));
+  stand(name, std::make_unique<Own>(kernel_of(op, "", backend), dense, false));
   if (autocasts) stand("Autocast" + name, std::make_unique<Cast>(c10::dispatchKeyToDeviceType(dense)));
 }
 

@@ -1,6 +1,5 @@
 """linear."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from .. import _torch_private as private
 from . import plans
 from .layer import Layer
-from .matmul import Matmul
+from .matmul import Matmul, rows
 from .op import Dims, Gradients
 from .pointwise import broadcastable
 from .registry import register
@@ -70,7 +69,7 @@ class Linear(Layer):
     def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
         return {
             "x": Matmul(grad, self.weight).call() if "x" in needs else None,
-            "weight": Matmul(_rows(grad).T, _rows(self.x)).call() if "weight" in needs else None,
+            "weight": Matmul(rows(grad).T, rows(self.x)).call() if "weight" in needs else None,
         }
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -85,8 +84,3 @@ class LinearKeepingInput(Linear):
 
 
 Linear.define_gradients(_ARGUMENTS)
-
-
-def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    """Not flatten, which `is_grads_batched` has no rule for."""
-    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

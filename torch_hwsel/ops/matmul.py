@@ -1,5 +1,6 @@
 """matmul."""
 
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -92,10 +93,15 @@ class Matmul(Op):
         return out.squeeze(-1) if b_rank == 1 else out
 
 
+def rows(tensor: torch.Tensor) -> torch.Tensor:
+    """As a matrix. Not by flatten, which `is_grads_batched` has no rule for."""
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
 def _summed_product(a: torch.Tensor, b: torch.Tensor, batch: torch.Size) -> torch.Tensor:
     """`a @ b`, summed down to the batch shape `batch`."""
     if not batch and a.dim() > 2 and a.shape[:-2] == b.shape[:-2]:
         # A sum over the whole batch is one product with a longer K, and needs no stack of results.
-        return Matmul(a.mT.flatten(0, -2).mT, b.flatten(0, -2)).call()
+        return Matmul(rows(a.transpose(-1, -2)).T, rows(b)).call()
     product = Matmul(a, b).call()
     return sum_to(product, (*batch, *product.shape[-2:]))

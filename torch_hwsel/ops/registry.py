@@ -147,7 +147,16 @@ class _Kernels:
 
     @private.hidden_from_dynamo
     def on_backend(self, *args: Any, **kwargs: Any) -> Any:
-        return self.execute(self.op(*args, **kwargs))
+        return self.execute_for_front(self.op(*args, **kwargs), args, kwargs)
+
+    def execute_for_front(self, call: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`execute`, and tell the front how if it asks."""
+        if not (call.repeats and front.asks(args[0])):
+            return self.execute(call)
+        if (plan := _plan((self.op, call.plan_key()), call)) is None:
+            front.decline()
+            return call.twin()
+        return front.answer(f"hwsel::{call.name}", lambda: call.run(plan), args, kwargs)
 
     def execute(self, call: Op) -> Any:
         key: Any = self.op, call.plan_key()
@@ -183,17 +192,12 @@ class _Kernels:
         if is_straight is None:
             is_straight = _straight[keyset.raw_repr()] = private.goes_straight_to_backend(keyset)
         if is_straight and not private.forward_ad_active():
-            is_asked = call.repeats and front.asks(args[0])
-            if not (needs_grad or is_asked):  # a second trip from C++ into Python would cost as much as a small op
-                return self.execute(call)
+            if not needs_grad:  # a second trip from C++ into Python would cost as much as a small op
+                return self.execute_for_front(call, args, kwargs)
             plan = _plan((self.op, call.plan_key()), call)
             is_opaque = plan is not None or call.always_own_backward
-            if is_asked and plan is None:
-                front.decline()
-            elif is_asked and not needs_grad:
-                return front.answer(f"hwsel::{call.name}", lambda: call.run(plan), args, kwargs)
-            elif is_asked:
-                call.tell_front()
+            if call.repeats and front.asks(args[0]):
+                call.tell_front() if plan else front.decline()
         else:
             is_opaque = _is_opaque(call)
         if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):

@@ -62,6 +62,8 @@ def tune(device: torch.device, started: float | None = None) -> list[str]:
                     draft = step.run(bench, draft)
                 except OutOfTime:
                     left_out.append(step.name)
+                except torch.OutOfMemoryError:
+                    bench.notes.append(f"{step.name}: not measured, since the card's memory ran out")
                 bench.end_step()
     finally:
         tuning.FOUND[bench.chip] = before

@@ -36,11 +36,14 @@ def error(actual: torch.Tensor | Sequence[torch.Tensor], exact: torch.Tensor | S
 class Bench:
     def __init__(self, device: torch.device, deadline: float) -> None:
         self.device, self.deadline, self.chip = device, deadline, target.of(device)
-        self.half = torch.bfloat16 if self.chip.has_bfloat16 else torch.float16
         self.notes: list[str] = []
         self._module, self._alone = torch.get_device_module(device), 0.0
         self._stream: torch.cuda.Stream | None = None
         self._graph: torch.cuda.CUDAGraph | None = None  # the latest, whose memory the next one shares
+
+    @property
+    def half(self) -> torch.dtype:
+        return torch.bfloat16 if self.chip.has_bfloat16 else torch.float16
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:
@@ -92,6 +95,8 @@ class Bench:
             try:
                 with self._current(), torch.autograd.set_multithreading_enabled(False):
                     return job()
+            except torch.OutOfMemoryError:
+                raise
             except (triton.errors.TritonError, RuntimeError) as failure:
                 return failure
 

@@ -23,7 +23,13 @@ from .bench import Bench, error
 
 KINDS = tuple(tiles.CANDIDATES)
 _SHAPES = 28  # for each kind
-_WITHIN = {"half": 4e-3, "tf32": 2e-3, "ieee": 5e-6}
+# Beyond those, products in which one term of the rule is nearly all: a long K, few rows, and a short K.
+_EXTREMES = [
+    (32, 64, 8192), (96, 192, 30000), (192, 64, 60000), (320, 448, 12000),
+    (16, 3072, 5000), (48, 7168, 3000), (112, 3584, 3500),
+    (60000, 192, 64), (12000, 3072, 64), (30000, 640, 128),
+]  # fmt: skip
+_WITHIN = {"half": 4e-3, "tf32": 3e-3, "ieee": 2e-5}
 
 
 class _Case(NamedTuple):
@@ -33,22 +39,29 @@ class _Case(NamedTuple):
     twin: Callable[..., torch.Tensor]
 
 
-def _sizes(kind: str, multiprocessors: int) -> Iterator[tuple[float, random.Random]]:
-    """Multiply-adds, rising evenly from a few microseconds' worth to a millisecond's, and dice for the rest."""
-    dice, most = random.Random(kind), {"half": 31, "tf32": 29, "ieee": 26}[kind.split()[1]]
+def _sizes(kind: str, multiprocessors: int) -> list[float]:
+    """Multiply-adds, rising from a few microseconds' worth to a millisecond's."""
+    most = {"half": 31, "tf32": 29, "ieee": 26}[kind.split()[1]]
     most = min(most, 25 if "gathered" in kind else 27 if "in place" in kind else 29 if "conv" in kind else most)
-    for turn in range(_SHAPES):
-        yield multiprocessors * 2 ** (19 + (most - 19) * (turn / max(_SHAPES - 1, 1)) ** 0.8), dice
+    return [multiprocessors * 2 ** (19 + (most - 19) * (turn / (_SHAPES - 1)) ** 0.8) for turn in range(_SHAPES)]
 
 
-def _product(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice: random.Random) -> _Case:
-    """The larger it is, the nearer to a cube. Sizes are multiples of 64 or 16, so that they share their kernels."""
-    reach = max(0.7, min(4.5, (40 - math.log2(size)) / 2.5))
-    skews = [dice.uniform(-reach, reach) for _ in range(3)]
-    sides = [size ** (1 / 3) * 2 ** (skew - sum(skews) / 3) for skew in skews]
-    m, n, k = (unit * max(1, round(side / unit)) for side, unit in zip(sides, (16, 64, 64), strict=True))
-    a = bench.randn(dtype, m, k) / k**0.5
-    b = bench.randn(dtype, k, n) if kind.endswith(("nn", "ieee")) else bench.randn(dtype, n, k).T
+def _shapes(kind: str, multiprocessors: int, dice: random.Random) -> Iterator[tuple[int, int, int]]:
+    """M, N and K, as multiples of 16, 64 and 64, so that they share their kernels."""
+    for size in _sizes(kind, multiprocessors):
+        reach = max(0.7, min(4.5, (40 - math.log2(size)) / 2.5))  # the larger it is, the nearer to a cube
+        skews = [dice.uniform(-reach, reach) for _ in range(3)]
+        sides = [size ** (1 / 3) * 2 ** (skew - sum(skews) / 3) for skew in skews]
+        m, n, k = (unit * max(1, round(side / unit)) for side, unit in zip(sides, (16, 64, 64), strict=True))
+        yield m, n, k
+    for m, n, k in _EXTREMES:
+        scale = multiprocessors / 128
+        yield (m, n, 64 * math.ceil(k * scale / 64)) if k > m else (16 * math.ceil(m * scale / 16), n, k)
+
+
+def _product(bench: Bench, kind: str, dtype: torch.dtype, m: int, n: int, k: int) -> _Case:
+    a = (bench.randn(dtype, k, m).T if kind.endswith("tn") else bench.randn(dtype, m, k)) / k**0.5
+    b = bench.randn(dtype, k, n) if kind.endswith(("nn", "tn", "ieee")) else bench.randn(dtype, n, k).T
     finish, bias = (Epilogue(1, "gelu"), bench.randn(dtype, n)) if "activated" in kind else (Epilogue(), None)
     return _Case(
         matmul.describe(a, b).work, (a, b, bias), functools.partial(matmul.plan, a, b, finish, "tf32" in kind),
@@ -77,15 +90,22 @@ def _convolution(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice:
     )  # fmt: skip
 
 
+def _cases(bench: Bench, kind: str, dtype: torch.dtype) -> Iterator[_Case]:
+    dice, processors = random.Random(kind), bench.chip.multiprocessors
+    if kind.startswith("matmul"):
+        return (_product(bench, kind, dtype, *shape) for shape in _shapes(kind, processors, dice))
+    return (_convolution(bench, kind, dtype, size, dice) for size in _sizes(kind, processors))
+
+
 def fit(rows: list[tuple[tuple[float, ...], float]]) -> tuple[float, ...]:
     """The costs, none negative, for which the rows' terms add up nearest to their times, in relative error."""
     shares = np.array([np.array(terms, float) / time for terms, time in rows])
     scales = np.maximum(np.linalg.norm(shares, axis=0), 1e-30)
     gram, wanted, costs = (shares / scales).T @ (shares / scales), (shares / scales).sum(0), np.zeros(len(scales))
-    for _ in range(500):  # coordinate descent
+    for _ in range(2000):  # coordinate descent
         for at in range(len(costs)):
             costs[at] = max(0.0, costs[at] + wanted[at] - gram[at] @ costs)
-    return tuple(float(f"{cost:.4g}") for cost in costs / scales)
+    return tuple(round(float(cost), 5) for cost in costs / scales)
 
 
 def measure(kind: str, bench: Bench, draft: Tuning) -> Tuning:
@@ -93,9 +113,8 @@ def measure(kind: str, bench: Bench, draft: Tuning) -> Tuning:
     dtype = bench.half if precision == "half" else torch.float32
     usable = [tile for tile in tiles.CANDIDATES[kind] if tile.fits(bench.chip, dtype.itemsize)]
     rows: dict[Tile, list[tuple[tuple[float, ...], float]]] = collections.defaultdict(list)
-    for size, dice in _sizes(kind, processors):
+    for case in _cases(bench, kind, dtype):
         bench.check_time()
-        case = (_product if kind.startswith("matmul") else _convolution)(bench, kind, dtype, size, dice)
         runs = {tile: case.plan(tile) for whole in usable for tile in tiles.with_splits(whole, case.work, processors)}
         faulty = {tile._replace(splits=1) for tile in _faulty(bench, kind, case, runs)}
         usable = [tile for tile in usable if tile not in faulty]

@@ -2,8 +2,8 @@
 
 The copy of x has a row for each pixel and a column for each channel, with the padding written out. Each tap is then
 that matrix, some rows further down. One row's right padding is the next row's left, and likewise between pictures.
-With a stride, each phase has a matrix of its own. Copying also rounds to TF32, where tensor cores would truncate.
-Sizes are given at the launch, so they compile nothing.
+With a stride, each phase has a matrix of its own. With few channels, the copy *folds* a row of taps into its columns.
+Copying also rounds to TF32, where tensor cores would truncate. Sizes are given at the launch, so they compile nothing.
 """
 
 import math
@@ -27,27 +27,32 @@ _PIXELS, _CHANNELS = tl.constexpr(128), tl.constexpr(32)  # that a program copie
 
 @triton.jit
 def _pack(
-    number: tl.tensor, copy: tl.tensor, x: tl.tensor, numbers: tl.tuple, C: tl.tensor, pitch: tl.tensor,
-    CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr, PRECISION: tl.constexpr,
+    number: tl.tensor, copy: tl.tensor, x: tl.tensor, numbers: tl.tuple, common: tl.tuple,
+    CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr, FOLDS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`RUN` pixels in a row of the copy are neighbours in x, and aligned. It is 0 if none need be."""
+    C, used, pitch, _ = indexing.narrowed(common)
     first, length, pictures, picture_step, channel_step = indexing.narrowed(numbers[0])
     H, rows, phases_y, stride_y, gap_y, pad_y, y_step = indexing.narrowed(numbers[1])
     W, columns, phases_x, stride_x, gap_x, pad_x, x_step = indexing.narrowed(numbers[2])
-    across, phases = tl.cdiv(pitch, _CHANNELS), phases_y * phases_x
+    pitch, across, phases = multiple(pitch, 16), tl.cdiv(pitch, _CHANNELS), phases_y * phases_x
     phase, c = number // across % phases, number % across * _CHANNELS + tl.arange(0, _CHANNELS)
     m = number // across // phases * _PIXELS + tl.arange(0, _PIXELS)
     if RUN:
         plane = multiple(rows * columns, RUN)
-        at, seen = m // plane * multiple(picture_step, RUN) + m % plane, m < pictures * plane
+        at, seen = m // plane * multiple(picture_step, RUN) + m % plane, (m < pictures * plane)[:, None]
     else:
         picture = m // columns // rows
         down = m // columns % rows * stride_y + (phase // phases_x * gap_y % stride_y - pad_y)
         along = m % columns * stride_x + (phase % phases_x * gap_x % stride_x - pad_x)
         at = picture * picture_step + down * y_step + along * x_step
-        seen = (picture < pictures) & (down >= 0) & (down < H) & (along >= 0) & (along < W)
-    channels = c if CHANNELS_LAST else c * multiple(channel_step, RUN)
-    values = tl.load(x + grid(at, channels, RUN < 2 and not CHANNELS_LAST), seen[:, None] & (c < C)[None, :], 0.0)
+        along = along[:, None] + (c // C * gap_x)[None, :] if FOLDS else along[:, None]
+        seen = ((picture < pictures) & (down >= 0) & (down < H))[:, None] & (along >= 0) & (along < W)
+    if FOLDS:
+        channels = c % C * channel_step + c // C * gap_x * x_step
+    else:
+        channels = c if CHANNELS_LAST else c * multiple(channel_step, RUN)
+    values = tl.load(x + grid(at, channels, FOLDS or (RUN < 2 and not CHANNELS_LAST)), seen & (c < used)[None, :], 0.0)
     to = copy + (first + phase * length + m)[:, None] * pitch + c[None, :]
     tl.store(to, formulas.rounded(values, PRECISION), (m < length)[:, None] & (c < pitch)[None, :])
 
@@ -55,15 +60,18 @@ def _pack(
 @triton.jit
 def hwsel_conv2d_pack(
     copy: tl.tensor, x: tl.tensor, w: tl.tensor, common: tl.tuple, x_numbers: tl.tuple, w_numbers: tl.tuple,
-    X_CHANNELS_LAST: tl.constexpr, X_RUN: tl.constexpr, W_CHANNELS_LAST: tl.constexpr, PRECISION: tl.constexpr,
+    X_CHANNELS_LAST: tl.constexpr, X_RUN: tl.constexpr, W_CHANNELS_LAST: tl.constexpr, FOLDS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weights are packed as pictures are, one for each output channel."""
-    C, pitch, for_w = indexing.narrowed(common)
-    number, pitch = tl.program_id(0), multiple(pitch, 16)
+    """The weights are packed as pictures are, one for each output channel.
+
+    `common` is the channels, the copy's columns that are in use and all of them, and the weights' programs.
+    """
+    number, for_w = tl.program_id(0), common[3].to(tl.int32)
     if number < for_w:
-        _pack(number, copy, w, w_numbers, C, pitch, W_CHANNELS_LAST, 0, PRECISION)
+        _pack(number, copy, w, w_numbers, common, W_CHANNELS_LAST, 0, FOLDS, PRECISION)
     else:
-        _pack(number - for_w, copy, x, x_numbers, C, pitch, X_CHANNELS_LAST, X_RUN, PRECISION)
+        _pack(number - for_w, copy, x, x_numbers, common, X_CHANNELS_LAST, X_RUN, FOLDS, PRECISION)
 
 
 @triton.jit
@@ -98,8 +106,9 @@ def hwsel_conv2d_packed(
     pitch, plane = multiple(pitch, BK), multiple(height * width, 1 if CHANNELS_LAST else RUN)
     M, phases_x = pictures * rows * columns, tl.minimum(S, STRIDE_X)
     last = first + tl.minimum(R, STRIDE_Y) * phases_x * length - 1
-    # The longer side goes second, where a tensor-core instruction can take all of it. A transposed TF32 x cannot.
-    SWAPS: tl.constexpr = BM > BN and not (IN_PLACE and PRECISION == "tf32")
+    # Pixels go second if they are the longer side, which one tensor-core instruction then takes whole, or if the
+    # result runs along them. In TF32, a transposed x can only go first.
+    SWAPS: tl.constexpr = PRECISION != "tf32" if IN_PLACE else BM > BN or (BM == BN and not CHANNELS_LAST)
     for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         top, left = tile // tl.cdiv(N, BN) * BM, tile % tl.cdiv(N, BN) * BN
@@ -160,9 +169,15 @@ class _Side(NamedTuple):
     step: int
 
 
+def _folded(p: Problem) -> tuple[int, tuple[int, int]]:
+    """The columns that the copy uses, and the taps that are left."""
+    _, channels, down, across = p.w_shape
+    return (channels, (down, across)) if channels >= 16 else (channels * across, (down, 1))
+
+
 def _sides(p: Problem) -> list[_Side]:
     def side(dim: int) -> _Side:
-        size, taps, results = p.x_shape[2 + dim], p.w_shape[2 + dim], p.out_shape[2 + dim]
+        size, taps, results = p.x_shape[2 + dim], _folded(p)[1][dim], p.out_shape[2 + dim]
         stride, gap, pad = p.stride[dim], p.dilation[dim], p.padding[dim]
         packed = min(results + (taps - 1) * gap // stride, max(results, layout.cdiv(size + pad, stride)))
         return _Side(size, packed, min(taps, stride), stride, gap, pad, p.x_strides[2 + dim])
@@ -173,22 +188,26 @@ def _sides(p: Problem) -> list[_Side]:
 def _length(p: Problem) -> int:
     """Of one phase's matrix, with the zeros that the last picture's taps reach."""
     down, across = sides = _sides(p)
-    reach = [(taps - 1) * side.gap // side.stride for taps, side in zip(p.w_shape[2:], sides, strict=True)]
+    reach = [(taps - 1) * side.gap // side.stride for taps, side in zip(_folded(p)[1], sides, strict=True)]
     return (p.x_shape[0] * down.packed + reach[0]) * across.packed + reach[1]
+
+
+def _rows(p: Problem) -> int:
+    """Of the copy, with the weights'."""
+    return p.w_shape[0] * math.prod(_folded(p)[1]) + math.prod(side.phases for side in _sides(p)) * _length(p)
 
 
 def work(p: Problem) -> Work:
     """It counts the rows that fall on padding."""
-    (down, across), (n, channels, *taps) = _sides(p), p.w_shape
-    read = (down.phases * across.phases * _length(p) + n * math.prod(taps)) * channels * p.dtype.itemsize
-    return Work(1, p.x_shape[0] * down.packed * across.packed, n, channels, read, math.prod(taps))
+    (down, across), (used, taps) = _sides(p), _folded(p)
+    pixels = p.x_shape[0] * down.packed * across.packed
+    return Work(1, pixels, p.w_shape[0], used, _rows(p) * used * p.dtype.itemsize, math.prod(taps))
 
 
 def suits(p: Problem) -> bool:
-    if p.groups != 1 or p.w_shape[1] < 16 or min(p.sizes) == 0 or p.wide:
+    if p.groups != 1 or _folded(p)[0] < 8 or min(p.sizes) == 0 or p.wide:
         return False
-    rows = work(p).read // p.dtype.itemsize // p.w_shape[1]
-    return not layout.needs_int64(counts=[(rows + 256) * (p.w_shape[1] + 64)])
+    return not layout.needs_int64(counts=[(_rows(p) + 256) * (_folded(p)[0] + 64)])
 
 
 def _run(p: Problem) -> int:
@@ -206,17 +225,17 @@ def reads_in_place(p: Problem) -> bool:
 
 def _packer(p: Problem, pitch: int, precision: str, of_x: bool) -> Callable[..., torch.Tensor]:
     """From x and the weights, a copy that has the weights' rows first."""
-    (n, channels, *taps), sides, length = p.w_shape, _sides(p), _length(p)
+    n, (used, taps), sides, length = p.w_shape[0], _folded(p), _sides(p), _length(p)
     first, phases = n * math.prod(taps), of_x * sides[0].phases * sides[1].phases
     for_w, for_x = (layout.cdiv(rows, _PIXELS.value) * layout.cdiv(pitch, _CHANNELS.value) for rows in (first, length))
-    w_sides = [_Side(size, size, 1, 1, 1, 0, step) for size, step in zip(taps, p.w_strides[2:], strict=True)]
+    w_sides = [_Side(p.w_shape[2 + dim], taps[dim], 1, 1, 1, 0, p.w_strides[2 + dim]) for dim in (0, 1)]
     numbers = (
-        (channels, pitch, for_w),
+        (p.w_shape[1], used, pitch, for_w),
         ((first, length, p.x_shape[0], *p.x_strides[:2]), *map(tuple, sides)),
         ((0, first, n, *p.w_strides[:2]), *map(tuple, w_sides)),
     )
     forms = p.x_strides[1] == 1, _run(p) * (of_x and reads_in_place(p)), p.w_strides[1] == 1
-    launch = shared_launch(hwsel_conv2d_pack, p.device, p.dtype, *forms, precision)
+    launch = shared_launch(hwsel_conv2d_pack, p.device, p.dtype, *forms, used != p.w_shape[1], precision)
     new = allocator(p.device, (first + phases * length, pitch), p.dtype)
 
     def run(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -227,12 +246,12 @@ def _packer(p: Problem, pitch: int, precision: str, of_x: bool) -> Callable[...,
 
 
 def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: bool = False) -> Plan:
-    (n, channels, *taps), sides, length = p.w_shape, _sides(p), _length(p)
-    pitch, first = layout.cdiv(channels, tile.k) * tile.k, n * math.prod(taps)
+    n, (used, taps), sides, length = p.w_shape[0], _folded(p), _sides(p), _length(p)
+    pitch, first = layout.cdiv(used, tile.k) * tile.k, n * math.prod(taps)
     tiles = layout.cdiv(work(p).m, tile.m) * layout.cdiv(n, tile.n)
     programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
     numbers = (
-        (p.x_shape[0], n, channels, pitch, first, length, tiles),
+        (p.x_shape[0], n, used, pitch, first, length, tiles),
         *((p.out_shape[2 + dim], side.packed, taps[dim], side.gap) for dim, side in enumerate(sides)),
         (*p.x_strides[:2], finish.bias_stride or 0),
     )
@@ -245,8 +264,8 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: boo
         tile.resident > 0, tile.pieces, *p.stride, warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     pack, new = _packer(p, pitch, precision, not in_place), allocator(p.device, p.result[0], p.dtype, p.result[1])
-    rows, terms = first + sides[0].phases * sides[1].phases * length, math.prod(taps) * pitch
-    pixels = describer((rows, pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
+    terms = math.prod(taps) * pitch
+    pixels = describer((_rows(p), pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
     weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:

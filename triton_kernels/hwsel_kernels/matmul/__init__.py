@@ -21,7 +21,7 @@ _WORTH_TURNING, _USES = 2**14, {"ieee": 8, "tf32": 512}
 def kind_of(p: Problem, finish: Epilogue, precision: str) -> str:
     """As in `tiles.CANDIDATES`."""
     if p.dtype == torch.float32:
-        return f"matmul {precision}"
+        return "matmul ieee tn" if precision == "ieee" and p.a.k_stride != 1 else f"matmul {precision}"
     if finish.activation not in ("none", "relu"):
         return "matmul half activated"
     return "matmul half nt" if p.b.k_stride == 1 else "matmul half nn"
@@ -32,7 +32,7 @@ def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, t
     p, chip = describe(a, b), target.of(a.device)
     precision = chip.precision(p.dtype, allow_tf32)
     if tile is None and p.dtype == torch.float32:
-        ours = tuning.fastest(chip, "matmul ieee", p.work)
+        ours = tuning.fastest(chip, kind_of(p, finish, "ieee"), p.work)
         if precision == "ieee" and split.wins(chip, p, ours and ours[0]):
             return split.plan(p, finish)
         # Plain multiply-adds are twice as fast if B's rows are dense, and TF32's tensor cores if K is in both operands.

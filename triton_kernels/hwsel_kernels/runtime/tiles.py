@@ -85,6 +85,7 @@ _GATHERED = _pointers((256, 64, 32, 4, 2, 1), (128, 64, 32, 4, 3, 1), (64, 64, 3
 CANDIDATES = {
     **{f"matmul half {form}": _HALF for form in ("nt", "nn", "activated")},
     "matmul ieee": _SINGLE,
+    "matmul ieee tn": _SINGLE + _pointers((32, 32, 64, 2, 3, 1)),
     "matmul tf32": _tma((128, 256, 32, 8, 3, 1, 4), (128, 128, 32, 4, 3, 0, 2), (64, 64, 32, 4, 4, 0, 1)) + _SINGLE,
     "conv tf32 packed": _packed(32),
     "conv tf32 in place": _in_place(32),
