@@ -134,7 +134,7 @@ class Bench:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             function(*sets[0])  # cuBLAS sets up a workspace on a stream's first call
-            graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
             run()
             graph.capture_end()
         torch.cuda.synchronize()

@@ -32,7 +32,7 @@ class Split(NamedTuple):
     tile: Tile
     step: float  # for one block of K
     overhead: float  # for a tile, beyond its steps
-    rival: float  # torch's multiply-adds in a microsecond
+    rival: float  # torch's multiply-adds in a microsecond, on a large cube
     bandwidth: float  # the bytes that halving moves in a microsecond, on the whole card
     truncation: float  # the mean share by which tensor cores, which round towards zero, shrink a block's sum
 

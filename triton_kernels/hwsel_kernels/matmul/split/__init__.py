@@ -29,6 +29,7 @@ _NARROW = 256
 # In microseconds: the launches' own time on the GPU, and our host time beyond torch's.
 _LAUNCHES, _HOST = 6, 20
 _RIVALS_START = 48  # values of K that take cuBLAS as long as starting and storing a tile
+_RIVALS_SHARE = 0.9  # of its rate on a large cube, which is about what it reaches on other shapes
 
 
 class Plan(Protocol):
@@ -77,7 +78,10 @@ def wins(chip: Target, p: Problem, rival: float | None = None) -> bool:
     (matrices, m, n, k), measured = p.sizes, tuning.of(chip).split
     if not measured or not matrices or min(m, n, k) < 64 or k >= 2**29 or matrices * (m + n) >= 2**30:
         return False
-    rival = rival or matrices * m * n * (k + _RIVALS_START) / measured.rival / chip.multiprocessors - _HOST
+    rival = (
+        rival
+        or matrices * m * n * (k + _RIVALS_START) / (_RIVALS_SHARE * measured.rival) / chip.multiprocessors - _HOST
+    )
     return Cut.of(p, measured, chip.multiprocessors).duration < rival
 
 
