@@ -15,6 +15,8 @@ from torch_hwsel.ops import front
 
 from . import timing
 
+_STARTS_COLD = "TRITON_CACHE_DIR" not in os.environ
+
 
 def _devices():
     native = (
@@ -27,8 +29,8 @@ def _devices():
 
 @pytest.fixture(scope="session", autouse=True)
 def _empty_kernel_cache(tmp_path_factory):
-    """So that a first call includes compiling."""
-    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    """So that a first call includes compiling. With a cache that the user names, first calls are not recorded."""
+    os.environ.setdefault("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
 
 
 @pytest.fixture(params=_devices(), ids=str)
@@ -149,7 +151,8 @@ def race(benchmark, device):
             info["share"] = max(amount / best / limits[unit] for unit, amount in work.items())
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else hw.device_info(device).name
         benchmark.group = f"{group} on {device}"
-        info.setdefault("first_call", first_call)
+        first_call = info.pop("first_call", first_call)
+        info |= {"first_call": first_call} if _STARTS_COLD else {}
         benchmark.extra_info.update(
             info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__
         )

@@ -126,6 +126,10 @@ def test_python_is_left_out_of_repeats_until_a_switch_changes():
         exact.backward(torch.ones_like(exact))
         with torch.inference_mode():
             assert torch.equal(hwsel.add(x, -x, alpha=2), -x) and torch.equal(hwsel.add(x, 2 * x), x + 2 * x)
-    assert [front.repeats(name)[None] - n for name, n in zip(names, before, strict=True)] == [1, 2, 1]
+    assert [front.repeats(name)[None] - n for name, n in zip(names, before, strict=True)] == [
+        2,
+        2,
+        1,
+    ]  # the node, then its op
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     assert 1e-5 < (ours(*args) - exact).norm() / exact.norm() < 1e-3
