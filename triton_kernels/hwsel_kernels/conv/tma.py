@@ -1,4 +1,4 @@
-"""Channels-last convolution on Hopper.
+"""Channels-last convolution by TMA.
 
 A tile's pixels are a box of pictures, rows and columns. Each tap is that box shifted, and TMA fills
 what falls outside the picture with zeros, so padding needs no masks.

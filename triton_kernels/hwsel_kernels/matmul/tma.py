@@ -1,4 +1,4 @@
-"""The matrix product on Hopper: tiles arrive by TMA, and programs may persist across tiles."""
+"""The matrix product whose tiles arrive by TMA. Programs may persist across tiles."""
 
 from collections.abc import Callable
 
