@@ -29,6 +29,10 @@ GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in 
 GELU += [(8192, 3072, 768)]  # GPT-2's
 
 
+def in_tf32(x):
+    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
 @pytest.fixture
 def race_layer(race):
     def run(case, ours, eager, tensors, group="layers at torch's defaults"):
@@ -36,10 +40,14 @@ def race_layer(race):
         args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
         exact = peer(*(t.double() for t in args))
         # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
-        within = 2 * relative_error(peer(*args), exact) + 1e-6
+        error, (x, weight, bias) = relative_error(peer(*args), exact), tensors
+        if x.dtype == torch.float32 and weight.dim() == 4 and weight.shape[1] > 1:
+            # torch's default allows TF32 for a dense convolution, though cuDNN does not always use it.
+            rounded = args[0], in_tf32(x), in_tf32(weight), bias
+            error = max(error, relative_error(peer(*(t.double() for t in rounded)), exact))
         race(
             f"{group}, forward and backward", case, with_backward(ours), {"eager": peer},
-            args, exact=exact, within=within, rounds=5,
+            args, exact=exact, within=2 * error + 1e-6, rounds=5,
         )  # fmt: skip
 
     return run
