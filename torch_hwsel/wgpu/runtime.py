@@ -54,7 +54,10 @@ class Runtime:
         }
         limits["max-buffer-size"] = adapter.limits["max-buffer-size"]
         self.most_bindings: int = min(limits["max-storage-buffers-per-shader-stage"], 64)
-        self._device = adapter.request_device_sync(required_limits=limits)
+        self.shared_bytes: int = limits["max-compute-workgroup-storage-size"]
+        features = list(adapter.features & {"subgroup"})
+        self._device = adapter.request_device_sync(required_features=features, required_limits=limits)
+        self.has_subgroups = bool(features) and self._compiles("fn sum(x: f32) -> f32 { return subgroupAdd(x); }")
         # Kernels index with 32-bit signed integers.
         largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
         self.pools = Pools(self._device, largest)
@@ -73,6 +76,14 @@ class Runtime:
 
     def __str__(self) -> str:
         return f"wgpu:{self.index} ({self.name})"
+
+    def _compiles(self, code: str) -> bool:
+        """The standard wants `enable subgroups` first. wgpu refuses that line for now, and may come to insist on it."""
+        try:
+            self._device.create_shader_module(code=code)
+        except wgpu.GPUError:
+            return False
+        return True
 
     def refuse(self, reason: str) -> None:
         self._lock = _Refusal(reason)

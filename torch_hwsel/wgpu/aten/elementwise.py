@@ -12,6 +12,10 @@ from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
 from .memory import apart_from
 
+ACTIVATIONS = {
+    "none": "a", "relu": "select(a, 0.0, less(a, 0.0))", "sigmoid": "sigmoid(a)", "tanh": "hyperbolic_tangent(a)",
+    "gelu": "a * normal_cdf(a)", "gelu_tanh": "a * gelu_gate(a)", "silu": "a * sigmoid(a)",
+}  # fmt: skip
 PROMOTES = "promotes"  # integers become the default float type
 _SAMPLES: dict[type, Any] = {bool: True, int: 1, float: 1.0, complex: 1j}
 
@@ -132,8 +136,8 @@ _ONE_FORM = {
     "signbit": Rule("sign_bit(a)", "negative(a)", tests=True),
     "isnan": Rule("is_nan(a)", "false", tests=True),
     "logical_not": Rule("magnitude(a) == 0u", "!nonzero(a)", tests=True),
-    "relu": Rule("select(a, 0.0, less(a, 0.0))", "long_larger(a, Long())"),
-    "silu": Rule("a * sigmoid(a)"),
+    "relu": Rule(ACTIVATIONS["relu"], "long_larger(a, Long())"),
+    "silu": Rule(ACTIVATIONS["silu"]),
     "maximum": Rule("larger(a, b)", "long_larger(a, b)"),
     "minimum": Rule("smaller(a, b)", "long_smaller(a, b)"),
     "fmax": Rule("select(select(max(a, b), a, is_nan(b)), b, is_nan(a))", "long_larger(a, b)"),
@@ -181,7 +185,7 @@ _GELU_SLOPES = {
     "none": "normal_cdf(b) + b * 0.3989422804 * exponential(-0.5 * b * b)",
     "tanh": "gelu_gate(b) * (1.0 + b * (1.0 - gelu_gate(b)) * 1.5957691216 * (1.0 + 0.134145 * b * b))",
 }
-_GELUS = {"none": "a * normal_cdf(a)", "tanh": "a * gelu_gate(a)"}
+_GELUS = {"none": ACTIVATIONS["gelu"], "tanh": ACTIVATIONS["gelu_tanh"]}
 
 
 def _known(table: dict[Any, Any], key: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..dispatch import KERNELS, aten, decomposed, kernel
-from ..shaders import pointwise, shader
+from ..shaders import shader
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
@@ -122,8 +122,8 @@ def vector_norm(x: torch.Tensor, order: Any = 2, dim: Dims = None, keepdim: bool
     """The usual one is a single fold, since clipping takes it of every gradient."""
     if order != 2 or dtype not in (None, x.dtype):
         return decomposed(aten.linalg_vector_norm.default, x, order, dim, keepdim, dtype=dtype)
-    squares = reduce("sum", wrapped(x, dim), torch.float32, Formula("a * a", "f", "f"), _floating(x), keepdim=keepdim)
-    return pointwise.new(x.dtype, Formula("root(a)", "f", "f"), squares)
+    squares = Formula("a * a", "f", "f")
+    return reduce("sum", wrapped(x, dim), x.dtype, squares, _floating(x), keepdim=keepdim, finish="root(a)")
 
 
 @kernel(aten.equal.default)

@@ -1,6 +1,7 @@
-"""The tiled matrix product. How it reads its operands is pluggable, which makes convolutions too."""
+"""The product engine: which kernel multiplies, and in how many parts of K."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,133 +9,85 @@ import torch
 from hwsel_kernels.runtime import layout
 
 from .. import tensors
-from . import reduction, shader
+from ..runtime import Runtime
+from . import reduction, shader, thin, tiled
+from .access import Access, Form
+from .folds import Team
 from .pointwise import Formula
-from .shader import THREADS, word
+from .shader import THREADS
+from .thin import Strip
+from .tiled import Tile
 
-_DEPTH = 16
-_MOST_STEPS = 512  # along K, in one workgroup: software adapters cut long loops off
-
-
-class Access(NamedTuple):
-    """WGSL statements that see the matrix `z`, the indices, and the caller's named settings.
-
-    `a` and `b` set `at`, the offset of element (`row`, `k`), and clear `inside` where it is padding.
-    B's rows are the result's columns. `out` is the offset of (`m`, `n`) in the contiguous result.
-    """
-
-    a: str
-    b: str
-    out: str
-    a_along_k: bool  # whether neighbours in memory are neighbours along K
-    b_along_k: bool
-    bias: str = ""  # the offset of what to add to (`m`, `n`), if a bias is given
+# Along K, in one workgroup. Short runs keep sums accurate, and software adapters cut long loops off.
+_MOST_STEPS, _MOST_RUNS = 512, 48
+_FEW, _RUN, _MOST_UNROLLED = 8, 4, 80  # a strip's rows, its run, and its multiply-adds if it has no loop
+_ENOUGH = 512  # workgroups, to fill a GPU
 
 
-class _Form(NamedTuple):
-    access: Access
-    names: tuple[str, ...]
-    dtypes: tuple[torch.dtype, ...]
-    tile: tuple[int, int]
+class _Cut(NamedTuple):
+    generate: Callable[..., str]
+    shape: Tile | Strip
+    groups: int  # for each part
+    steps: int  # in all the parts
+    parts: int
 
 
-def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
-    """Sixteen by sixteen threads. Each holds 4 by 4 results for every 64 by 64 of the tile."""
-    access, (tile_m, tile_n) = form.access, form.tile
-    settings = "".join(f"let {name} = i32({word(i)});" for i, name in enumerate(form.names))
-    text = shader.sink(0, "out", form.dtypes[0], "f")
-    fetch = stage = declare = ""
-    sides = (
-        ("a", access.a, access.a_along_k, tile_m, "top", "M"),
-        ("b", access.b, access.b_along_k, tile_n, "left", "N"),
-    )
-    for slot, (name, code, along_k, rows, first, limit) in enumerate(sides, 1):
-        fours = rows // 4
-        text += shader.source(slot, name, form.dtypes[slot], "f", writable[slot])
-        # One spare column keeps threads that run along K in separate memory banks.
-        text += f"""var<workgroup> {name}_tile: array<vec4<f32>, {_DEPTH * (fours + 1)}>;
-          fn get_{name}(z: i32, row: i32, k: i32) -> f32 {{
-            {settings} var inside = row < {limit} && k < K; var at = 0; {code}
-            return select(0.0, load_{name}(u32({name}_start + select(0, at, inside))), inside);
-          }}\n"""
-        for turn in range(rows // 64):
-            number = f"(t + {turn * THREADS})"
-            four, k = (f"{number} / {_DEPTH}", f"t % {_DEPTH}") if along_k else (f"t % {fours}", f"{number} / {fours}")
-            values = ", ".join(f"get_{name}(z, {first} + {four} * 4 + {i}, depth + {k})" for i in range(4))
-            declare += f"var {name}_next{turn}: vec4<f32>;"
-            fetch += f"{name}_next{turn} = vec4({values});\n"
-            stage += f"{name}_tile[{k} * {fours + 1} + {four}] = {name}_next{turn};\n"
+def _in_tiles(owner: Runtime, matrices: int, m: int, n: int, k: int) -> _Cut:
+    large = not owner.is_software and matrices * m * n * k >= 2**27
+    large &= Tile(128, 128).shared_bytes <= owner.shared_bytes
+    tile = Tile(*(128 if large and size >= 128 else 64 for size in (m, n)))
+    tiles, steps = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n), layout.cdiv(k, tiled.DEPTH)
+    parts = max(layout.cdiv(steps, _MOST_STEPS), min((4 if owner.is_software else _ENOUGH) // tiles, steps // 16))
+    return _Cut(tiled.generate, tile, tiles, steps, parts)
 
-    cells = [(p, i, q) for p in range(tile_m // 64) for i in range(4) for q in range(tile_n // 64)]
-    declare += "".join(f"var sum{p}{i}{q} = vec4(0.0);" for p, i, q in cells)
-    multiply = ""
-    for depth in range(_DEPTH):
-        multiply += "{" + "".join(
-            f"let a{p} = a_tile[{depth * (tile_m // 4 + 1) + 16 * p}u + y];" for p in range(tile_m // 64)
-        )
-        multiply += "".join(
-            f"let b{q} = b_tile[{depth * (tile_n // 4 + 1) + 16 * q}u + x];" for q in range(tile_n // 64)
-        )
-        multiply += "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
-    bias = ""
-    if len(form.dtypes) > 3:
-        text += shader.source(3, "bias", form.dtypes[3], "f", writable[3])
-        bias = f" + select(0.0, load_bias(u32(bias_start + {access.bias})), part == 0)"
-    put = f"store_out(u32(part * count + {access.out}), values[{{}}]{bias});"
-    stores = "".join(f"{{ let n = first + {j}; if m < M && n < N {{ {put.format(j)} }} }}" for j in range(4))
-    text += f"fn put(part: i32, z: i32, m: i32, first: i32, values: vec4<f32>) {{ {settings} {stores} }}"
-    store = "".join(
-        f"put(part, z, top + {64 * p + i} + i32(y) * 4, left + {64 * q} + i32(x) * 4, sum{p}{i}{q});"
-        for p, i, q in cells
-    )
-    return shader.program(
-        text,
-        f"""{settings}
-        let t = i32(thread); let x = thread % 16u; let y = thread / 16u;
-        let down = (M + {tile_m - 1}) / {tile_m}; let across = (N + {tile_n - 1}) / {tile_n};
-        let top = i32(group) % down * {tile_m}; let left = i32(group) / down % across * {tile_n};
-        let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
-        if part >= parts {{ return; }}
-        {declare}
-        var depth = part * steps * {_DEPTH};
-        {fetch}
-        for (var step = 0; step < steps; step++) {{
-          {stage} workgroupBarrier();
-          depth += {_DEPTH};
-          {fetch} {multiply} workgroupBarrier();
-        }}
-        {store}""",
-    )
+
+def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k: int) -> _Cut:
+    """Where B runs along K, many lanes read it together. Otherwise they only make up for too few columns."""
+    down = layout.cdiv(m, _FEW)
+    rows = layout.power_of_two(m) if down == 1 else layout.cdiv(m, down)
+    is_whole = access.fixed_k and k * rows <= _MOST_UNROLLED
+    lanes, run = layout.power_of_two(k // (4 * _RUN), 1, THREADS), _RUN
+    if is_whole:
+        lanes, run = 1, k
+    elif not access.b_along_k:
+        most = min(lanes, THREADS // layout.power_of_two(n, 1, 16))
+        lanes = layout.power_of_two(_ENOUGH * THREADS // (matrices * n), 1, most)
+    team, steps = Team.on(b, lanes, interleaved=not access.b_along_k), layout.cdiv(k, run * lanes)
+    groups, parts = matrices * down * layout.cdiv(n, team.seats), layout.cdiv(steps, _MOST_RUNS)
+    return _Cut(thin.generate, Strip(rows, team, run, is_whole), groups, steps, parts)
 
 
 def product(
-    access: Access,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    shape: Sequence[int],
-    sizes: Sequence[int],
-    bias: torch.Tensor | None = None,
-    /,
-    **settings: int,
-) -> torch.Tensor:
-    """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K), and a `bias` needs K to be positive."""
+    access: Access, a: torch.Tensor, b: torch.Tensor, shape: Sequence[int], sizes: Sequence[int],
+    bias: torch.Tensor | None = None, finish: str = "a", /, **settings: int,
+) -> torch.Tensor:  # fmt: skip
+    """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K). A `bias` or `finish` needs K to be positive.
+
+    `finish` is an expression of `a`, the float32 sum with its bias.
+    """
     if a.dtype != b.dtype or shader.letter(a.dtype) != "f" or a.is_cpu or b.is_cpu:
         raise shader.Unsupported
     matrices, m, n, k = sizes
     if 0 in sizes:
         return a.new_zeros(shape)
-    software = tensors.block_of(a).runtime.is_software
-    large = not software and matrices * m * n * k >= 2**27
-    tile_m, tile_n = (128 if large and size >= 128 else 64 for size in (m, n))
-    tiles, steps = matrices * layout.cdiv(m, tile_m) * layout.cdiv(n, tile_n), layout.cdiv(k, _DEPTH)
-    parts = max(layout.cdiv(steps, _MOST_STEPS), min((4 if software else 512) // tiles, steps // 16))
-    out = tensors.empty(a.device, *((shape, a.dtype) if parts == 1 else ((parts, *shape), torch.float32)))
-    settings |= {
-        "matrices": matrices, "M": m, "N": n, "K": k, "parts": parts, "steps": layout.cdiv(steps, parts),
-        "count": matrices * m * n, "a_start": int(a.storage_offset()), "b_start": int(b.storage_offset()),
-    }  # fmt: skip
+    is_thin = min(m, n) <= _FEW
+    # The few become the rows, so that the other operand is read once. A small result over a long K, such as a depthwise
+    # weight's gradient, has its longer side as the rows, which then share each k's address.
+    is_small = max(m, n) <= 64 and k >= 4096 and access.a_along_k and access.b_along_k
+    if is_thin and (m < n if is_small else n < m):
+        access, a, b, m, n = access.transposed(), b, a, n, m
+    owner = tensors.block_of(a).runtime
+    cut = _in_strips(access, b, matrices, m, n, k) if is_thin else _in_tiles(owner, matrices, m, n, k)
+    whole = cut.parts == 1
+    out = tensors.empty(a.device, *((shape, a.dtype) if whole else ((cut.parts, *shape), torch.float32)))
     read = [a, b] if bias is None else [a, b, bias]
-    settings["bias_start"] = int(read[-1].storage_offset())
-    form = _Form(access, tuple(settings), (out.dtype, *(t.dtype for t in read)), (tile_m, tile_n))
-    shader.run(_generate, form, [out], read, list(settings.values()), tiles * parts)
-    return out if parts == 1 else reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False)
+    settings |= {
+        "matrices": matrices, "M": m, "N": n, "K": k, "parts": cut.parts, "steps": layout.cdiv(cut.steps, cut.parts),
+        "count": math.prod(shape), "a_start": int(a.storage_offset()), "b_start": int(b.storage_offset()),
+        "bias_start": int(read[-1].storage_offset()),
+    }  # fmt: skip
+    form = Form(access, tuple(settings), (out.dtype, *(t.dtype for t in read)), finish if whole else "a")
+    shader.run(cut.generate, (form, cut.shape), [out], read, list(settings.values()), cut.groups * cut.parts)
+    if whole:
+        return out
+    return reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False, finish=finish)

@@ -10,19 +10,16 @@ from hwsel_kernels.runtime import layout
 
 from .. import tensors
 from . import pointwise, shader
+from .folds import Team
 from .pointwise import NAMES, Formula
 from .shader import THREADS, TYPES, word
 
-# For each fold and type: where it starts, and how it joins `x` and `y`.
+# For each fold, its join, and where it starts for floats and for integers.
 _FOLDS = {
-    ("sum", "f"): ("0.0", "x + y"),
-    ("sum", "i"): ("Long()", "long_add(x, y)"),
-    ("prod", "f"): ("1.0", "x * y"),
-    ("prod", "i"): ("long(1)", "long_mul(x, y)"),
-    ("max", "f"): ("-inf()", "larger(x, y)"),
-    ("max", "i"): ("Long(0u, 0x80000000u)", "long_larger(x, y)"),
-    ("min", "f"): ("inf()", "smaller(x, y)"),
-    ("min", "i"): ("Long(0xffffffffu, 0x7fffffffu)", "long_smaller(x, y)"),
+    "sum": ("add", "0.0", "Long()"),
+    "prod": ("mul", "1.0", "long(1)"),
+    "max": ("max", "-inf()", "Long(0u, 0x80000000u)"),
+    "min": ("min", "inf()", "Long(0xffffffffu, 0x7fffffffu)"),
 }
 _MOST_STEPS = 64  # for one thread. Short runs keep sums accurate, and software adapters cut long loops off.
 
@@ -33,15 +30,14 @@ class _Form(NamedTuple):
     dtypes: tuple[torch.dtype | None, ...]
     kept_rank: int
     folded_rank: int
-    lanes: int  # threads that share one result
-    along_kept: bool  # neighbouring threads work on neighbouring results
+    team: Team
+    finish: str
 
 
 def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
-    formula, (result, *inputs), lanes = form.formula, form.dtypes, form.lanes
+    formula, (result, *inputs), team = form.formula, form.dtypes, form.team
     assert result is not None
-    start, join = _FOLDS[form.fold, formula.gives]
-    kind, results = TYPES[formula.gives], THREADS // lanes
+    (join, *starts), of_integers, lanes, results = _FOLDS[form.fold], formula.gives == "i", team.lanes, team.seats
     strided = [(name, dtype, k) for name, dtype, k in zip(NAMES, inputs, formula.takes, strict=False) if dtype]
     names = [name for name, _, _ in strided]
     # The words: four counts, each input's offset, the kept axes, the folded axes, the numbers.
@@ -51,44 +47,37 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     numbers = folded_axes + form.folded_rank * (1 + len(names))
     text = shader.sink(0, "out", result, formula.gives) + formula.function()
     text += "".join(shader.source(slot, *entry, writable[slot]) for slot, entry in enumerate(strided, 1))
-    text += (
-        f"var<workgroup> totals: array<{kind}, {THREADS}>; fn fold(x: {kind}, y: {kind}) -> {kind} {{ return {join}; }}"
-    )
-    lane, seat = (
-        (f"thread / {results}u", f"thread % {results}u")
-        if form.along_kept
-        else (f"thread % {lanes}u", f"thread / {lanes}u")
-    )
+    text += team.memory(1, formula.gives)
     values = pointwise.arguments(inputs, formula.takes, numbers, lambda name: f"load_{name}({name}_at)")
     return shader.program(
         text,
         f"""let blocks = ({outputs} + {results - 1}u) / {results}u;
         let part = group / blocks;
-        let lane = {lane};
-        let kept = group % blocks * {results}u + {seat};
+        let lane = {team.lane};
+        let kept = group % blocks * {results}u + {team.seat};
         let live = kept < {outputs} && part < {parts};
         {"".join(f"var {name}_start = {word(4 + slot)};" for slot, name in enumerate(names))}
         {shader.walk("kept", kept_axes, form.kept_rank, [f"{name}_start" for name in names])}
-        var total: {kind} = {start};
+        var total: {TYPES[formula.gives]} = {starts[of_integers]};
         let end = select(0u, min({terms}, (part + 1u) * {steps} * {lanes}u), live);
         for (var i = part * {steps} * {lanes}u + lane; i < end; i += {lanes}u) {{
           {"".join(f"var {name}_at = {name}_start;" for name in names)}
           {shader.walk("i", folded_axes, form.folded_rank, [f"{name}_at" for name in names])}
-          total = fold(total, formula(i{values}));
+          total = {shader.JOINS[join][of_integers].format("total", f"formula(i{values})")};
         }}
-        for (var reach = {lanes // 2}u; reach > 0u; reach /= 2u) {{
-          if lane >= reach && lane < 2u * reach {{ totals[thread] = total; }}
-          workgroupBarrier();
-          if lane < reach {{ total = fold(total, totals[thread + reach * {results if form.along_kept else 1}u]); }}
-        }}
-        if live && lane == 0u {{ store_out(part * {outputs} + kept, total); }}""",
+        {team.fold(["total"], join, formula.gives)}
+        if live && lane == 0u {{ let a = total; store_out(part * {outputs} + kept, {form.finish}); }}""",
     )
 
 
 def reduce(
-    fold: str, dims: Collection[int], dtype: torch.dtype, formula: Formula, *inputs: Any, keepdim: bool = True
-) -> torch.Tensor:
-    """A contiguous tensor of `dtype`. In `formula`, `i` counts through `dims` in row-major order."""
+    fold: str, dims: Collection[int], dtype: torch.dtype, formula: Formula, *inputs: Any, keepdim: bool = True,
+    finish: str = "a",
+) -> torch.Tensor:  # fmt: skip
+    """A contiguous tensor of `dtype`, with `finish` of each total `a`.
+
+    In `formula`, `i` counts through `dims` in row-major order.
+    """
     found, numbers, dtypes = pointwise.split_inputs(inputs, formula.takes)
     pointwise.check_dtypes((dtype, *dtypes), formula.gives + formula.takes)
     shape = pointwise.broadcast_shape(found)
@@ -114,10 +103,11 @@ def reduce(
     out = tensors.empty(found[0].device, *((final, dtype) if parts == 1 else ((parts, *final), carried)))
 
     kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
-    form = _Form(fold, formula, (out.dtype, *dtypes), len(kept_words[0]), len(folded_words[0]), lanes, along_kept)
+    ranks, team = (len(kept_words[0]), len(folded_words[0])), Team.on(out, lanes, along_kept)
+    form = _Form(fold, formula, (out.dtype, *dtypes), *ranks, team, finish if parts == 1 else "a")
     words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(int(t.storage_offset()) for t in found)]
     words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
-    shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, THREADS // lanes))
-    return (
-        out if parts == 1 else reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False)
-    )
+    shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, team.seats))
+    if parts == 1:
+        return out
+    return reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False, finish=finish)

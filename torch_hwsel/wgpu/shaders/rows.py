@@ -9,6 +9,7 @@ from hwsel_kernels.runtime import layout
 
 from .. import tensors
 from . import shader
+from .folds import Team
 from .pointwise import NAMES
 from .shader import THREADS, word
 
@@ -26,14 +27,14 @@ class Passes(NamedTuple):
 class _Form(NamedTuple):
     passes: Passes
     dtypes: tuple[torch.dtype | float, ...]  # of the result, then of each input, or the constant in its place
-    lanes: int
+    team: Team
 
 
 def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     """The words: the rows, the width, eps, then each tensor's offset and two strides."""
-    passes, (result, *inputs), lanes = form
+    passes, (result, *inputs), team = form
     assert isinstance(result, torch.dtype)
-    text = shader.sink(0, "out", result, "f") + f"var<workgroup> totals: array<f32, {THREADS}>;"
+    text = shader.sink(0, "out", result, "f") + team.memory(1)
     text += "".join(shader.sink(1 + n, f"saved{n}", torch.float32, "f") for n in range(len(passes.saved)))
     loads, count = "", 0
     for name, dtype in zip(NAMES, inputs, strict=False):
@@ -43,20 +44,15 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         slot, at, count = 1 + len(passes.saved) + count, 3 + 3 * count, count + 1
         text += shader.source(slot, name, dtype, "f", writable[slot])
         loads += f"let {name} = load_{name}({word(at)} + row * {word(at + 1)} + i * {word(at + 2)});"
-    along = f"for (var i = lane; i < end; i += {lanes}u)"
-    body = f"""let lane = thread % {lanes}u; let row = group * {THREADS // lanes}u + thread / {lanes}u;
+    along = f"for (var i = lane; i < end; i += {team.lanes}u)"
+    body = f"""let lane = {team.lane}; let row = group * {team.seats}u + {team.seat};
       let end = select(0u, {word(1)}, row < {word(0)}); let width = f32({word(1)});
       let eps = bitcast<f32>({word(2)});"""
     for name, fold, term in passes.folds:
         join = shader.JOINS[fold][0].format
         body += f"""var {name} = {"-inf()" if fold == "max" else "0.0"};
           {along} {{ {loads} {name} = {join(name, f"({term})")}; }}
-          totals[thread] = {name};
-          for (var reach = {lanes // 2}u; reach > 0u; reach /= 2u) {{
-            workgroupBarrier();
-            if lane < reach {{ totals[thread] = {join("totals[thread]", "totals[thread + reach]")}; }}
-          }}
-          workgroupBarrier(); {name} = totals[thread - lane]; workgroupBarrier();"""
+          {team.fold([name], fold)}"""
     saves = "".join(f"store_saved{n}(row, {code});" for n, code in enumerate(passes.saved))
     body += f"{along} {{ {loads} store_out(row * end + i, {passes.result}); }} if lane == 0u && end > 0u {{ {saves} }}"
     return shader.program(text, body)
@@ -72,10 +68,10 @@ def along_rows(
         raise shader.Unsupported
     outs = [tensors.empty(device, (rows, width), dtype)]
     outs += [tensors.empty(device, (rows, 1), torch.float32) for _ in passes.saved]
-    lanes = layout.power_of_two(width // 4, 1, THREADS)
+    team = Team.on(outs[0], layout.power_of_two(width // 4, 1, THREADS))
     words = [rows, width, shader.scalar_words(eps, "f")[0]]
     for t in found:
         words += (int(t.storage_offset()), *layout.broadcast_strides(t.shape, t.stride(), (rows, width)))
-    form = _Form(passes, (dtype, *(t.dtype if isinstance(t, torch.Tensor) else t for t in inputs)), lanes)
-    shader.run(_generate, form, outs, found, words, layout.cdiv(rows, THREADS // lanes))
+    form = _Form(passes, (dtype, *(t.dtype if isinstance(t, torch.Tensor) else t for t in inputs)), team)
+    shader.run(_generate, form, outs, found, words, layout.cdiv(rows, team.seats))
     return outs

@@ -44,6 +44,8 @@ JOINS = {
     "min": ("smaller({}, {})", "long_smaller({}, {})", "{} && {}"),
     "log_add_exp": ("log_add_exp({}, {})",),
 }
+_SUBGROUPS = """, @builtin(subgroup_id) subgroup: u32, @builtin(num_subgroups) subgroups: u32,
+  @builtin(subgroup_invocation_id) subgroup_lane: u32"""
 
 
 class Unsupported(Exception):
@@ -165,6 +167,15 @@ def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, join: str) 
     return binding(slot, name, True, "atomic<u32>") + f"fn store_{name}(at: u32, value: {TYPES[kind]}) {{ {body} }}\n"
 
 
+def grid(name: str, rows: int, fours: int) -> str:
+    """Rows of vectors in shared memory.
+
+    wgpu clamps every index that is not a constant, so a flat array would cost three instructions at each access. The
+    spare vector keeps threads that go down a column in separate memory banks.
+    """
+    return f"var<workgroup> {name}: array<array<vec4<f32>, {fours + 1}>, {rows}>;\n"
+
+
 def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
     """Statements that add element `index`'s offset to each of `places`, by the words of `layout.columns`."""
     lines = [f"{{ var rest = {index};"]
@@ -185,10 +196,11 @@ def _prelude() -> dict[str, str]:
 
 def program(declarations: str, body: str) -> str:
     """A whole shader. `body` sees `group` and `thread`. Only the prelude's functions in use are compiled."""
+    subgroups = _SUBGROUPS * ("subgroup_lane" in body)
     text = f"""{declarations}
         @compute @workgroup_size({THREADS})
         fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
-                @builtin(local_invocation_index) thread: u32) {{
+                @builtin(local_invocation_index) thread: u32{subgroups}) {{
           let group = place.y * grid.x + place.x;
           {body}
         }}\n"""

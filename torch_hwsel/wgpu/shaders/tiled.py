@@ -1,0 +1,72 @@
+"""The matrix product in tiles. Of sixteen by sixteen threads, each holds 4 by 4 results for every 64 by 64 of a tile.
+
+Shared memory holds `DEPTH` values of K for each operand, as vectors of four rows. Those lie a quarter of the tile
+apart, so that neighbouring threads load and store neighbouring rows.
+"""
+
+from typing import NamedTuple
+
+from . import shader
+from .access import Form
+from .shader import THREADS
+
+DEPTH = 16
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return DEPTH * sum(4 * rows + 16 for rows in self)
+
+
+def generate(choice: tuple[Form, Tile], writable: tuple[bool, ...]) -> str:
+    form, tile = choice
+    text, declare, fetch, stage = form.functions(writable), "", "", ""
+    sides = ("a", form.access.a_along_k, tile.m, "top"), ("b", form.access.b_along_k, tile.n, "left")
+    for name, along_k, rows, first in sides:
+        fours = rows // 4
+        text += shader.grid(f"{name}_tile", DEPTH, fours)
+        for turn in range(rows // 64):
+            if along_k:
+                four, k = f"i32(thread / {DEPTH}u) + {turn * THREADS // DEPTH}", f"i32(thread % {DEPTH}u)"
+            else:
+                four, k = f"i32(thread % {fours}u)", f"i32(thread / {fours}u) + {turn * THREADS // fours}"
+            held = [f"{name}_next{turn}{i}" for i in range(4)]
+            for i, each in enumerate(held):
+                declare += f"var {each}: Fetched;"
+                fetch += f"{each} = get_{name}(z, {first} + {four} + {i * fours}, depth + {k});\n"
+            stage += f"{name}_tile[{k}][{four}] = vec4({', '.join(f'used({each})' for each in held)});\n"
+
+    cells = [(p, i, q) for p in range(tile.m // 64) for i in range(4) for q in range(tile.n // 64)]
+    declare += "".join(f"var sum{p}{i}{q} = vec4(0.0);" for p, i, q in cells)
+    multiply = ""
+    for depth in range(DEPTH):
+        multiply += "{" + "".join(f"let a{p} = a_tile[{depth}][{16 * p} + y];" for p in range(tile.m // 64))
+        multiply += "".join(f"let b{q} = b_tile[{depth}][{16 * q} + x];" for q in range(tile.n // 64))
+        multiply += "".join(f"sum{p}{i}{q} = fma(vec4(a{p}[{i}]), b{q}, sum{p}{i}{q});" for p, i, q in cells) + "}\n"
+    store = "".join(
+        f"put(part, z, top + y + {16 * p + i * tile.m // 4}, left + x + {16 * q + j * tile.n // 4}, sum{p}{i}{q}[{j}]);"
+        for p, i, q in cells
+        for j in range(4)
+    )
+    return shader.program(
+        text,
+        f"""{form.settings()}
+        let x = i32(thread % 16u); let y = i32(thread / 16u);
+        let down = (M + {tile.m - 1}) / {tile.m}; let across = (N + {tile.n - 1}) / {tile.n};
+        let top = i32(group) % down * {tile.m}; let left = i32(group) / down % across * {tile.n};
+        let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
+        if part >= parts {{ return; }}
+        {declare}
+        var depth = part * steps * {DEPTH};
+        {fetch}
+        for (var step = 0; step < steps; step++) {{
+          {stage} workgroupBarrier();
+          depth += {DEPTH};
+          {fetch} {multiply} workgroupBarrier();
+        }}
+        {store}""",
+    )
