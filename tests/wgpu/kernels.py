@@ -1,5 +1,6 @@
 """Kernels at the sizes and values that OpInfo's samples miss. test_wgpu.py runs this file in a process of its own."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -15,6 +16,16 @@ EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2, 3, torch.inf, -torch.inf, torch
 
 def same(actual, expected, **bounds):
     torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False, **bounds)
+
+
+@contextlib.contextmanager
+def launches():
+    from torch_hwsel.wgpu.runtime import Runtime
+
+    seen, launch = [], Runtime.launch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runtime, "launch", lambda *args: (seen.append(args[1]), launch(*args)))
+        yield seen
 
 
 def outcome(function, *args):
@@ -132,17 +143,16 @@ def test_optimizers(optimizer, form, device):
     assert_near(train(device, torch.float32, **{form: True}), train("cpu", torch.float64, foreach=False), slack=2)
 
 
-def test_a_fused_step_is_a_few_launches(device, monkeypatch):
-    from torch_hwsel.wgpu.runtime import Runtime, of
+def test_a_fused_step_is_a_few_launches(device):
+    from torch_hwsel.wgpu.runtime import of
 
     weights = [torch.ones(5, device=device) for _ in range(48)]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     (optimizer := torch.optim.AdamW(weights, fused=True)).step()
-    launches = []
-    monkeypatch.setattr(Runtime, "launch", lambda *args: launches.append(args))
-    optimizer.step()
-    assert 0 < len(launches) <= 6 + math.ceil(48 / (of(0).most_bindings // 5))
+    with launches() as seen:
+        optimizer.step()
+    assert 0 < len(seen) <= 6 + math.ceil(48 / (of(0).most_bindings // 5))
 
 
 def test_foreach_ops_on_awkward_lists(device):
@@ -203,7 +213,9 @@ def test_rows_of_any_width(width, device):
         )
 
 
-@pytest.mark.parametrize(("rows", "inner", "columns"), [(1, 700, 300), (4, 9, 70), (70, 9000, 5), (65, 33, 129)])
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(1, 700, 300), (7, 9, 70), (70, 9000, 5), (3, 70_000, 2), (65, 33, 129)]
+)
 def test_linear(rows, inner, columns, device):
     check_with_gradients(functional.linear, [(rows, inner), (columns, inner), columns], device, slack=8)
 
@@ -217,3 +229,48 @@ def test_bags_that_are_empty_or_padded(mode, device):
         return functional.embedding_bag(places[0], weight, places[1], mode=mode, padding_idx=0)
 
     check_with_gradients(bags, [(5, 3)], device)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((2, 6, 11, 9), (6, 1, 7, 7), {"groups": 6, "padding": 3}),
+        ((5, 3, 31, 30), (3, 1, 3, 3), {"groups": 3, "padding": 1}),  # enough pixels for the taps to become the rows
+        ((2, 4, 9, 10), (8, 1, 3, 3), {"groups": 4, "stride": 2, "padding": 1}),
+        ((2, 9, 10, 11), (10, 9, 3, 2), {"stride": (2, 3), "padding": (1, 4)}),
+        ((2, 9, 9, 9), (10, 9, 1, 1), {"stride": 2}),
+        ((1, 3, 13, 12), (9, 3, 4, 4), {"stride": 4}),
+        ((2, 10, 12, 12), (18, 5, 3, 3), {"groups": 2, "stride": 2, "dilation": (2, 1)}),
+    ],
+    ids=str,
+)
+def test_convolutions_and_their_transposes(x, weight, options, device):
+    def there_and_back(x, weight, bias, other_bias):
+        y = functional.conv2d(x, weight, bias, **options)
+        return functional.conv_transpose2d(y, weight, other_bias[::2], **options).square()
+
+    check_with_gradients(there_and_back, [x, weight, weight[0], 2 * x[1]], device, slack=8)
+
+
+def test_the_larger_tiles_that_only_hardware_gets(device, monkeypatch):
+    from torch_hwsel.wgpu.runtime import of
+
+    monkeypatch.setattr(of(0), "is_software", False)
+    check_with_gradients(functional.linear, [(515, 530), (501, 530), 501], device, slack=8)
+    x, weight = torch.randn(3, 40, 45, 45), torch.randn(64, 40, 3, 3)
+    assert_near(
+        functional.conv2d(x.to(device), weight.to(device)), functional.conv2d(x.double(), weight.double()), slack=8
+    )
+
+
+@pytest.mark.parametrize("has_subgroups", [False, True])
+def test_folds_with_and_without_subgroups(has_subgroups, device, monkeypatch):
+    from torch_hwsel.wgpu.runtime import of
+
+    assert of(0).has_subgroups
+    monkeypatch.setattr(of(0), "has_subgroups", has_subgroups)
+    x = torch.randn(4, 5000 + has_subgroups)  # another shape, so that no plan is shared
+    x[1, 77], x[2, 4000], x[3] = torch.nan, torch.inf, -torch.inf
+    for function in (torch.sum, torch.amax, torch.amin, torch.softmax, lambda x, dim: (x / 100 + 1).prod(dim)):
+        assert_near(function(x.to(device), 1), function(x.double(), 1), slack=20)
+    assert_near(x.to(device) @ x[0].to(device), x.double() @ x[0].double(), slack=4)

@@ -38,7 +38,7 @@ def outcomes(*arguments, **variables):
     return {word: int(count) for count, word in re.findall(r"(\d+) (passed|skipped)", summary)}
 
 
-@pytest.mark.parametrize("file", ["in_process", "kernels", "scripts"])
+@pytest.mark.parametrize("file", ["attention", "in_process", "kernels", "scripts"])
 def test_ordinary_code(file):
     assert outcomes(f"tests/wgpu/{file}.py").keys() == {"passed"}
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch_private import forward_ad_active
+
 _c: Any = torch._C
 OpOverload = Any
 
@@ -18,6 +20,12 @@ _DLPACK_CODES = {torch.bool: 6, torch.bfloat16: 4, torch.uint8: 1}
 _FIELDS, _RECORD_BYTES = struct.Struct("iiiBBHPPQPP"), 64
 _AUTOCAST = _c.DispatchKeySet(_c.DispatchKey.AutocastPrivateUse1)
 _CPU = _c.DispatchKeySet(_c.DispatchKey.CPU)
+_PLAIN_KEYS = (
+    _AUTOCAST.add(_c.DispatchKey.PrivateUse1)
+    .add(_c.DispatchKey.AutogradPrivateUse1)
+    .add(_c.DispatchKey.ADInplaceOrView)
+).raw_repr()
+_ALWAYS_ON = _c.DispatchKeySet(_c.DispatchKey.BackendSelect).add(_c.DispatchKey.ADInplaceOrView).raw_repr()
 
 
 def keep_for_good(value: object) -> None:
@@ -67,6 +75,21 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 def by_the_cpus_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """For an op whose CPU kernel only calls other ops."""
     return op.redispatch(_CPU, *args, **kwargs)
+
+
+def composed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """By torch's own composition of other ops, which autograd follows."""
+    return op._op_dk(_c.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_plain(*tensors: torch.Tensor) -> bool:
+    """Whether these are ordinary tensors on wgpu, with no mode, tracer or transform that must see what runs on them."""
+    if forward_ad_active() or _c._dispatch_tls_local_include_set().raw_repr() & ~_ALWAYS_ON:
+        return False
+    for tensor in tensors:
+        if _c._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS:
+            return False
+    return True
 
 
 def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:

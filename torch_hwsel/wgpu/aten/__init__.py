@@ -1,6 +1,7 @@
 """The ATen ops that have WGSL kernels. Importing this fills `dispatch.KERNELS`."""
 
 from . import (  # noqa: F401
+    attention,
     convolution,
     elementwise,
     embeddings,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import faults, tape
+from .. import faults, tape, tensors
 from ..dispatch import aten, check_writable, kernel
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
@@ -19,6 +19,11 @@ def _draw(x: torch.Tensor, generator: Any, formula: Formula, *inputs: Any) -> to
     check_writable(x)
     seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
     return pointwise.into(x, formula, seed, *inputs)
+
+
+def new_seed(device: torch.device) -> torch.Tensor:
+    """A seed in a tensor. Kernels that read theirs from one can be replayed."""
+    return _draw(tensors.empty(device, (), torch.int64), None, Formula("a", "i", "i"))
 
 
 @kernel(aten.uniform_.default)

@@ -19,6 +19,7 @@ from ..runtime import PARAMETER_WORDS
 
 THREADS = 256
 TYPES = {"f": "f32", "i": "Long", "b": "bool", "r": "Long"}
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 # How each dtype's bits become a value of its natural type, and back.
 _CODECS = {
