@@ -37,7 +37,7 @@ TOP = {"torch_hwsel", "__main__", "_moved"}
 # The one place where each other part meets wgpu.
 MEETINGS = {
     ("devices.discovery.wgpu", "wgpu"),
-    ("ops", "wgpu.dispatch"),
+    ("ops.bridge", "wgpu.for_ops"),
     ("eml.wgsl", "wgpu.shaders.pointwise"),
 }
 # Public conveniences that need something above them, and import it when they are called.

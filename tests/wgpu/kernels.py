@@ -1,6 +1,7 @@
 """Kernels at the sizes and values that OpInfo's samples miss. test_wgpu.py runs this file in a process of its own."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -8,6 +9,8 @@ import math
 import pytest
 import torch
 from torch.nn import functional
+
+import torch_hwsel as hw
 
 from ..ops.twins import assert_near
 
@@ -274,3 +277,24 @@ def test_folds_with_and_without_subgroups(has_subgroups, device, monkeypatch):
     for function in (torch.sum, torch.amax, torch.amin, torch.softmax, lambda x, dim: (x / 100 + 1).prod(dim)):
         assert_near(function(x.to(device), 1), function(x.double(), 1), slack=20)
     assert_near(x.to(device) @ x[0].to(device), x.double() @ x[0].double(), slack=4)
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu"])
+def test_our_layers_fuse_their_activation_where_no_gradient_is_needed(activation, device):
+    for layer, shape in (
+        (hw.nn.Linear(9, 11, activation=activation), (2, 1, 9)),
+        (hw.nn.Conv2d(2, 9, 3, 2, activation=activation), (1, 2, 9, 9)),
+    ):
+        x = torch.randn(shape) * 3
+        ours, given = copy.deepcopy(layer).to(device), x.to(device)
+        with torch.no_grad(), launches() as seen:
+            actual = [ours(given), ours(given)]
+        assert len(seen) == 2
+        for result in (*actual, ours(given)):
+            assert_near(result, layer.double()(x.double()), slack=4)
+
+
+def test_an_activation_follows_the_join_of_a_long_k(device):
+    x, weight, bias = torch.randn(9, 20_000), torch.randn(10, 20_000) / 100, torch.randn(10)
+    actual = torch.ops.hwsel.linear(x.to(device), weight.to(device), bias.to(device), "tanh")
+    assert_near(actual, functional.linear(x.double(), weight.double(), bias.double()).tanh(), slack=8)

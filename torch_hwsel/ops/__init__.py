@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     activations,
     add,
     attention,
+    bridge,
     channel_norm,
     conv2d,
     cross_entropy,
@@ -30,8 +31,4 @@ def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:
     call = registry.autocast(registry.OPS[name](*args, **kwargs))
     if call.uses_triton():
         return "triton"
-    if any(t.device.type == "wgpu" for t in call.tensors()):
-        from ..wgpu.dispatch import runs_natively
-
-        return "wgsl" if runs_natively(call.twin) else "aten"
-    return "aten"
+    return "wgsl" if bridge.holds(call) and bridge.runs_natively(call) else "aten"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from . import activations, front, registry
+from . import activations, bridge, front, registry
 from .activation_and_bias import ActivationAndBiasBackward
 from .op import Gradients, Op
 from .sum_to import sum_to
@@ -58,8 +58,11 @@ class Layer(Op):
         return Epilogue(stride, self.canonical_activation(), self.keeps_input)
 
     def twin(self) -> Any:
+        activation = self.canonical_activation()
+        if activation != "none" and bridge.holds(self) and (fused := bridge.fused(self, activation)) is not None:
+            return fused
         before = self.before_activation()
-        after = activations.FORWARD[self.canonical_activation()](before)
+        after = activations.FORWARD[activation](before)
         return (after, before) if self.keeps_input else after
 
     def run(self, plan: "Plan") -> Any:

@@ -54,6 +54,12 @@ def _of_floats(
     return gemm.product(access, a, b, shape, sizes, bias, finish, **dict(zip(names, values, strict=False)))
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str) -> torch.Tensor:
+    if weight.dim() != 2 or not x.numel() or (bias is not None and bias.dim() > 1):
+        raise Unsupported
+    return matmul(x.reshape(-1, x.shape[-1]), weight.T, 2, bias, finish=finish).view(*x.shape[:-1], len(weight))
+
+
 def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> torch.Tensor:
     kind = kind_of(product.dtype)
     times, plus = (shader.JOINS[join][kind == "i"].format for join in ("mul", "add"))

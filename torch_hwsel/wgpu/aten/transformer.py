@@ -19,13 +19,15 @@ def attention(
         functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
     )
-    scores = (q * (width // heads) ** -0.5) @ k.mT
     if mask is not None:
-        mask = mask[:, None, None] if mask_type == _PADDING and mask.dim() == 2 else mask
-        scores = scores.masked_fill_(mask.bool(), -torch.inf)
-    weights = scores.softmax(-1)
-    out = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
-    return out, (weights.mean(1) if average else weights) if need_weights else None
+        mask = (mask[:, None, None] if mask_type == _PADDING and mask.dim() == 2 else mask).bool()
+    if need_weights:
+        scores = (q * (width // heads) ** -0.5) @ k.mT
+        weights = (scores if mask is None else scores.masked_fill_(mask, -torch.inf)).softmax(-1)
+        mixed, shown = weights @ v, weights.mean(1) if average else weights
+    else:
+        mixed, shown = functional.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask), None
+    return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), shown
 
 
 @kernel(aten._transformer_encoder_layer_fwd.default)
@@ -41,8 +43,8 @@ def encoder_layer(
         ]
 
     def feed_forward(x: torch.Tensor) -> torch.Tensor:
-        hidden = functional.linear(x, up_weight, up_bias)
-        return functional.linear(functional.gelu(hidden) if use_gelu else hidden.relu(), down_weight, down_bias)
+        hidden = aten._addmm_activation(up_bias, x.flatten(0, -2), up_weight.T, use_gelu=use_gelu)
+        return functional.linear(hidden.unflatten(0, x.shape[:-1]), down_weight, down_bias)
 
     for block, gain, shift in ((attend, gain1, shift1), (feed_forward, gain2, shift2)):
         if norm_first:

@@ -1,0 +1,22 @@
+"""The one place where the ops meet wgpu. There they run as their twins, but for the layers' fused activations."""
+
+import torch
+
+from .op import Op
+
+
+def holds(call: Op) -> bool:
+    return any(t.device.type == "wgpu" for t in call.tensors())
+
+
+def runs_natively(call: Op) -> bool:
+    from ..wgpu import for_ops
+
+    return for_ops.runs_natively(call.twin)
+
+
+def fused(call: Op, activation: str) -> torch.Tensor | None:
+    """A layer's result from one kernel, or None if it must be made of separate ops."""
+    from ..wgpu import for_ops
+
+    return for_ops.layer(call.name, **vars(call) | {"activation": activation})

@@ -1,0 +1,37 @@
+"""What `torch.ops.hwsel` asks of the bridge."""
+
+from typing import Any
+
+import torch
+
+from . import _private, plans
+from .aten import convolution, products
+from .aten.elementwise import ACTIVATIONS
+from .dispatch import runs_natively
+from .shaders.shader import FLOATS, Unsupported
+
+__all__ = ["layer", "runs_natively"]
+
+Optional = torch.Tensor | None
+
+
+def _conv2d(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str, groups: int, **steps: Any) -> Any:
+    pairs = ([step] if isinstance(step, int) else step for step in steps.values())
+    return convolution.convolution(x, weight, bias, next(pairs), next(pairs), next(pairs), False, [0], groups, finish)
+
+
+_LAYERS = {"linear": plans.planned(products.linear), "conv2d": plans.planned(_conv2d)}
+
+
+def layer(name: str, x: torch.Tensor, weight: torch.Tensor, bias: Optional, activation: str, **settings: Any) -> Optional:
+    """None where a gradient is needed: torch's nodes for the separate ops cost less than one in Python would."""
+    given = (x, weight) if bias is None else (x, weight, bias)
+    if name not in _LAYERS or x.dtype not in FLOATS or not _private.is_plain(*given):
+        return None
+    if torch.is_grad_enabled() and any(t.requires_grad for t in given):
+        return None
+    lists = {key: [*value] if isinstance(value, tuple) else value for key, value in settings.items()}
+    try:
+        return _LAYERS[name](x, weight, bias, ACTIVATIONS[activation], **lists)
+    except Unsupported:
+        return None
