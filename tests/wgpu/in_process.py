@@ -322,3 +322,16 @@ def test_threads_share_plans_and_buffers(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [[33 * number] * 100 for number in range(4)]
+
+
+def test_a_steady_loop_makes_no_bind_groups(device, monkeypatch):
+    """Making one costs as much as a launch. torch resizes empty tensors all the time, which must not drop them."""
+    from torch_hwsel.wgpu.native import Binder
+
+    def step():
+        x = torch.arange(1000.0, device=device)
+        return (torch.eye(40, device=device).tril().sum() + torch.add(x, x, out=x.new_empty(0))[-1]).item()
+
+    step(), step()
+    monkeypatch.setattr(Binder, "bind", None)
+    assert step() == 40 + 2 * 999

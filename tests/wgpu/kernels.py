@@ -298,3 +298,21 @@ def test_an_activation_follows_the_join_of_a_long_k(device):
     x, weight, bias = torch.randn(9, 20_000), torch.randn(10, 20_000) / 100, torch.randn(10)
     actual = torch.ops.hwsel.linear(x.to(device), weight.to(device), bias.to(device), "tanh")
     assert_near(actual, functional.linear(x.double(), weight.double(), bias.double()).tanh(), slack=8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.float16, torch.bfloat16])
+def test_narrow_types_in_fours_leave_their_neighbours_alone(dtype, device):
+    def run(x):
+        x[1:, 4:12] = x[0, :8] * x[0, 1:9]
+        x[:, 12:] = x[:, :4].float() - 2
+        return x, x[:, :8] < x[:, 8:], x[:, :4].int()
+
+    values = torch.randint(-9, 9, (3, 16)).to(dtype)
+    same(run(values.to(device)), run(values))
+
+
+@pytest.mark.parametrize("count", [1, 32, 33])
+def test_isin(count, device):
+    x, among = torch.cat([EDGES, torch.arange(50.0)]), torch.cat([torch.arange(count - 1) * 2.0, EDGES[-1:]])
+    for pair in ((x, among), (x[10:].long().view(5, 10), among[:-1].int()), (x[12], among + 0.5)):
+        same(torch.isin(*(t.to(device) for t in pair)), torch.isin(*pair))

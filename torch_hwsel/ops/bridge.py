@@ -19,4 +19,4 @@ def fused(call: Op, activation: str) -> torch.Tensor | None:
     """A layer's result from one kernel, or None if it must be made of separate ops."""
     from ..wgpu import for_ops
 
-    return for_ops.layer(call.name, **vars(call) | {"activation": activation})
+    return for_ops.layer(call.name, **vars(call.replace(activation=activation)))

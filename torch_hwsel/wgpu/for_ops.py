@@ -23,7 +23,9 @@ def _conv2d(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str, 
 _LAYERS = {"linear": plans.planned(products.linear), "conv2d": plans.planned(_conv2d)}
 
 
-def layer(name: str, x: torch.Tensor, weight: torch.Tensor, bias: Optional, activation: str, **settings: Any) -> Optional:
+def layer(
+    name: str, x: torch.Tensor, weight: torch.Tensor, bias: Optional, activation: str, **settings: Any
+) -> Optional:
     """None where a gradient is needed: torch's nodes for the separate ops cost less than one in Python would."""
     given = (x, weight) if bias is None else (x, weight, bias)
     if name not in _LAYERS or x.dtype not in FLOATS or not _private.is_plain(*given):

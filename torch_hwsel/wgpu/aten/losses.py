@@ -3,10 +3,10 @@
 import torch
 
 from .. import faults, tensors
-from ..dispatch import aten, kernel
+from ..dispatch import aten, decomposed, kernel
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
-from ..shaders.shader import Unsupported
+from ..shaders.shader import FLOATS, Unsupported
 
 Optional = torch.Tensor | None
 _NONE, _MEAN, _SUM = range(3)
@@ -22,6 +22,35 @@ def binary_cross_entropy(
       return c * ((b - 1.0) * max(log_one_plus(-a), -100.0) - b * max(logarithm(a), -100.0));"""
     each = pointwise.new(x.dtype, Formula(code, "fff", "f"), x, y, 1.0 if weight is None else weight.expand(x.shape))
     return each if reduction == _NONE else each.mean() if reduction == _MEAN else each.sum()
+
+
+@kernel(aten.nll_loss_forward.default)
+def nll_loss(
+    x: torch.Tensor, target: torch.Tensor, weight: Optional, reduction: int, ignored: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also gives the total weight."""
+    if x.dim() not in (1, 2) or target.shape != x.shape[:-1] or target.dtype != torch.int64 or not x.numel():
+        return decomposed(aten.nll_loss_forward.default, x, target, weight, reduction, ignored)
+    if x.dtype not in FLOATS or (weight is not None and (weight.shape, weight.dtype) != (x.shape[-1:], x.dtype)):
+        raise Unsupported
+    code = f"""if long_equal(a, b) {{ return 0.0; }}
+      if a.y != 0u || a.x >= u32(n0) {{ fault({faults.INDEX}u); return 0.0; }}
+      let weight = {"1.0" if weight is None else "read1(i32(a.x) * n3)"};"""
+    whole = [x] if weight is None else [x, weight]
+    settings = [x.shape[-1], *(0, *x.stride())[-2:], whole[-1].stride(0)]
+
+    def each(result: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        formula, out = (
+            Formula(f"{code} return {result};", "ii", "f", "f" * len(whole)),
+            x.new_empty(target.shape, dtype=dtype),
+        )
+        return pointwise.into(out, formula, target.to(x.device), ignored, whole=whole, settings=settings)
+
+    loss = "-weight * read0(i32(i) * n1 + i32(a.x) * n2)"
+    if reduction == _NONE and x.dim() == 2:
+        return each(loss, x.dtype), x.new_zeros(())
+    total, total_weight = each(loss).sum(), each("weight").sum()
+    return (total / total_weight if reduction == _MEAN else total).to(x.dtype), total_weight.to(x.dtype)
 
 
 @kernel(aten.nll_loss_backward.default)

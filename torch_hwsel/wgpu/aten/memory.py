@@ -159,6 +159,13 @@ def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.T
     return pointwise.into(out, Formula("long_add(a, long_mul(b, Long(i, 0u)))", "ii", "i"), start, step)
 
 
+@kernel(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def new_arange(*numbers: Any, device: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    """torch's own would resize an empty tensor, which no plan can repeat."""
+    dtype = dtype or (torch.int64 if all(isinstance(n, int) for n in numbers) else torch.get_default_dtype())
+    return arange(*[0] * (len(numbers) == 1), *numbers, out=tensors.empty(device, (0,), dtype))
+
+
 @kernel(aten.linspace.out)
 def linspace(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
     if not out.is_floating_point() or out.itemsize > 4:  # the CPU rounds integers' ends first, and works in float64

@@ -9,6 +9,7 @@ from .. import faults, tensors
 from ..dispatch import aten, kernel
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
+from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
 from .reductions import kind_of, wrapped
 
@@ -155,8 +156,13 @@ def bucketize(values: Any, boundaries: torch.Tensor, **options: Any) -> torch.Te
 def isin(x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False) -> torch.Tensor:
     if torch.bool in (x.dtype, among.dtype):
         raise Unsupported
-    among = among.flatten().sort().values
-    found = (searchsorted(among, x) < searchsorted(among, x, right=True)) & (x == x)
+    if 0 < among.numel() <= _RUN:  # such as the tokens that end a text
+        kind = kind_of(dtype := torch.result_type(among := among.to(x.device).flatten(), x))
+        formula = Formula(f"long(i32({'long_' * (kind == 'i')}equal(a, b)))", kind * 2, "i")
+        found = reduce("max", [x.dim()], torch.bool, formula, x.to(dtype)[..., None], among.to(dtype), keepdim=False)
+    else:
+        among = among.flatten().sort().values
+        found = (searchsorted(among, x) < searchsorted(among, x, right=True)) & (x == x)
     return ~found if invert else found
 
 

@@ -14,6 +14,8 @@ from . import shader
 from .shader import THREADS, TYPES, Unsupported, word
 
 NAMES = "abcdefgh"
+# Four elements of each size. Writing them together spares the narrow ones the atomics that a shared word needs.
+_FOURS = {1: "u32", 2: "vec2<u32>", 4: "vec4<u32>"}
 
 
 class Formula(NamedTuple):
@@ -81,6 +83,17 @@ def arguments(dtypes: Sequence[torch.dtype | None], takes: str, first_word: int,
     return "".join(f", {value}" for value in values)
 
 
+def _unpacked(four: str, lane: int, size: int) -> str:
+    held = four if size == 1 else f"{four}[{lane * size // 4}]"
+    return held if size == 4 else f"extractBits({held}, {lane * size % 4 * 8}u, {8 * size}u)"
+
+
+def _packed(lanes: list[str], size: int) -> str:
+    placed = [f"(({bits} & {256**size - 1}u) << {lane * size % 4 * 8}u)" for lane, bits in enumerate(lanes)]
+    words = (" | ".join(placed[first : first + 4 // size]) for first in range(0, 4, 4 // size))
+    return f"{_FOURS[size]}({', '.join(words)})"
+
+
 def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     formula, (result, *inputs) = form.formula, form.dtypes
     assert result is not None
@@ -94,7 +107,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     text = ""
     for slot, (name, dtype, kind) in enumerate(strided):
         if vectors[name]:
-            text += shader.binding(slot, name, writable[slot], "vec4<u32>")
+            text += shader.binding(slot, name, writable[slot], _FOURS[dtype.itemsize])
         elif slot:
             text += shader.source(slot, name, dtype, kind, writable[slot])
         elif formula.scatters:
@@ -113,7 +126,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         def load(name: str) -> str:
             slot, (_, dtype, kind) = next(pair for pair in enumerate(strided) if pair[1][0] == name)
             if vectors[name]:
-                return shader.decode(f"Long({name}_four[{lane}], 0u)", dtype, kind)
+                return shader.decode(f"Long({_unpacked(f'{name}_four', lane, dtype.itemsize)}, 0u)", dtype, kind)
             return f"load_{name}({name}_at + {lane}u * {word(axes + (1 + slot) * form.rank)})"
 
         values = arguments(inputs, formula.takes, settings + form.settings, load)
@@ -126,8 +139,8 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         body += "".join(
             f"let {name}_four = {name}_words[{name}_at / 4u];" for name in vectors if vectors[name] and name != "out"
         )
-        lanes = ", ".join(f"{shader.encode(call(lane), result, formula.gives)}.x" for lane in range(4))
-        body += f"out_words[out_at / 4u] = vec4({lanes});"
+        lanes = [f"{shader.encode(call(lane), result, formula.gives)}.x" for lane in range(4)]
+        body += f"out_words[out_at / 4u] = {_packed(lanes, result.itemsize)};"
     else:
         body += f"{call(0)};" if formula.scatters else f"store_out(out_at, {call(0)});"
     return shader.program(text + formula.function(form.settings), body)
@@ -147,7 +160,7 @@ def _plan(
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
     sizes, *strides = columns = layout.columns(axes, len(strided))
     vectors = tuple(
-        t.itemsize == 4 and s[0] == 1 and not any(n % 4 for n in (sizes[0], t.storage_offset(), *s[1:]))
+        t.itemsize in _FOURS and s[0] == 1 and not any(n % 4 for n in (sizes[0], t.storage_offset(), *s[1:]))
         for t, s in zip(strided, strides, strict=True)
     )
     form = form._replace(rank=len(sizes), vectors=vectors if vectors[0] and not form.whole else None)
