@@ -1,5 +1,9 @@
-"""Workloads that run unchanged on wgpu and on its peers. `python -m benchmarks.bridge` times them on wgpu:0."""
+"""Workloads that run unchanged on wgpu and on its peers.
 
+`python -m benchmarks.bridge` times them on wgpu:0, and prints a line of JSON for each.
+"""
+
+import functools
 import json
 import statistics
 import time
@@ -17,7 +21,10 @@ from . import timing
 MATMUL, RESNET = "matmul 4096x4096x4096", "ResNet-18 step, batch 64"
 GPT2, GENERATION, SMALL = "GPT-2 small step, 4 x 512", "GPT-2 small, 16 sampled tokens", "add of 64 elements"
 POINTWISE = {"add 8192x8192": 2, "mul 8192x8192": 2, "relu 8192x8192": 1, "sigmoid 8192x8192": 1}
-CASES = (MATMUL, *POINTWISE, SMALL, RESNET, GPT2, GENERATION)
+ATTENTION = "causal attention 4x12x1024x64, forward and backward"
+LLAMA, MOBILENET = "Llama step, width 1024, 4 layers, 2 x 1024", "MobileNetV2 step, batch 32"
+STEPS = (RESNET, GPT2, LLAMA, MOBILENET)
+CASES = (RESNET, GPT2, GENERATION, SMALL, LLAMA, MOBILENET, ATTENTION, MATMUL, *POINTWISE)
 
 
 def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[[], torch.Tensor]:
@@ -31,19 +38,31 @@ def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer:
     return step
 
 
+def _classifier(case: str) -> torch.nn.Module:
+    if case == MOBILENET:
+        config = transformers.MobileNetV2Config(num_labels=1000, classifier_dropout_prob=0)
+        return transformers.MobileNetV2ForImageClassification(config)
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=1000))
+
+
 def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
     """The same values on every device."""
     torch.manual_seed(0)
-    if case == RESNET:
-        sizes = {
-            "depths": [2] * 4,
-            "hidden_sizes": [64, 128, 256, 512],
-            "layer_type": "basic",
-            "num_labels": 1000,
-        }
-        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).to(device)
-        images, labels = torch.randn(64, 3, 224, 224).to(device), torch.randint(1000, (64,)).to(device)
-        return stepper(model, lambda: model(images, labels=labels).loss, torch.optim.SGD(model.parameters(), 0.01, 0.9))
+    if case in (RESNET, MOBILENET):
+        model, count = _classifier(case).to(device), 64 if case == RESNET else 32
+        images, labels = torch.randn(count, 3, 224, 224).to(device), torch.randint(1000, (count,)).to(device)
+        rate = 0.01 if case == RESNET else 1e-6  # MobileNet's first gradient is so steep that a longer step is chaotic
+        return stepper(model, lambda: model(images, labels=labels).loss, torch.optim.SGD(model.parameters(), rate, 0.9))
+    if case == LLAMA:
+        sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4)).to(device)
+        tokens = torch.randint(32000, (2, 1024)).to(device)
+        return stepper(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW(model.parameters()))
+    if case == ATTENTION:
+        leaves = [torch.randn(4, 12, 1024, 64).to(device).requires_grad_() for _ in "qkv"]
+        attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+        return lambda: torch.stack(torch.autograd.grad(out := attend(*leaves), leaves, out))
     if case in (GPT2, GENERATION):
         config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)  # so that results can be compared
         gpt2, tokens = transformers.GPT2LMHeadModel(config).to(device), torch.randint(50257, (4, 512)).to(device)
@@ -60,17 +79,18 @@ def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
 
 
 def measure(case: str, device: torch.device) -> dict[str, Any]:
-    """The seconds a call, and a sample of the first result."""
+    """The seconds a call, and a sample of the first result. For a step, also how much it lowers the loss."""
     function, start = workload(case, device), time.perf_counter()
     result = function().flatten()
     sample = result[:: 65521 if len(result) > 2**20 else 1].tolist()
-    first_call = time.perf_counter() - start
+    found = {"sample": sample, "first_call": time.perf_counter() - start}
+    if case in STEPS:
+        found["progress"] = sample[0] - function().item()
     batch = timing.batch(function, [()], device, 0.1, graph=False)
-    return {
-        "seconds": statistics.median(batch.seconds() for _ in range(3)),
-        "sample": sample,
-        "first_call": first_call,
-    }
+    found["seconds"] = statistics.median(batch.seconds() for _ in range(3))
+    start = time.thread_time()  # which leaves out waiting for the device
+    batch.run()
+    return found | {"host": (time.thread_time() - start) / batch.calls}
 
 
 def memory_over_steps(device: torch.device) -> list[list[int]]:
@@ -94,5 +114,7 @@ def memory_over_steps(device: torch.device) -> list[list[int]]:
 
 if __name__ == "__main__":
     adapter = hw.resolve("wgpu:0")
-    memory = memory_over_steps(adapter)
-    print(json.dumps({"memory": memory} | {case: measure(case, adapter) for case in CASES}))
+    print(json.dumps({"memory": memory_over_steps(adapter)}), flush=True)
+    for each in CASES:
+        print(json.dumps({each: measure(each, adapter)}), flush=True)
+        hw.empty_cache(adapter)

@@ -53,6 +53,8 @@ def row(result: Result) -> dict[str, str]:
     cells = {"case": result["case"], "time": duration(times["hwsel"])}
     for peer, ratio in ratios(result).items():
         cells[f"vs {peer}"] = f"{ratio:.2f}x" + (f" ({eager[peer]:.2f}x)" if "replayed" in result else "")
+    if "host" in result:
+        cells["host time"] = duration(result["host"])
     if "share" in result:
         cells["of limit"] = f"{result['share']:.0%}"
     if errors := result.get("errors"):

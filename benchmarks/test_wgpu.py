@@ -1,5 +1,6 @@
 """The wgpu bridge, in strict mode and in a process of its own, beside CUDA and the CPU in this one."""
 
+import collections
 import json
 
 import pytest
@@ -16,8 +17,11 @@ def measured():
     adapters = [d for d in hw.list_devices() if str(d) == "wgpu:0" and d.uuid and d.kind != "software"]
     if not adapters:
         pytest.skip("no hardware wgpu adapter")
-    results = json.loads(python("-m", "benchmarks.bridge", HWSEL_WGPU_STRICT=1).stdout)
-    return results | {"device": f"{adapters[0].name} (wgpu)"}
+    done = python("-m", "benchmarks.bridge", HWSEL_WGPU_STRICT=1, check=False)
+    results = collections.defaultdict(lambda: pytest.fail(done.stderr[-3000:]), device=f"{adapters[0].name} (wgpu)")
+    for line in done.stdout.splitlines():  # a crash costs only the cases after it
+        results |= json.loads(line)
+    return results
 
 
 @pytest.mark.parametrize("case", bridge.CASES)
@@ -31,14 +35,15 @@ def test_wgpu(case, measured, benchmark):
     for peer in peers.values():
         sample, expected = (torch.tensor(side["sample"]) for side in (ours, peer))
         assert (sample - expected).norm() <= 1e-5 * expected.norm()
+        assert ours.get("progress") == pytest.approx(peer.get("progress"), rel=0.05)
     benchmark.extra_info.update(
-        device=measured["device"], group="wgpu, float32", case=case, first_call=ours["first_call"],
+        device=measured["device"], group="wgpu, float32", case=case, first_call=ours["first_call"], host=ours["host"],
         eager={"hwsel": ours["seconds"]} | {name: peer["seconds"] for name, peer in peers.items()},
     )  # fmt: skip
 
 
 def test_wgpu_memory(measured, benchmark):
-    (device_before, host_before), (device_after, host_after) = benchmark.pedantic(measured.get, ("memory",), rounds=1)
+    (device_before, host_before), (device_after, host_after) = benchmark.pedantic(lambda: measured["memory"])
     assert device_after <= 1.1 * device_before
     benchmark.extra_info.update(
         device=measured["device"],
