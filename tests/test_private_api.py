@@ -70,6 +70,10 @@ def test_what_the_bridge_needs():
     callers = inspect.getsource(torch.accelerator) + inspect.getsource(torch.accelerator.memory)
     assert all(f"torch._C._accelerator_{name}(" in callers for name in asked)
     assert list(inspect.signature(torch._TorchCompileInductorWrapper.__call__).parameters)[1:3] == ["model_", "inputs_"]
+    assert bridge.composed(torch.ops.aten.square.default, torch.tensor(3)) == 9
+    assert bridge.is_plain() and not bridge.is_plain(torch.ones(1))
+    with FlopCounterMode(display=False):
+        assert not bridge.is_plain()
     assert bridge.schema(torch.ops.aten.add.out).arguments[-1].is_out
 
 

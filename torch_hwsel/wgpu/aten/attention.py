@@ -36,13 +36,8 @@ def _is_fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional,
 
 
 def _inputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, seed: Optional) -> dict[str, Optional]:
-    return {
-        "q": q,
-        "k": k,
-        "v": v,
-        "mask": None if mask is None else mask.expand(*q.shape[:3], k.shape[2]),
-        "seed": seed,
-    }
+    mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+    return {"q": q, "k": k, "v": v, "mask": mask, "seed": seed}
 
 
 @plans.planned

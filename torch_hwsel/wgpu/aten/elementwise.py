@@ -256,6 +256,19 @@ define(
     lambda g, x, approximate="none": (Rule(f"a * ({_known(_GELU_SLOPES, approximate)})"), (g, x)),
 )
 define("threshold_backward", "default", lambda g, x, edge: (Rule("select(a, 0.0, at_most(b, c))"), (g, x), edge))
+define("native_dropout_backward", "default", lambda g, kept, scale: (Rule("a * b * c"), (g, kept), scale))
+define("hardswish", "default", _plain(Rule("a * smaller(larger(a + 3.0, 0.0), 6.0) / 6.0")))
+define(
+    "hardtanh_backward",
+    "default",
+    lambda g, x, low, high: (Rule("select(a, 0.0, at_most(b, c) || at_most(d, b))"), (g, x), low, high),
+)
+define("leaky_relu", "default", lambda x, slope=0.01: (Rule("select(a * b, a, less(0.0, a))"), (x,), slope))
+define(
+    "leaky_relu_backward",
+    "default",
+    lambda g, x, slope, is_result: (Rule("select(a * c, a, less(0.0, b))"), (g, x), slope),
+)
 define("remainder", "Scalar_Tensor", _plain(_TENSOR_OR_SCALAR["remainder"]))
 KERNELS[aten.pow.Scalar] = functools.partial(_run, aten.pow.Scalar, _power, False)
 KERNELS[aten.where.self] = _where
