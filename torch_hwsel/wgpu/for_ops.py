@@ -15,9 +15,12 @@ __all__ = ["layer", "runs_natively"]
 Optional = torch.Tensor | None
 
 
-def _conv2d(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str, groups: int, **steps: Any) -> Any:
-    pairs = ([step] if isinstance(step, int) else step for step in steps.values())
-    return convolution.convolution(x, weight, bias, next(pairs), next(pairs), next(pairs), False, [0], groups, finish)
+def _conv2d(
+    x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str, stride: Any, padding: Any, dilation: Any,
+    groups: int,
+) -> torch.Tensor:  # fmt: skip
+    stride, padding, dilation = ([each] if isinstance(each, int) else each for each in (stride, padding, dilation))
+    return convolution.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups, finish)
 
 
 _LAYERS = {"linear": plans.planned(products.linear), "conv2d": plans.planned(_conv2d)}

@@ -256,7 +256,7 @@ define(
     lambda g, x, approximate="none": (Rule(f"a * ({_known(_GELU_SLOPES, approximate)})"), (g, x)),
 )
 define("threshold_backward", "default", lambda g, x, edge: (Rule("select(a, 0.0, at_most(b, c))"), (g, x), edge))
-define("native_dropout_backward", "default", lambda g, kept, scale: (Rule("a * b * c"), (g, kept), scale))
+define("native_dropout_backward", "default", lambda g, kept, scale: (Rule("a * b * c", PROMOTES), (g, kept), scale))
 define("hardswish", "default", _plain(Rule("a * smaller(larger(a + 3.0, 0.0), 6.0) / 6.0")))
 define(
     "hardtanh_backward",

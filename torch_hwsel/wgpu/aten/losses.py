@@ -40,10 +40,8 @@ def nll_loss(
     settings = [x.shape[-1], *(0, *x.stride())[-2:], whole[-1].stride(0)]
 
     def each(result: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        formula, out = (
-            Formula(f"{code} return {result};", "ii", "f", "f" * len(whole)),
-            x.new_empty(target.shape, dtype=dtype),
-        )
+        formula = Formula(f"{code} return {result};", "ii", "f", "f" * len(whole))
+        out = tensors.empty(x.device, target.shape, dtype)
         return pointwise.into(out, formula, target.to(x.device), ignored, whole=whole, settings=settings)
 
     loss = "-weight * read0(i32(i) * n1 + i32(a.x) * n2)"

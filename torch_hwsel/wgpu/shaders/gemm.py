@@ -42,7 +42,7 @@ def _in_tiles(owner: Runtime, matrices: int, m: int, n: int, k: int) -> _Cut:
 
 
 def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k: int) -> _Cut:
-    """Where B runs along K, many lanes read it together. Otherwise they only make up for too few columns."""
+    """Where B runs along K, many lanes read it together. Otherwise they only make up for few columns or a long K."""
     down = layout.cdiv(m, _FEW)
     rows = layout.power_of_two(m) if down == 1 else layout.cdiv(m, down)
     is_whole = access.fixed_k and k * rows <= _MOST_UNROLLED
@@ -51,7 +51,8 @@ def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k
         lanes, run = 1, k
     elif not access.b_along_k:
         most = min(lanes, THREADS // layout.power_of_two(n, 1, 16))
-        lanes = layout.power_of_two(_ENOUGH * THREADS // (matrices * n), 1, most)
+        wanted = max(_ENOUGH * THREADS // (matrices * n), layout.cdiv(k, _RUN * _MOST_RUNS))
+        lanes = layout.power_of_two(wanted, 1, most)
     team, steps = Team.on(b, lanes, interleaved=not access.b_along_k), layout.cdiv(k, run * lanes)
     groups, parts = matrices * down * layout.cdiv(n, team.seats), layout.cdiv(steps, _MOST_RUNS)
     return _Cut(thin.generate, Strip(rows, team, run, is_whole), groups, steps, parts)
