@@ -26,10 +26,15 @@ def _keys(*names: str) -> Any:
     return functools.reduce(operator.or_, [_c.DispatchKeySet(_c._parse_dispatch_key(name)) for name in names])
 
 
-_ALWAYS_ON = _keys("BackendSelect", "ADInplaceOrView").raw_repr()
-_PLAIN_KEYS = {
-    _keys(name, "ADInplaceOrView", f"Autograd{name}", f"Autocast{name}").raw_repr() for name in ("CPU", "CUDA", "XPU")
-}
+ALWAYS_ON = _keys("BackendSelect", "ADInplaceOrView").raw_repr()
+
+
+def plain_keys(backend: str) -> int:
+    """Those of an ordinary tensor, as bits."""
+    return int(_keys(backend, "ADInplaceOrView", f"Autograd{backend}", f"Autocast{backend}").raw_repr())
+
+
+_PLAIN_KEYS = {plain_keys(name) for name in ("CPU", "CUDA", "XPU")}
 
 
 def goes_straight_to_backend(keyset: Any) -> bool:
@@ -47,7 +52,7 @@ def needs_no_dispatch(tensors: list[torch.Tensor], autocasts: bool) -> bool:
     """Whether the dispatcher would hand a call of these straight to a dense backend, with nothing to record."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return False
-    if _c._dispatch_tls_local_include_set().raw_repr() != _ALWAYS_ON or (autocasts and _c._is_any_autocast_enabled()):
+    if _c._dispatch_tls_local_include_set().raw_repr() != ALWAYS_ON or (autocasts and _c._is_any_autocast_enabled()):
         return False
     return all(type(t) in PLAIN_TYPES and _c._dispatch_keys(t).raw_repr() in _PLAIN_KEYS for t in tensors)
 

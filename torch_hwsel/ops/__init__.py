@@ -31,4 +31,4 @@ def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:
     call = registry.autocast(registry.OPS[name](*args, **kwargs))
     if call.uses_triton():
         return "triton"
-    return "wgsl" if bridge.holds(call) and bridge.runs_natively(call) else "aten"
+    return "wgsl" if any(map(bridge.holds, call.tensors())) and bridge.runs_natively(call) else "aten"

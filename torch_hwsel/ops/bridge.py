@@ -5,8 +5,8 @@ import torch
 from .op import Op
 
 
-def holds(call: Op) -> bool:
-    return any(t.device.type == "wgpu" for t in call.tensors())
+def holds(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "wgpu"
 
 
 def runs_natively(call: Op) -> bool:

@@ -59,7 +59,7 @@ class Layer(Op):
 
     def twin(self) -> Any:
         activation = self.canonical_activation()
-        if activation != "none" and bridge.holds(self) and (fused := bridge.fused(self, activation)) is not None:
+        if activation != "none" and bridge.holds(self.x) and (fused := bridge.fused(self, activation)) is not None:
             return fused
         before = self.before_activation()
         after = activations.FORWARD[activation](before)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_private import forward_ad_active
+from .._torch_private import ALWAYS_ON, forward_ad_active, plain_keys
 
 _c: Any = torch._C
 OpOverload = Any
@@ -20,12 +20,7 @@ _DLPACK_CODES = {torch.bool: 6, torch.bfloat16: 4, torch.uint8: 1}
 _FIELDS, _RECORD_BYTES = struct.Struct("iiiBBHPPQPP"), 64
 _AUTOCAST = _c.DispatchKeySet(_c.DispatchKey.AutocastPrivateUse1)
 _CPU = _c.DispatchKeySet(_c.DispatchKey.CPU)
-_PLAIN_KEYS = (
-    _AUTOCAST.add(_c.DispatchKey.PrivateUse1)
-    .add(_c.DispatchKey.AutogradPrivateUse1)
-    .add(_c.DispatchKey.ADInplaceOrView)
-).raw_repr()
-_ALWAYS_ON = _c.DispatchKeySet(_c.DispatchKey.BackendSelect).add(_c.DispatchKey.ADInplaceOrView).raw_repr()
+_PLAIN_KEYS = plain_keys("PrivateUse1")
 
 
 def keep_for_good(value: object) -> None:
@@ -84,7 +79,7 @@ def composed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def is_plain(*tensors: torch.Tensor) -> bool:
     """Whether these are ordinary tensors on wgpu, with no mode, tracer or transform that must see what runs on them."""
-    if forward_ad_active() or _c._dispatch_tls_local_include_set().raw_repr() & ~_ALWAYS_ON:
+    if forward_ad_active() or _c._dispatch_tls_local_include_set().raw_repr() & ~ALWAYS_ON:
         return False
     for tensor in tensors:
         if _c._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS:

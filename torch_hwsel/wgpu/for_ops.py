@@ -35,8 +35,7 @@ def layer(
         return None
     if torch.is_grad_enabled() and any(t.requires_grad for t in given):
         return None
-    lists = {key: [*value] if isinstance(value, tuple) else value for key, value in settings.items()}
     try:
-        return _LAYERS[name](x, weight, bias, ACTIVATIONS[activation], **lists)
+        return _LAYERS[name](x, weight, bias, ACTIVATIONS[activation], **settings)
     except Unsupported:
         return None

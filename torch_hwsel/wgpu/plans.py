@@ -46,7 +46,7 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
             kind += (class_, value)
         elif class_ is float:
             kind.append(value.hex())  # tells the zeros apart, and makes NaN equal to itself
-        elif class_ is list:
+        elif class_ is list or class_ is tuple:
             kind.append(_kind(value, found, blocks))
         elif not isinstance(value, torch.Tensor):
             raise _Unplannable

@@ -13,7 +13,7 @@ from ..shaders.shader import Unsupported
 from .memory import apart_from
 
 ACTIVATIONS = {
-    "none": "a", "relu": "select(a, 0.0, less(a, 0.0))", "sigmoid": "sigmoid(a)", "tanh": "hyperbolic_tangent(a)",
+    "relu": "select(a, 0.0, less(a, 0.0))", "sigmoid": "sigmoid(a)", "tanh": "hyperbolic_tangent(a)",
     "gelu": "a * normal_cdf(a)", "gelu_tanh": "a * gelu_gate(a)", "silu": "a * sigmoid(a)",
 }  # fmt: skip
 PROMOTES = "promotes"  # integers become the default float type

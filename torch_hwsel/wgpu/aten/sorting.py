@@ -157,7 +157,9 @@ def isin(x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, i
     if torch.bool in (x.dtype, among.dtype):
         raise Unsupported
     if 0 < among.numel() <= _RUN:  # such as the tokens that end a text
-        kind = kind_of(dtype := torch.result_type(among := among.to(x.device).flatten(), x))
+        among = among.to(x.device).flatten()
+        dtype = torch.result_type(among, x)
+        kind = kind_of(dtype)
         formula = Formula(f"long(i32({'long_' * (kind == 'i')}equal(a, b)))", kind * 2, "i")
         found = reduce("max", [x.dim()], torch.bool, formula, x.to(dtype)[..., None], among.to(dtype), keepdim=False)
     else:

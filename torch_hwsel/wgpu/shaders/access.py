@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 
 from . import shader
-from .shader import word
 
 _FETCHED = """struct Fetched { value: f32, inside: bool }
   fn used(fetched: Fetched) -> f32 { return select(0.0, fetched.value, fetched.inside); }\n"""
@@ -29,7 +28,7 @@ class Access(NamedTuple):
     def transposed(self) -> "Access":
         """For the product of B and A, in that order. So the statements must not name M or N."""
         swap = "let other = m; let m = n; let n = other;"
-        return Access(self.b, self.a, f"{swap} {self.out}", self.b_along_k, self.a_along_k, *self[5:])
+        return Access(self.b, self.a, f"{swap} {self.out}", self.b_along_k, self.a_along_k, self.bias, self.fixed_k)
 
 
 class Form(NamedTuple):
@@ -39,7 +38,7 @@ class Form(NamedTuple):
     finish: str  # what becomes of a result `a`
 
     def settings(self) -> str:
-        return "".join(f"let {name} = i32({word(i)});" for i, name in enumerate(self.names))
+        return shader.named(self.names)
 
     def functions(self, writable: tuple[bool, ...]) -> str:
         """`get_a(z, row, k)` and `get_b`, whose results `used` turns into numbers, and `put(part, z, m, n, value)`.

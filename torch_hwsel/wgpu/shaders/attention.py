@@ -15,7 +15,6 @@ from .. import tensors
 from ..runtime import Runtime
 from . import pointwise, shader
 from .pointwise import Formula
-from .shader import word
 
 _WIDEST, _SHARED_BYTES, _BINDINGS = 128, 30208, 10  # a head, and what the kernels need for it
 _LONGEST = 2**17  # beyond it dropout's draws would repeat, and a software adapter would cut the loops off
@@ -54,8 +53,8 @@ class _Form(NamedTuple):
         return name in dict(self.read)
 
     def settings(self) -> str:
-        numbers = "".join(f"let {name} = i32({word(i)});" for i, name in enumerate(self.names))
-        return f"{numbers} let scale = bitcast<f32>(scale_bits); let boost = bitcast<f32>(boost_bits);"
+        floats = "let scale = bitcast<f32>(scale_bits); let boost = bitcast<f32>(boost_bits);"
+        return shader.named(self.names) + floats
 
 
 def _each(statement: str, count: int = 4) -> str:
@@ -246,7 +245,8 @@ def _run(
         "queries": q.shape[2], "keys": k.shape[2], "scale_bits": scale_bits, "boost_bits": boost_bits,
         "threshold": options.threshold, "ahead": 0 if options.causal else k.shape[2],  # how far a query sees
     }  # fmt: skip
-    for name, t in (*written.items(), *read.items()):
+    settings |= {f"{name}_width": t.shape[3] for name, t in written.items()}
+    for name, t in read.items():
         if name != "seed":
             settings |= {f"{name}_width": t.shape[3], f"{name}_start": int(t.storage_offset())}
             settings |= {f"{name}_{dim}": step for dim, step in enumerate(t.stride())}

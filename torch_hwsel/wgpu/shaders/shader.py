@@ -73,6 +73,11 @@ def word(number: int) -> str:
     return f"P[{number // 4}].{'xyzw'[number % 4]}"
 
 
+def named(names: Sequence[str]) -> str:
+    """Statements that give the first words these names, as integers."""
+    return "".join(f"let {name} = i32({word(i)});" for i, name in enumerate(names))
+
+
 def scalar(first_word: int, kind: str) -> str:
     """A number that `scalar_words` packed."""
     low = word(first_word)
