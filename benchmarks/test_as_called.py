@@ -35,14 +35,14 @@ def in_tf32(x):
 
 @pytest.fixture
 def race_layer(race):
-    def run(case, ours, eager, tensors, group="layers at torch's defaults"):
+    def run(case, ours, eager, tensors, group="layers at torch's defaults", rounds_alone=False):
+        """`rounds_alone` is for a layer that we round to TF32 and cuDNN does not. The report shows both errors."""
         torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
         args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
         exact = peer(*(t.double() for t in args))
         # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
         error, (x, weight, bias) = relative_error(peer(*args), exact), tensors
-        if x.dtype == torch.float32 and weight.dim() == 4 and weight.shape[1] > 1:
-            # torch's default allows TF32 for a dense convolution, though cuDNN does not always use it.
+        if rounds_alone:
             rounded = args[0], in_tf32(x), in_tf32(weight), bias
             error = max(error, relative_error(peer(*(t.double() for t in rounded)), exact))
         race(
@@ -75,7 +75,10 @@ def test_convolution(layer, dtype, cuda, race_layer):
 @both_dtypes
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_convolution(case, dtype, cuda, race_layer):
-    race_layer(label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda), "other convolutions")
+    race_layer(
+        label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda), "other convolutions",
+        rounds_alone=(case, dtype) == ("patches", torch.float32),
+    )  # fmt: skip
 
 
 @both_dtypes
