@@ -18,8 +18,9 @@ def absent(*args, **kwargs):
     raise NotImplementedError("torch's kernel")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def cpu_kernels():
+    """Once for the process, like our backward. A worker may come back to this file, and a second would cover ours."""
     library = torch.library.Library("aten", "IMPL")
     library.impl(OP, absent, "CPU")
     library.impl(f"{OP}_backward", absent, "CPU")
