@@ -40,6 +40,14 @@ class Form(NamedTuple):
     def settings(self) -> str:
         return shader.named(self.names)
 
+    def place(self, rows: int, columns: int) -> str:
+        """Declare the settings and a workgroup's block: its `top`, `left`, matrix `z` and `part`. Spare ones return."""
+        return f"""{self.settings()}
+          let down = (M + {rows - 1}) / {rows}; let across = (N + {columns - 1}) / {columns};
+          let top = i32(group) % down * {rows}; let left = i32(group) / down % across * {columns};
+          let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
+          if part >= parts {{ return; }}"""
+
     def functions(self, writable: tuple[bool, ...]) -> str:
         """`get_a(z, row, k)` and `get_b`, whose results `used` turns into numbers, and `put(part, z, m, n, value)`.
 

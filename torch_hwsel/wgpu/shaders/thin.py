@@ -30,11 +30,8 @@ def generate(choice: tuple[Form, Strip], writable: tuple[bool, ...]) -> str:
         }}"""
     return shader.program(
         form.functions(writable) + team.memory(rows),
-        f"""{form.settings()}
-        let down = (M + {rows - 1}) / {rows}; let across = (N + {team.seats - 1}) / {team.seats};
-        let top = i32(group) % down * {rows}; let column = i32(group) / down % across * {team.seats} + i32({team.seat});
-        let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
-        if part >= parts {{ return; }}
+        f"""{form.place(rows, team.seats)}
+        let column = left + i32({team.seat});
         {"".join(f"var {name} = 0.0;" for name in sums)}
         {multiply} {team.fold(sums, "add")}
         if {team.lane} == 0u {{ {"".join(f"put(part, z, top + {m}, column, sum{m});" for m in range(rows))} }}""",

@@ -54,12 +54,8 @@ def generate(choice: tuple[Form, Tile], writable: tuple[bool, ...]) -> str:
     )
     return shader.program(
         text,
-        f"""{form.settings()}
+        f"""{form.place(tile.m, tile.n)}
         let x = i32(thread % 16u); let y = i32(thread / 16u);
-        let down = (M + {tile.m - 1}) / {tile.m}; let across = (N + {tile.n - 1}) / {tile.n};
-        let top = i32(group) % down * {tile.m}; let left = i32(group) / down % across * {tile.n};
-        let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
-        if part >= parts {{ return; }}
         {declare}
         var depth = part * steps * {DEPTH};
         {fetch}
