@@ -117,8 +117,8 @@ def _plain(rule: Rule) -> Callable[..., tuple[Any, ...]]:
 _FLOAT_FUNCTIONS = {
     "exp": "exponential(a)", "exp2": "power(2.0, a)", "expm1": "exp_minus_one(a)", "log": "logarithm(a)",
     "log2": "logarithm(a) * 1.4426950409", "log10": "logarithm(a) * 0.4342944819", "log1p": "log_one_plus(a)",
-    "sqrt": "root(a)", "rsqrt": "1.0 / root(a)", "reciprocal": "1.0 / a", "sigmoid": "sigmoid(a)",
-    "tanh": "hyperbolic_tangent(a)", "erf": "erf(a)", "sin": "sine_cosine(a).x", "cos": "sine_cosine(a).y",
+    "sqrt": "root(a)", "rsqrt": "1.0 / root(a)", "reciprocal": "1.0 / a", "sigmoid": ACTIVATIONS["sigmoid"],
+    "tanh": ACTIVATIONS["tanh"], "erf": "erf(a)", "sin": "sine_cosine(a).x", "cos": "sine_cosine(a).y",
     "tan": "sine_cosine(a).x / sine_cosine(a).y", "sinh": "(exp_minus_one(a) - exp_minus_one(-a)) / 2.0",
     "cosh": "(exponential(a) + exponential(-a)) / 2.0", "atanh": "(log_one_plus(a) - log_one_plus(-a)) / 2.0",
     "asin": "angle_of(a, other_side(a))", "acos": "angle_of(other_side(a), a)", "atan": "angle_of(a, 1.0)",
