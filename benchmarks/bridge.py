@@ -5,6 +5,7 @@
 
 import functools
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -82,10 +83,12 @@ def measure(case: str, device: torch.device) -> dict[str, Any]:
     """The seconds a call, and a sample of the first result. For a step, also how much it lowers the loss."""
     function, start = workload(case, device), time.perf_counter()
     result = function().flatten()
-    sample = result[:: 65521 if len(result) > 2**20 else 1].tolist()
-    found = {"sample": sample, "first_call": time.perf_counter() - start}
+    timing.synchronize(device)
+    found: dict[str, Any] = {"first_call": time.perf_counter() - start}
+    places = random.Random(0).sample(range(len(result)), min(len(result), 2**16))  # a stride would miss whole rows
+    found["sample"] = result[torch.tensor(places, device=device)].tolist()
     if case in STEPS:
-        found["progress"] = sample[0] - function().item()
+        found["progress"] = found["sample"][0] - function().item()
     batch = timing.batch(function, [()], device, 0.1, graph=False)
     found["seconds"] = statistics.median(batch.seconds() for _ in range(3))
     start = time.thread_time()  # which leaves out waiting for the device
