@@ -79,6 +79,28 @@ def test_functions_of_two_floats(name, device):
     same(getattr(torch, name)(x.to(device)[:, None], x.to(device)), getattr(torch, name)(x[:, None], x), **exact)
 
 
+def test_division_and_roots_round_as_on_the_cpu(device):
+    """A GPU's own are off in the last bits, so that 66 / 33 is not 2."""
+    a, b = torch.randint(1 << 23, 255 << 23, (2, 200_000), dtype=torch.int32).view(torch.float32)
+    whole = torch.arange(1, 4001.0)
+    a, b = torch.cat([a * torch.randn_like(a).sign(), 7 * whole, whole**2]), torch.cat([b, whole, -whole])
+    for function in (torch.div, lambda a, b: a.sqrt(), lambda a, b: b.reciprocal()):
+        actual, expected = function(a.to(device), b.to(device)).cpu(), function(a.double(), b.double()).float()
+        kept = ~(expected.abs() <= torch.finfo().tiny)  # adapters may flush the rest
+        same(actual[kept], expected[kept], rtol=0, atol=0)
+    same(EDGES.to(device)[:, None] / EDGES.to(device), EDGES[:, None] / EDGES, rtol=0, atol=0)
+    same(EDGES.to(device).sqrt(), EDGES.double().sqrt().float(), rtol=0, atol=0)
+    assert ((7 * whole).to(device).div(whole.to(device), rounding_mode="trunc") == 7).all()
+
+
+@pytest.mark.parametrize("side", [3, 7, 41])
+def test_the_mean_of_equal_whole_numbers_is_that_number(side, device):
+    numbers = torch.arange(100.0, device=device)
+    x = numbers.view(-1, 1, 1).repeat(1, side, side)
+    assert x.mean((1, 2)).equal(numbers) and functional.avg_pool2d(x, side).flatten().equal(numbers)
+    assert not functional.layer_norm(x, (side, side)).any()
+
+
 def test_the_little_float64_is_exact(device):
     bits = torch.randint(-(2**63), 2**63 - 1, (20_000,))
     singles = torch.cat([bits.view(torch.float32), EDGES, torch.logspace(-45, -37, 99)])

@@ -117,9 +117,10 @@ def _plain(rule: Rule) -> Callable[..., tuple[Any, ...]]:
 _FLOAT_FUNCTIONS = {
     "exp": "exponential(a)", "exp2": "power(2.0, a)", "expm1": "exp_minus_one(a)", "log": "logarithm(a)",
     "log2": "logarithm(a) * 1.4426950409", "log10": "logarithm(a) * 0.4342944819", "log1p": "log_one_plus(a)",
-    "sqrt": "root(a)", "rsqrt": "1.0 / root(a)", "reciprocal": "1.0 / a", "sigmoid": ACTIVATIONS["sigmoid"],
-    "tanh": ACTIVATIONS["tanh"], "erf": "erf(a)", "sin": "sine_cosine(a).x", "cos": "sine_cosine(a).y",
-    "tan": "sine_cosine(a).x / sine_cosine(a).y", "sinh": "(exp_minus_one(a) - exp_minus_one(-a)) / 2.0",
+    "sqrt": "exact_root(a)", "rsqrt": "1.0 / root(a)", "reciprocal": "quotient(1.0, a)",
+    "sigmoid": ACTIVATIONS["sigmoid"], "tanh": ACTIVATIONS["tanh"], "erf": "erf(a)",
+    "sin": "sine_cosine(a).x", "cos": "sine_cosine(a).y", "tan": "sine_cosine(a).x / sine_cosine(a).y",
+    "sinh": "(exp_minus_one(a) - exp_minus_one(-a)) / 2.0",
     "cosh": "(exponential(a) + exponential(-a)) / 2.0", "atanh": "(log_one_plus(a) - log_one_plus(-a)) / 2.0",
     "asin": "angle_of(a, other_side(a))", "acos": "angle_of(other_side(a), a)", "atan": "angle_of(a, 1.0)",
     "atan2": "angle_of(a, b)", "asinh": "area_sine(a)", "acosh": "area_cosine(a)", "erfc": "erfc(a)",
@@ -166,7 +167,7 @@ _TENSOR_OR_SCALAR = {
     },
     **{f"bitwise_{name}": Rule(None, f"a {sign} b") for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
     "mul": Rule("a * b", "long_mul(a, b)"),
-    "div": Rule("a / b", PROMOTES),
+    "div": Rule("quotient(a, b)", PROMOTES),
     "copysign": Rule("copy_sign(a, b)", PROMOTES),
     "fmod": Rule("trunc_remainder(a, b)", "long_add(a, long_neg(long_mul(b, long_trunc_divide(a, b))))"),
     "remainder": Rule("floor_remainder(a, b)", "long_add(a, long_neg(long_mul(b, long_floor_divide(a, b))))"),
@@ -179,7 +180,7 @@ for _name, _rule in _TENSOR_OR_SCALAR.items():
 _ADD = Rule("a + c * b", "long_add(a, long_mul(c, b))")
 _DIVISIONS = {
     None: _TENSOR_OR_SCALAR["div"], "floor": _ONE_FORM["floor_divide"],
-    "trunc": Rule("trunc(a / b)", "long_trunc_divide(a, b)"),
+    "trunc": Rule("trunc(quotient(a, b))", "long_trunc_divide(a, b)"),
 }  # fmt: skip
 _GELU_SLOPES = {
     "none": "normal_cdf(b) + b * 0.3989422804 * exponential(-0.5 * b * b)",
@@ -212,7 +213,7 @@ def _clamp(x: torch.Tensor, min: Any = None, max: Any = None) -> tuple[Any, ...]
 
 def _power(base: Any, exponent: Any) -> tuple[Any, ...]:
     if isinstance(exponent, int | float) and exponent in (2, 0.5, -0.5):  # torch computes these three this way
-        code = {2: "a * a", 0.5: "root(a)", -0.5: "1.0 / root(a)"}[exponent]
+        code = {2: "a * a", 0.5: "exact_root(a)", -0.5: "1.0 / root(a)"}[exponent]
         return Rule(code, "long_mul(a, a)"), (base, exponent)
     return Rule("power(a, b)", "long_power(a, b)"), (base, exponent)
 

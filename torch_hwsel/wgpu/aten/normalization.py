@@ -21,16 +21,16 @@ _SAFE_SOFTMAX = Passes(_EXPONENTIALS, "select(exponential(a - top) / total, 0.0,
 _LOG_SOFTMAX = Passes(_EXPONENTIALS, "a - top - logarithm(total)")
 _SOFTMAX_BACKWARD = Passes((("total", "add", "a * b"),), "b * (a - total)")
 _LOG_SOFTMAX_BACKWARD = Passes((("total", "add", "a"),), "a - exponential(b) * total")
-_SCALE = "(1.0 / root(squares / width + eps))"
+_SCALE = "(1.0 / root(variance + eps))"
 _LAYER_NORM = Passes(
-    (("total", "add", "a"), ("squares", "add", "(a - total / width) * (a - total / width)")),
-    f"(a - total / width) * {_SCALE} * b + c",
-    ("total / width", _SCALE),
+    (("centre", "mean", "a"), ("variance", "mean", "(a - centre) * (a - centre)")),
+    f"(a - centre) * {_SCALE} * b + c",
+    ("centre", _SCALE),
 )
 # Over the gradient, the input, its mean, its scale and the weight.
 _LAYER_NORM_BACKWARD = Passes(
-    (("total", "add", "a * e"), ("aligned", "add", "a * e * (b - c) * d")),
-    "(a * e - (total + (b - c) * d * aligned) / width) * d",
+    (("level", "mean", "a * e"), ("aligned", "mean", "a * e * (b - c) * d")),
+    "(a * e - level - (b - c) * d * aligned) * d",
 )
 
 

@@ -19,12 +19,12 @@ Optional = torch.Tensor | None
 _BINARY = "Scalar List ScalarList Tensor"
 _FOREACH = {
     "add": ("x + a * b", (None, 1), _BINARY), "sub": ("x - a * b", (None, 1), "Scalar List ScalarList"),
-    "mul": ("x * a", (None,), _BINARY), "div": ("x / a", (None,), _BINARY),
+    "mul": ("x * a", (None,), _BINARY), "div": ("quotient(x, a)", (None,), _BINARY),
     "maximum": ("larger(x, a)", (None,), "Scalar List ScalarList"),
     "addcmul": ("x + c * a * b", (None, None, 1), "Scalar ScalarList"),
     "addcdiv": ("x + c * a / b", (None, None, 1), "Scalar ScalarList"),
     "lerp": ("select(a - (a - x) * (1.0 - b), x + b * (a - x), abs(b) < 0.5)", (None, None), "Scalar List ScalarList"),
-    "sqrt": ("root(x)", (), "default"), "neg": ("-x", (), "default"), "zero": ("0.0", (), "default"),
+    "sqrt": ("exact_root(x)", (), "default"), "neg": ("-x", (), "default"), "zero": ("0.0", (), "default"),
 }  # fmt: skip
 
 

@@ -49,7 +49,9 @@ _BEST = (
 _MAX = Formula(_each_tap(*_BEST, "return best;"), "", "f", "f")
 _ARGMAX = Formula(_each_tap(*_BEST, "return long(place);"), "", "i", "f")
 _MAX_BACKWARD = Formula(_each_window("if i32(read1(window).x) == at { total += read0(window); }"), "", "f", "fi")
-_MEAN = Formula(_each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return total / divisor;"), "", "f", "f")
+_MEAN = Formula(
+    _each_tap("var total = 0.0;", "total += value;", f"{_DIVISOR} return quotient(total, divisor);"), "", "f", "f"
+)
 _MEAN_BACKWARD = Formula(_each_window(f"{_DIVISOR} total += read0(window) / divisor;"), "", "f", "f")
 
 

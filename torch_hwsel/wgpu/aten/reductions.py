@@ -123,7 +123,7 @@ def vector_norm(x: torch.Tensor, order: Any = 2, dim: Dims = None, keepdim: bool
     if order != 2 or dtype not in (None, x.dtype):
         return decomposed(aten.linalg_vector_norm.default, x, order, dim, keepdim, dtype=dtype)
     squares = Formula("a * a", "f", "f")
-    return reduce("sum", wrapped(x, dim), x.dtype, squares, _floating(x), keepdim=keepdim, finish="root(a)")
+    return reduce("sum", wrapped(x, dim), x.dtype, squares, _floating(x), keepdim=keepdim, finish="exact_root(a)")
 
 
 @kernel(aten.equal.default)

@@ -210,11 +210,8 @@ def histc(x: torch.Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> torc
         low, high = low - 1, high + 1
     if bins < 1 or not low < high or not math.isfinite(high - low) or x.dtype == torch.bool:
         raise Unsupported
-    # A driver's quotient may be off by a bit, which would move a value on an edge to the next bin down.
     code = """if at_most(b, a) && at_most(a, c) {
-      let scaled = (a - b) * f32(n0); var bin = i32(scaled / (c - b));
-      bin += i32(f32(bin + 1) * (c - b) <= scaled) - i32(f32(bin) * (c - b) > scaled);
-      write(clamp(bin, 0, n0 - 1), long(1));
+      write(min(i32(quotient((a - b) * f32(n0), c - b)), n0 - 1), long(1));
     }"""
     counts, formula = x.new_zeros(bins, dtype=torch.int64), Formula(code, "fff", "i", scatters="add")
     return pointwise.into(counts, formula, x, low, high, settings=[bins], over=x.shape).to(x.dtype)

@@ -88,6 +88,34 @@ fn float_to_long(x: f32) -> Long {
 }
 
 fn root(x: f32) -> f32 { return select(select(sqrt(x), x, is_inf(x) || x == 0.0), nan(), is_nan(x) || x < 0.0); }
+
+// A GPU's division and root may be off in the last bits, so that 66 / 33 is not 2. These two round as the CPU does. They
+// mend the driver's mantissa by its remainder, which is small enough that 32 bits hold it exactly.
+fn is_normal(x: f32) -> bool { return magnitude(x) - 0x800000u < 0x7f000000u; }
+fn mantissa(x: f32) -> i32 { return (bitcast<i32>(x) & 0x7fffff) | 0x800000; }
+fn quotient(a: f32, b: f32) -> f32 {
+  let y = mantissa(b);
+  let below = u32(mantissa(a) < y);
+  let x = mantissa(a) << below;
+  let e = (magnitude(a) >> 23u) + 126u - (magnitude(b) >> 23u) - below;
+  let inverse = 1.0 / f32(y);
+  var q = i32(f32(x) * 8388608.0 * inverse);
+  q += i32(round(f32((x << 23u) - q * y) * inverse));
+  let rest = 2 * ((x << 23u) - q * y);
+  let bits = (e << 23u) + u32(q + i32(rest > y) - i32(rest < -y)) + (u32(sign_bit(a) != sign_bit(b)) << 31u);
+  return select(a / b, bitcast<f32>(bits), is_normal(a) && is_normal(b) && e < 254u);
+}
+fn exact_root(a: f32) -> f32 {
+  let e = (magnitude(a) >> 23u) + 125u;
+  let x = mantissa(a) << (e & 1u);
+  let rough = sqrt(f32(x) * 8388608.0);
+  var q = i32(rough);
+  q += i32(round(0.5 * f32((x << 23u) - q * q) / rough));
+  let rest = (x << 23u) - q * q;
+  let bits = ((e / 2u) << 23u) + u32(q + i32(rest > q) - i32(rest <= -q));
+  return select(root(a), bitcast<f32>(bits), is_normal(a) && !sign_bit(a));
+}
+
 fn exponential(x: f32) -> f32 {
   if !is_finite(x) || abs(x) > 104.0 { return select(select(inf(), 0.0, sign_bit(x)), x, is_nan(x)); }
   // A driver's exp loses a bit for each doubling of x, so take the power of two out first.

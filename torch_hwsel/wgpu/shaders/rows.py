@@ -17,9 +17,9 @@ WIDEST = 1 << 17  # beyond it one workgroup a row is too few, and its sums too l
 
 
 class Passes(NamedTuple):
-    """Expressions over the inputs `a`, `b`, ..., the row's `width`, a number `eps`, and the earlier folds by name."""
+    """Expressions over the inputs `a`, `b`, ..., a number `eps`, and the earlier folds by name."""
 
-    folds: tuple[tuple[str, str, str], ...]  # a name, "add" or "max", and the term
+    folds: tuple[tuple[str, str, str], ...]  # a name, "add", "mean" or "max", and the term
     result: str
     saved: tuple[str, ...] = ()  # one float32 a row each
 
@@ -46,13 +46,13 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         loads += f"let {name} = load_{name}({word(at)} + row * {word(at + 1)} + i * {word(at + 2)});"
     along = f"for (var i = lane; i < end; i += {team.lanes}u)"
     body = f"""let lane = {team.lane}; let row = group * {team.seats}u + {team.seat};
-      let end = select(0u, {word(1)}, row < {word(0)}); let width = f32({word(1)});
-      let eps = bitcast<f32>({word(2)});"""
+      let end = select(0u, {word(1)}, row < {word(0)}); let eps = bitcast<f32>({word(2)});"""
     for name, fold, term in passes.folds:
-        join = shader.JOINS[fold][0].format
+        join = "add" if fold == "mean" else fold
         body += f"""var {name} = {"-inf()" if fold == "max" else "0.0"};
-          {along} {{ {loads} {name} = {join(name, f"({term})")}; }}
-          {team.fold([name], fold)}"""
+          {along} {{ {loads} {name} = {shader.JOINS[join][0].format(name, f"({term})")}; }}
+          {team.fold([name], join)}"""
+        body += f"{name} = quotient({name}, f32({word(1)}));" * (fold == "mean")
     saves = "".join(f"store_saved{n}(row, {code});" for n, code in enumerate(passes.saved))
     body += f"{along} {{ {loads} store_out(row * end + i, {passes.result}); }} if lane == 0u && end > 0u {{ {saves} }}"
     return shader.program(text, body)

@@ -46,7 +46,7 @@ fn floor_remainder(a: f32, b: f32) -> f32 { let rest = trunc_remainder(a, b); re
 fn floor_quotient(a: f32, b: f32) -> f32 {
   if magnitude(b) == 0u { return a / b; }
   let rest = trunc_remainder(a, b);
-  let q = round((a - rest) / b) - f32(falls_short(rest, b));
+  let q = round(quotient(a - rest, b)) - f32(falls_short(rest, b));
   return select(q, copy_sign(0.0, a / b), magnitude(q) == 0u);
 }
 fn log_add_exp(a: f32, b: f32) -> f32 {
