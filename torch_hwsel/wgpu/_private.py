@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -32,9 +33,9 @@ _lock = threading.RLock()
 _record = (ctypes.c_uint64 * (_RECORD_BYTES // 8 + 2 * 64))()
 _record_at, _record_tail = ctypes.addressof(_record), memoryview(_record).cast("B")[8:]
 keep_for_good(_record)
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
+# Declaring its arguments' types would have ctypes convert them at each call.
+_capsule = functools.partial(ctypes.pythonapi["PyCapsule_New"], ctypes.byref(_record), b"dltensor", None)
+_capsule.func.restype = ctypes.py_object  # type: ignore[attr-defined]
 
 
 class Description(NamedTuple):
@@ -58,7 +59,7 @@ def tensor_at(address: int, description: Description) -> torch.Tensor:
     fields, seen_as = description
     with _lock:
         _record[0], _record_tail[: len(fields)] = address, fields
-        tensor: torch.Tensor = _c._from_dlpack(_capsule(_record_at, b"dltensor", None))
+        tensor: torch.Tensor = _c._from_dlpack(_capsule())
     return tensor.view(seen_as) if seen_as else tensor
 
 

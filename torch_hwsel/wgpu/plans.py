@@ -4,6 +4,7 @@ A call's kind is all that the op can see without reading the device: its tensors
 storage, and its other arguments. An op that sees more spoils its tape, and runs in Python every time.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class _Unplannable(Exception):
 class _Step(NamedTuple):
     sizes: list[int]  # to allocate first
     launch: Launch | None
-    bound: list[int]
+    bound: Callable[[list[Any]], Any]  # picks the launch's blocks
     finished: list[int]  # blocks that nothing needs afterwards
 
 
@@ -50,17 +51,18 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
             kind.append(_kind(value, found, blocks))
         elif not isinstance(value, torch.Tensor):
             raise _Unplannable
-        elif value.is_cpu and not value.dim():
-            kind += (torch.Tensor, value.dtype, _kind([value.item()], found, blocks))
-        else:
-            storage = value.untyped_storage()
-            if not (block := getattr(storage, "block", None)) or value.is_conj():
+        elif block := getattr(storage := value.untyped_storage(), "block", None):
+            if (dtype := value.dtype).is_complex and value.is_conj():
                 raise _Unplannable
             found.append(value)
             kind += (
-                block.runtime, blocks.setdefault(block, len(blocks)), value.shape, value.stride(), value.dtype,
+                block.runtime, blocks.setdefault(block, len(blocks)), value.shape, value.stride(), dtype,
                 value.storage_offset(), storage.nbytes(), value.is_neg(),
             )  # fmt: skip
+        elif value.is_cpu and not value.dim():
+            kind += (torch.Tensor, value.dtype, _kind([value.item()], found, blocks))
+        else:
+            raise _Unplannable
     return tuple(kind)
 
 
@@ -118,14 +120,17 @@ def _plan(written: Tape, results: Any, found: list[torch.Tensor]) -> _Plan:
         raise _Unplannable
     steps: list[_Step] = []
     sizes: list[int] = []
+    last_uses: dict[int, _Step] = {}
     for event in written.events:
         if isinstance(event, int):
             sizes.append(event)
         else:
-            steps.append(_Step(sizes, *event, []))
+            launch, slots = event
+            pick = operator.itemgetter(*slots if slots[1:] else [slice(slots[0], slots[0] + 1)])
+            steps.append(_Step(sizes, launch, pick, []))
+            last_uses |= dict.fromkeys(slots, steps[-1])
             sizes = []
-    steps += [_Step(sizes, None, [], [])] * bool(sizes)
-    last_uses = {slot: step for step in steps for slot in step.bound}
+    steps += [_Step(sizes, None, list, [])] * bool(sizes)
     for slot, step in last_uses.items():
         if slot >= written.first_new and slot not in kept:
             step.finished.append(slot)
@@ -152,9 +157,11 @@ def _replay(plan: _Plan, found: list[torch.Tensor], inputs: Iterable[Block]) -> 
         for size in sizes:
             blocks.append(runtime.take(size))
         if launch:
-            runtime.launch(launch, [blocks[slot] for slot in bound])
+            runtime.launch(launch, bound(blocks))
         for slot in finished:
             blocks[slot] = None
+    if not container and type(only := described[0]) is tuple:
+        return tensors.over(blocks[only[0]], only[1])
     results = [
         tensors.over(blocks[each[0]], each[1]) if type(each) is tuple else None if each is None else found[each]
         for each in described

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import struct
 import threading
@@ -22,11 +23,13 @@ FORKED = (
     "keep the dataset on the CPU, and move each batch in the main process"
 )
 _SLOT_BYTES = 4 * PARAMETER_WORDS
-_BATCH = 64  # dispatches in a submission: enough to hide its cost, few enough to keep the GPU fed
+_BATCH = 256  # launches in a submission, which costs as much as ten of them
+_SMALL, _WEIGHT = 64, 4  # a launch of more workgroups counts as this many, so that the GPU does not wait for work
 _MOST_IN_FLIGHT = 64  # submissions that the host may run ahead by
 _MOST_STAGED = 32 << 20  # bytes of uploads that the driver may hold a copy of
 _MOST_BIND_GROUPS = 16384
 _PULSE = 1.0  # seconds between checks, during a wait, that the device is still there
+_address = operator.attrgetter("address")
 
 
 class _Refusal:
@@ -68,9 +71,8 @@ class Runtime:
         self._parameters = self._device.create_buffer(size=_BATCH * _SLOT_BYTES + 4, usage=usage)
         self._binder = native.Binder(self._device, self._parameters, _SLOT_BYTES, self.most_bindings)
         self._slots = native.offsets(_BATCH, _SLOT_BYTES)
-        self._pending: list[tuple[Launch, Any]] = []
-        self._touched: set[int] = set()
-        self._in_flight = self._staged = 0
+        self._pending: list[tuple[Launch, Any, tuple[Any, ...]]] = []  # each with its bind group, and that group's key
+        self._weight = self._in_flight = self._staged = 0
         self.pools.add(256)
         self.fault = self.pools.lend(self, 256)  # a kernel that meets a bad value writes why in its first word
 
@@ -156,15 +158,16 @@ class Runtime:
         down = -(-groups // 65535)  # the most that an axis takes
         self.launch(Launch(*compiled, parameters, -(-groups // down), down), blocks)
 
-    def launch(self, launch: Launch, blocks: list[Block]) -> None:
+    def launch(self, launch: Launch, blocks: Sequence[Block]) -> None:
         if tape.thread.tape:
             tape.thread.tape.launched(launch, blocks)
+        key = (launch.layout, *map(_address, blocks))
         with self._lock:
-            addresses = [block.address for block in blocks]
-            group = self._bind_groups.get((launch.layout, *addresses)) or self._bind(launch.layout, addresses)
-            self._pending.append((launch, group))
-            self._touched.update(addresses)
-            if len(self._pending) == _BATCH:
+            if (group := self._bind_groups.get(key)) is None:
+                group = self._bind(key)
+            self._pending.append((launch, group, key))
+            self._weight += 1 if launch.across <= _SMALL else _WEIGHT
+            if self._weight >= _BATCH:
                 self._submit()
                 if self._in_flight >= _MOST_IN_FLIGHT:
                     self._fetch(self.fault, 0, 0)
@@ -184,20 +187,21 @@ class Runtime:
         stage = {"module": self._device.create_shader_module(code=code), "entry_point": "main"}
         return self._device.create_compute_pipeline(layout=whole, compute=stage), layout
 
-    def _bind(self, layout: Any, addresses: list[int]) -> Any:
+    def _bind(self, key: tuple[Any, ...]) -> Any:
+        layout, *addresses = key
         if len(self._bind_groups) >= _MOST_BIND_GROUPS:
             self._bind_groups.clear()
         buffers = [self.pools.buffers[address] for address in addresses]
-        group = self._bind_groups[(layout, *addresses)] = self._binder.bind(layout, buffers)
+        group = self._bind_groups[key] = self._binder.bind(layout, buffers)
         return group
 
     def _submit(self, copies: Sequence[tuple[Any, ...]] = ()) -> None:
-        pending, self._pending = self._pending, []
-        self._touched.clear()
+        pending, self._pending, self._weight = self._pending, [], 0
         with self._explaining("starting its work"):
             encoder = self._device.create_command_encoder()
             if pending:
-                self._device.queue.write_buffer(self._parameters, 0, b"".join([each.parameters for each, _ in pending]))
+                parameters = b"".join([each[0].parameters for each in pending])
+                self._device.queue.write_buffer(self._parameters, 0, parameters)
                 native.encode(compute := encoder.begin_compute_pass(), pending, self._slots)
                 compute.end()
             for copy in copies:
@@ -244,7 +248,7 @@ class Runtime:
         """`offset` and the number of bytes are multiples of 4."""
         tape.spoil()
         with self._lock, self._explaining(f"uploading {len(data)} bytes"):
-            if block.address in self._touched:  # the write would overtake work that is not submitted yet
+            if any(block.address in key for _, _, key in self._pending):  # the write would overtake that launch
                 self._submit()
             for start in range(0, len(data), _MOST_STAGED):
                 piece = data[start : start + _MOST_STAGED]

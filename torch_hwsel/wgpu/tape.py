@@ -1,7 +1,7 @@
 """What one call of an op asks of its device, written down as it runs. `plans` replays it."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 
@@ -28,7 +28,7 @@ class Tape:
         self.next += 1
         self._add(block.runtime, block.size)
 
-    def launched(self, launch: Launch, blocks: list[Any]) -> None:
+    def launched(self, launch: Launch, blocks: Sequence[Any]) -> None:
         runtime = blocks[0].runtime
         slots = [0 if block is runtime.fault else self.slots.get(id(block), -1) for block in blocks]
         self.is_repeatable &= -1 not in slots
