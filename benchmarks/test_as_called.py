@@ -25,8 +25,8 @@ OTHERS = {
 LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008, 4096)]
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
-GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(4)]
-GELU += [(8192, 3072, 768)]  # GPT-2's
+GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(10)]
+AUTOTUNED = [*GELU[:4], (8192, 3072, 768)]  # the last is GPT-2's. torch.compile takes 20 s for each
 
 
 def in_tf32(x):
@@ -108,7 +108,7 @@ def linear_gelu(x, weight, bias):
     return F.gelu(F.linear(x, weight, bias))
 
 
-@pytest.mark.parametrize("shape", GELU, ids=label)
+@pytest.mark.parametrize("shape", AUTOTUNED + GELU[4:], ids=label)
 def test_linear_gelu(shape, cuda, race):
     m, n, k = shape
     x, weight, bias = randn(cuda, torch.bfloat16, (m, k), (n, k), n)
@@ -117,8 +117,9 @@ def test_linear_gelu(shape, cuda, race):
     peers = {
         "eager": linear_gelu,
         "cuBLASLt": lambda x, weight, bias: torch._addmm_activation(bias, x, weight.T, use_gelu=True),
-        "max-autotune": torch.compile(linear_gelu, dynamic=False, mode="max-autotune-no-cudagraphs"),
     }
+    if shape in AUTOTUNED:
+        peers["max-autotune"] = torch.compile(linear_gelu, dynamic=False, mode="max-autotune-no-cudagraphs")
     race(
         "bfloat16 linear + bias + gelu, seeded shapes", label(shape), lambda *args: hwsel.linear(*args, "gelu"),
         peers, args, exact=linear_gelu(*(t.double() for t in args)), within=4e-3, work={"flops": 2 * m * n * k},
