@@ -1,12 +1,7 @@
-"""Workloads that run unchanged on wgpu and on its peers.
-
-`python -m benchmarks.bridge` times them on wgpu:0, and prints a line of JSON for each.
-"""
+"""Workloads that run unchanged on wgpu and on its peers."""
 
 import functools
-import json
 import random
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +21,7 @@ ATTENTION = "causal attention 4x12x1024x64, forward and backward"
 LLAMA, MOBILENET = "Llama step, width 1024, 4 layers, 2 x 1024", "MobileNetV2 step, batch 32"
 STEPS = (RESNET, GPT2, LLAMA, MOBILENET)
 CASES = (RESNET, GPT2, GENERATION, SMALL, LLAMA, MOBILENET, ATTENTION, MATMUL, *POINTWISE)
+_batches: dict[str, timing.Batch] = {}  # by device
 
 
 def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[[], torch.Tensor]:
@@ -79,8 +75,10 @@ def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
     return lambda: getattr(torch, name)(*args)
 
 
-def measure(case: str, device: torch.device) -> dict[str, Any]:
-    """The seconds a call, and a sample of the first result. For a step, also how much it lowers the loss."""
+def prepare(case: str, name: str) -> dict[str, Any]:
+    """Make `case` the one that `turn` times. Returns a sample of its result, and how much a step lowers the loss."""
+    _batches.pop(name, None)
+    hw.empty_cache(device := torch.device(name))
     function, start = workload(case, device), time.perf_counter()
     result = function().flatten()
     timing.synchronize(device)
@@ -89,15 +87,19 @@ def measure(case: str, device: torch.device) -> dict[str, Any]:
     found["sample"] = result[torch.tensor(places, device=device)].tolist()
     if case in STEPS:
         found["progress"] = found["sample"][0] - function().item()
-    batch = timing.batch(function, [()], device, 0.1, graph=False)
-    found["seconds"] = statistics.median(batch.seconds() for _ in range(3))
-    start = time.thread_time()  # which leaves out waiting for the device
-    batch.run()
-    return found | {"host": (time.thread_time() - start) / batch.calls}
+    _batches[name] = timing.batch(function, [()], device, 0.1, graph=False)
+    return found
 
 
-def memory_over_steps(device: torch.device) -> list[list[int]]:
+def turn(name: str) -> tuple[float, float]:
+    """A call's seconds, and those of this thread, which leave out waiting for wgpu."""
+    start = time.thread_time()
+    return _batches[name].seconds(), (time.thread_time() - start) / _batches[name].calls
+
+
+def memory_over_steps(name: str) -> list[list[int]]:
     """The device's and the process's bytes after step 100 and after step 1000."""
+    device = torch.device(name)
     model = torch.nn.Sequential(
         hw.nn.Conv2d(3, 16, 3, activation="relu"), torch.nn.Flatten(), hw.nn.Linear(3136, 10)
     ).to(device)
@@ -113,11 +115,3 @@ def memory_over_steps(device: torch.device) -> list[list[int]]:
         timing.synchronize(device)
         readings.append([torch.get_device_module(device).memory_reserved(), psutil.Process().memory_info().rss])
     return readings
-
-
-if __name__ == "__main__":
-    adapter = hw.resolve("wgpu:0")
-    print(json.dumps({"memory": memory_over_steps(adapter)}), flush=True)
-    for each in CASES:
-        print(json.dumps({each: measure(each, adapter)}), flush=True)
-        hw.empty_cache(adapter)
