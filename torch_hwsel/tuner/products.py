@@ -23,11 +23,13 @@ from .bench import Bench, error
 
 KINDS = tuple(tiles.CANDIDATES)
 _SHAPES = 28  # for each kind
-# Beyond those, products in which one term of the rule is nearly all: a long K, few rows, and a short K.
+# Beyond those, products in which one term of the rule is nearly all: a long K, few rows, a short K, and few columns,
+# whose time goes on reading. Without them a tile's cost for that term is a guess.
 _EXTREMES = [
     (32, 64, 8192), (96, 192, 30000), (192, 64, 60000), (320, 448, 12000),
     (16, 3072, 5000), (48, 7168, 3000), (112, 3584, 3500),
     (60000, 192, 64), (12000, 3072, 64), (30000, 640, 128),
+    (50000, 64, 1536), (140000, 128, 320), (24000, 192, 3072),
 ]  # fmt: skip
 _WITHIN = {"half": 4e-3, "tf32": 3e-3, "ieee": 2e-5}
 
@@ -70,7 +72,7 @@ def _product(bench: Bench, kind: str, dtype: torch.dtype, m: int, n: int, k: int
 
 
 def _convolution(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice: random.Random) -> _Case:
-    taps = 1 if "in place" in kind else 3
+    taps = 1 if "in place" in kind else dice.choice((1, 3)) if "channels-last" in kind else 3
     # The kernels that gather or load boxes are compiled for a side's factors of two.
     sides = (4, 8, 12, 16, 28, 32, 56, 64) if kind.endswith(("packed", "in place")) else (16, 32, 48)
     widths = (16,) if "gathered" in kind else (64, 128, 256, 320, 512, 1024)
