@@ -76,6 +76,21 @@ def test_the_rule_fills_the_card_at_any_shape(chip, kind):
         assert tile.splits == 1 and tile.m * tile.n >= 64 * 64
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("conv half channels-last", (1, 401408, 256, 64)),
+        ("conv half channels-last", (1, 25088, 256, 1024)),
+        ("matmul half nn", (96, 1024, 64, 1024)),
+        ("matmul half activated", (1, 98304, 64, 1024)),
+    ],
+)
+def test_work_that_is_bound_by_memory_loads_by_tma(kind, sizes):
+    """On an H200, the tiles that a rule fitted to other work picked for these took 1.6 to 2 times as long."""
+    count, m, n, k = sizes
+    assert tuning.tile_for(H200, kind, tiles.Work(*sizes, 2 * count * (m + n) * k), 2).tma
+
+
 def test_a_tile_that_is_wrong_or_does_not_run_is_left_out(small, monkeypatch):
     too_new, broken, wrong = kinds = tiles.CANDIDATES["matmul half nt"]
     kinds.append(good := tiles.Tile(32, 32, 32, 4, 2))

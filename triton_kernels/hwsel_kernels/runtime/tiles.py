@@ -102,6 +102,9 @@ PORTABLE = {
     4: (Tile(128, 64, 16, 4, 3), Tile(32, 32, 32, 4, 2)),
 }
 TERMS = 9
+# How much faster than TMA a tile that loads by pointers must look. Its time swings with the pitch of the rows, which no
+# term holds.
+_MARGIN = 1.1
 
 
 def _count(tile: Tile, work: Work) -> int:
@@ -136,7 +139,7 @@ def fastest(timed: Sequence[Timed], work: Work, multiprocessors: int, tma: bool 
         if tma or not whole.tma
         for tile in with_splits(whole, work, multiprocessors)
     ]
-    return min(options, default=None)
+    return min(options, key=lambda option: option[0] * (1 if option[1].tma else _MARGIN), default=None)
 
 
 def portable(work: Work, itemsize: int, multiprocessors: int) -> Tile:
