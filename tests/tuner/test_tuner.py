@@ -1,5 +1,6 @@
 """The tuner's steps on small shapes, and the rule that its costs feed."""
 
+import contextlib
 import random
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 import torch_hwsel as hw
+
+from ..children import python
 
 pytest.importorskip("triton")
 
@@ -159,16 +162,30 @@ def test_the_earlier_record_outlives_a_run_that_is_cut_short(fault, small, a100,
     assert tuning.of(a100) == earlier
 
 
+@contextlib.contextmanager
+def another_job():
+    work = "import torch\nx = torch.randn(8192, 8192).cuda()\nwhile True: print((x @ x)[0, 0].item(), flush=True)"
+    with subprocess.Popen([sys.executable, "-c", work], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            yield
+        finally:
+            other.kill()
+
+
+@pytest.mark.gpu
+def test_a_card_that_is_busy_is_refused(tmp_path):
+    with another_job():
+        command = "-m", "torch_hwsel", "tune", "--device", "cuda:0"
+        done = python(*command, check=False, timeout=30, HWSEL_CACHE_DIR=tmp_path)
+    assert done.returncode == 1 and "tune needs an idle GPU" in done.stderr
+    assert not (tmp_path / "tuning").exists()
+
+
 @pytest.mark.gpu
 def test_a_job_that_arrives_meanwhile_ends_the_run():
-    work = "import torch\nx = torch.randn(8192, 8192).cuda()\nwhile True: print((x @ x)[0, 0].item(), flush=True)"
     clock = bench.Bench(torch.device("cuda:0"), time.time() + 60)
     with clock.ready():
         clock.end_step()
-        with subprocess.Popen([sys.executable, "-c", work], stdout=subprocess.PIPE) as other:
-            other.stdout.readline()
-            try:
-                with pytest.raises(hw.NoDeviceError, match="became busy"):
-                    clock.end_step()
-            finally:
-                other.kill()
+        with another_job(), pytest.raises(hw.NoDeviceError, match="became busy"):
+            clock.end_step()
