@@ -20,16 +20,17 @@ class Plan(Protocol):
 
 @triton.jit
 def _tile(
-    base: tl.tensor, outer: tl.tensor, y: tl.tensor, x: tl.tensor, sizes: tl.tuple, strides: tl.tuple
+    base: tl.tensor, outer: tl.tensor, y: tl.tensor, x: tl.tensor, sizes: tl.tuple, strides: tl.tuple, RUN: tl.constexpr
 ) -> tl.tensor:
-    return base + indexing.offset(outer, sizes[2:], strides[2:]) + y * strides[1] + x * strides[0]
+    base += indexing.multiple(indexing.offset(outer, sizes[2:], strides[2:]), RUN)
+    return base + y * indexing.multiple(strides[1], RUN) + x * strides[0]
 
 
 @triton.jit
 def hwsel_pointwise(
     out: tl.tensor, a: tl.tensor, b: tl.tensor, scalar: tl.tensor,
     sizes: tl.tuple, out_strides: tl.tuple, a_strides: tl.tuple, b_strides: tl.tuple,
-    FORMULA: tl.constexpr, X: tl.constexpr, Y: tl.constexpr, FLAT: tl.constexpr, WIDE: tl.constexpr,
+    FORMULA: tl.constexpr, X: tl.constexpr, Y: tl.constexpr, FLAT: tl.constexpr, RUN: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One Y by X tile of the first two axes. `FLAT` says that there is only one, and saves dividing."""
     number = indexing.program(WIDE)
@@ -42,15 +43,16 @@ def hwsel_pointwise(
         outer = number // across // down
         y = number // across % down * Y + tl.arange(0, Y)[:, None]
         x = number % across * X + tl.arange(0, X)[None, :]
-        inside = (x < sizes[0]) & (y < sizes[1])
+        inside = (x < indexing.multiple(sizes[0], RUN)) & (y < sizes[1])
     # Like torch, round each input to the promoted type before computing.
     promoted = out.dtype.element_ty
-    values = (tl.load(_tile(a, outer, y, x, sizes, a_strides), inside).to(promoted).to(tl.float32),)
+    values = (tl.load(_tile(a, outer, y, x, sizes, a_strides, RUN), inside).to(promoted).to(tl.float32),)
     if b is not None:
-        values += (tl.load(_tile(b, outer, y, x, sizes, b_strides), inside).to(promoted).to(tl.float32),)  # type: ignore
+        other = tl.load(_tile(b, outer, y, x, sizes, b_strides, RUN), inside)
+        values += (other.to(promoted).to(tl.float32),)  # type: ignore
     if scalar is not None:
         values += (scalar,)  # type: ignore
-    tl.store(_tile(out, outer, y, x, sizes, out_strides), FORMULA(*values).to(promoted), inside)
+    tl.store(_tile(out, outer, y, x, sizes, out_strides, RUN), FORMULA(*values).to(promoted), inside)
 
 
 def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None) -> Plan:
@@ -75,7 +77,10 @@ def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Seq
     y = elements // x
     programs = layout.cdiv(axes[0].size, x) * layout.cdiv(axes[1].size, y) * math.prod(a.size for a in axes[2:])
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
-    launch = Launch(hwsel_pointwise, device, *layout.columns(axes, 3), formula, x, y, flat, wide, warps=warps)
+    # Triton itself uses vectors only if the rows' length and strides are multiples of 16.
+    eights = not flat and math.gcd(16, axes[0].size, *(step for axis in axes[1:] for step in axis.strides)) == 8
+    fixed = *layout.columns(axes, 3), formula, x, y, flat, 8 if eights else 1, wide
+    launch = Launch(hwsel_pointwise, device, *fixed, warps=warps)
 
     def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
         out = new()
