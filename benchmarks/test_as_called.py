@@ -26,6 +26,7 @@ LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008,
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
 GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(10)]
+STRADDLING = [tuple(8 + 16 * _seeded.randint(64, 512) for _ in "mnk") for _ in range(7)] + [(8, 5128, 3592)]
 AUTOTUNED = [*GELU[:4], (8192, 3072, 768)]  # the last is GPT-2's. torch.compile takes 20 s for each
 
 
@@ -93,13 +94,14 @@ def test_linear(shape, dtype, cuda, race_layer):
     )  # fmt: skip
 
 
-@pytest.mark.parametrize("shape", LARGE, ids=label)
+@pytest.mark.parametrize("shape", LARGE + STRADDLING, ids=label)
 def test_large_bfloat16_matmul(shape, cuda, race):
     m, n, k = shape
     a, b = randn(cuda, torch.bfloat16, (m, k), (k, n))
     assert hw.kernel_for("matmul", a, b) == "triton"
+    group = "bfloat16 matmul, " + ("seeded shapes" if shape in LARGE else "sides that are odd multiples of 8")
     race(
-        "bfloat16 matmul, seeded shapes", label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
+        group, label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
         exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k},
     )  # fmt: skip
 

@@ -9,7 +9,7 @@ from ..blocks import formulas
 from ..blocks.epilogue import Epilogue, Plan
 from ..runtime import layout, target, tuning
 from ..runtime.tiles import Tile
-from . import portable, split, tma
+from . import portable, split, straddling, tma
 from .problem import Problem, describe, result_shape
 
 __all__ = ["describe", "kind_of", "plan", "result_shape"]
@@ -43,7 +43,10 @@ def plan(a: torch.Tensor, b: torch.Tensor, finish: Epilogue, allow_tf32: bool, t
             (a, turn_a), (b, turn_b) = left or (a, lambda t: t), right or (b, lambda t: t)
             run = plan(a, b, finish, allow_tf32)
             return lambda a, b, bias: run(turn_a(a), turn_b(b), bias)
-    tile = tile or tuning.tile_for(chip, kind_of(p, finish, precision), p.work, p.dtype.itemsize, tma.suits(p))
+    kind = kind_of(p, finish, precision)
+    if tile is None and (chosen := straddling.choose(chip, kind, p)):
+        return tma.plan(p, finish, chosen[0], precision, chosen[1])
+    tile = tile or tuning.tile_for(chip, kind, p.work, p.dtype.itemsize, tma.suits(p))
     return (tma if tile.tma else portable).plan(p, finish, tile, precision)
 
 

@@ -31,8 +31,10 @@ class Problem:
 
     @property
     def work(self) -> Work:
-        rows = sum(x.rows * (self.matrices if any(x.batch_strides) else 1) for x in (self.a, self.b))
-        return Work(*self.sizes, rows * self.k * self.dtype.itemsize, may_split=True)
+        return Work(*self.sizes, self.bytes_of(self.a) + self.bytes_of(self.b), may_split=True)
+
+    def bytes_of(self, x: Operand) -> int:
+        return (self.matrices if any(x.batch_strides) else 1) * x.rows * self.k * self.dtype.itemsize
 
 
 def result_shape(a: torch.Tensor, b: torch.Tensor) -> tuple[int, ...]:

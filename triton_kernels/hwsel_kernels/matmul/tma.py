@@ -1,6 +1,6 @@
 """The matrix product whose tiles arrive by TMA. Programs may persist across tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -70,11 +70,12 @@ def suits(p: Problem) -> bool:
     matrices, m, n, k = p.sizes
     if len(p.batch_sizes) > 1 or min(p.sizes) == 0 or layout.needs_int64(counts=p.sizes):
         return False
-    aligned = all(_is_aligned(x, p.dtype) for x in (p.a, p.b))
+    aligned = all(is_aligned(x, p.dtype) for x in (p.a, p.b))
     return aligned or (matrices * m * n * k >= _WORTH_REPACKING and min(m, n) >= 256)
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
+def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, copies: Sequence[bool] = (False, False)) -> Plan:
+    """`copies` asks for a copy of A or B that TMA could have read in place."""
     (matrices, m, n, _), (splits, steps) = p.sizes, join.parts_of(p, tile)
     tiles = splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
     programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
@@ -88,7 +89,7 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
         activation, precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
-    left, right = _source(p, p.a, tile.m, tile.k), _source(p, p.b, tile.n, tile.k)
+    left, right = _source(p, p.a, tile.m, tile.k, copies[0]), _source(p, p.b, tile.n, tile.k, copies[1])
     sink: Callable[[torch.Tensor], object] = lambda tensor: tensor  # noqa: E731
     if store_blocks:
         sink = describer((splits * matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces), dtype)
@@ -106,19 +107,19 @@ def _along_k(x: Operand) -> bool:
     return x.k_stride == 1 or x.row_stride != 1
 
 
-def _is_aligned(x: Operand, dtype: torch.dtype) -> bool:
+def is_aligned(x: Operand, dtype: torch.dtype, to: int = 16) -> bool:
     inner, outer = (x.k_stride, x.row_stride) if _along_k(x) else (x.row_stride, x.k_stride)
-    return inner == 1 and outer > 0 and all(s * dtype.itemsize % 16 == 0 for s in (outer, *x.batch_strides))
+    return inner == 1 and outer > 0 and all(s * dtype.itemsize % to == 0 for s in (outer, *x.batch_strides))
 
 
-def _source(p: Problem, x: Operand, rows: int, depth: int) -> Callable[[torch.Tensor], TensorDescriptor]:
+def _source(p: Problem, x: Operand, rows: int, depth: int, copy: bool) -> Callable[[torch.Tensor], TensorDescriptor]:
     """A function from the operand's tensor to its descriptor, by way of a copy if it is misaligned."""
     matrices = p.matrices if x.batch_strides[0] else 1
     shape, strides, block = (x.rows, p.k), (x.row_stride, x.k_stride), (rows, depth)
     if not _along_k(x):
         shape, strides, block = shape[::-1], strides[::-1], block[::-1]
     sizes, steps = (matrices, *shape), (x.batch_strides[0] or shape[0] * strides[0], *strides)
-    direct = describer(sizes, steps, (1, *block), p.dtype) if _is_aligned(x, p.dtype) else None
+    direct = describer(sizes, steps, (1, *block), p.dtype) if is_aligned(x, p.dtype) and not copy else None
 
     pitch = layout.cdiv(shape[1], 64) * 64
     packed_steps = (shape[0] * pitch, pitch, 1)

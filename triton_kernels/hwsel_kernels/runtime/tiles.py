@@ -32,6 +32,10 @@ class Timed(NamedTuple):
     tile: Tile
     costs: tuple[float, ...]  # microseconds for each of the `terms`
 
+    def slowed(self, factor: float) -> "Timed":
+        """If each step along K took `factor` times as long."""
+        return Timed(self.tile, (*self.costs[:2], *(factor * cost for cost in self.costs[2:6]), *self.costs[6:]))
+
 
 class Work(NamedTuple):
     """A stack of matrix products, whose K runs over `taps` times."""
