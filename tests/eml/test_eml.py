@@ -307,10 +307,12 @@ def test_one_plan_serves_every_generation(triton_device):
 def test_a_new_generation_compiles_nothing(monkeypatch):
     import triton
 
+    from hwsel_kernels.runtime import toolchain
+
     x, compiled = torch.rand(1000, 3, device="cuda"), []
     for trees, depth in ((64, 3), (1, 1), (1001, 9), (16, 0)):
         Forest.random(trees, 3, depth).cuda().mse(x, x[:, 0]).sum().backward()
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"]))
     assert not compiled
-    Forest.parse("eml(x0, 1)").cuda().double()(x[:977].double())  # the hook does see a compile
+    toolchain.hwsel_trial[(1,)](x.half())  # the hook does see a compile, of a variant that no other test makes
     assert compiled

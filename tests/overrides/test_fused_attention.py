@@ -86,6 +86,7 @@ def test_the_backward_of_torchs_dropout_is_left_to_torch(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("forward_on", [True, False])
 def test_either_half_pairs_with_torchs(forward_on, device, launches):
+    fused_attention._install_backward("CUDA")  # as any earlier forward of ours does
     tensors = leaves(device)
     with hw.accelerate(forward_on):
         out = fused(*tensors, causal=True)[0]
