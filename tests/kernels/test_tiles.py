@@ -13,10 +13,9 @@ from hwsel_kernels import conv, matmul, pointwise
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
 from hwsel_kernels.matmul import straddling
-from hwsel_kernels.runtime import target, tiles, tuning
+from hwsel_kernels.runtime import tiles, tuning
 from hwsel_kernels.runtime.tiles import Tile
 
-H200 = target.Target("sm_90", 132, "NVIDIA H200", 227 << 10, has_tma=True)
 TMA_TILES = [Tile(64, 64, 64, 4, 3, tma=True), Tile(64, 128, 64, 4, 3, tma=True, resident=1, pieces=2)]
 
 
@@ -68,27 +67,6 @@ def test_pointwise_rows_in_vectors_of_eight_or_not(width, pitch, triton_device):
     a = torch.randn(3, 6, pitch, device=triton_device).half()[:, :5, :width]
     for b in (a[0, 0], a[..., :1], a.contiguous()):
         torch.testing.assert_close(pointwise.plan(formulas.mul, a, b)(a, b), a * b, rtol=0, atol=0)
-
-
-def straddling_choice(m, n, k, chip=H200, dtype=torch.bfloat16):
-    a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (k, n)))
-    return straddling.choose(chip, "matmul half nn", matmul.describe(a, b))
-
-
-@pytest.mark.parametrize(
-    ("sizes", "copies"),
-    [((16384, 520, 2056), (False, True)), ((512, 8200, 4104), (True, False)), ((5616, 1512, 8160), (False, False))],
-)
-def test_of_two_straddling_operands_the_smaller_is_copied_and_one_alone_is_not(sizes, copies):
-    """On an H200, each other choice took at least 6% longer."""
-    assert straddling_choice(*sizes)[1] == copies
-
-
-def test_other_products_keep_the_plain_rule():
-    assert straddling_choice(4104, 4112, 4112) is None
-    assert straddling_choice(4096, 4099, 4099) is None
-    assert straddling_choice(4096, 4100, 4100, dtype=torch.float32) is None
-    assert straddling_choice(4096, 4104, 4104, target.Target("sm_80", 108)) is None
 
 
 @pytest.mark.parametrize("tile", TMA_TILES, ids=["tma", "persistent"])

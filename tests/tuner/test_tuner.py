@@ -16,6 +16,7 @@ from ..children import python
 pytest.importorskip("triton")
 
 from hwsel_kernels import matmul
+from hwsel_kernels.matmul import straddling
 from hwsel_kernels.runtime import target, tiles, tuning
 from torch_hwsel import tuner
 from torch_hwsel.tuner import bench, gains, halves, products
@@ -92,6 +93,27 @@ def test_work_that_is_bound_by_memory_loads_by_tma(kind, sizes):
     """On an H200, the tiles that a rule fitted to other work picked for these took 1.6 to 2 times as long."""
     count, m, n, k = sizes
     assert tuning.tile_for(H200, kind, tiles.Work(*sizes, 2 * count * (m + n) * k), 2).tma
+
+
+def straddling_choice(m, n, k, chip=H200, dtype=torch.bfloat16):
+    a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (k, n)))
+    return straddling.choose(chip, "matmul half nn", matmul.describe(a, b))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "copies"),
+    [((16384, 520, 2056), (False, True)), ((512, 8200, 4104), (True, False)), ((5616, 1512, 8160), (False, False))],
+)
+def test_of_two_straddling_operands_the_smaller_is_copied_and_one_alone_is_not(sizes, copies):
+    """On an H200, each other choice took at least 6% longer."""
+    assert straddling_choice(*sizes)[1] == copies
+
+
+def test_other_products_keep_the_plain_rule():
+    assert straddling_choice(4104, 4112, 4112) is None
+    assert straddling_choice(4096, 4099, 4099) is None
+    assert straddling_choice(4096, 4100, 4100, dtype=torch.float32) is None
+    assert straddling_choice(4096, 4104, 4104, target.Target("sm_80", 108)) is None
 
 
 def test_a_tile_that_is_wrong_or_does_not_run_is_left_out(small, monkeypatch):
