@@ -113,7 +113,7 @@ def is_aligned(x: Operand, dtype: torch.dtype, to: int = 16) -> bool:
 
 
 def _source(p: Problem, x: Operand, rows: int, depth: int, copy: bool) -> Callable[[torch.Tensor], TensorDescriptor]:
-    """A function from the operand's tensor to its descriptor, by way of a copy if it is misaligned."""
+    """A function from the operand's tensor to its descriptor, by way of a copy if asked, or if it is misaligned."""
     matrices = p.matrices if x.batch_strides[0] else 1
     shape, strides, block = (x.rows, p.k), (x.row_stride, x.k_stride), (rows, depth)
     if not _along_k(x):
