@@ -29,7 +29,8 @@ PARTS = {
     "overrides": {*OPS, "ops"},
     "tuner": {*OPS, "ops"},
     "eml": {*OPS, "ops"},
-    "nn": {"errors", "ops"},
+    "_layer_guards": {"errors"},
+    "nn": {"_layer_guards", "ops"},
     "wgpu": BASE,
 }
 # The package's own front door, which may import anything.

@@ -2,7 +2,7 @@
 
 
 class HwselError(Exception):
-    """Base class of the errors that selection raises."""
+    """Base class of the package's own errors."""
 
 
 class UnknownBackendError(HwselError, ValueError):

@@ -1,60 +1,33 @@
 """Layers that run `torch.ops.hwsel`. Their state dicts interchange with those of `torch.nn`."""
 
-import functools
-import inspect
-import traceback
-import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from .errors import HwselWarning
+from . import _layer_guards
 from .ops import activations
 
 __all__ = ["Conv2d", "Linear"]
 
 
 class _Activated(torch.nn.Module):
-    """A layer that ends in an activation. Tools that know only torch's class take it for a linear map."""
+    """A layer that ends in an activation."""
 
     activation: str
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "activation":
-            _watch_for_adapters()
-        elif name == "weight" and _called_from("torch.nn.utils.fusion"):
-            self._warn_if_activated("folding a batch norm into it moves that norm ahead of the activation")
+            value = activations.canonical(value, f"hw.nn.{type(self).__name__}")
+            _layer_guards.watch(self, value)
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _watch_for_adapters()
         super().__setstate__(state)
+        _layer_guards.watch(self, self.activation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation}"
-
-    def _warn_if_activated(self, harm: str) -> None:
-        if self.activation != "none":
-            warnings.warn(
-                f"this hw.nn.{type(self).__name__} ends in {self.activation}, so {harm}. "
-                'Give it activation="none", and put the activation in a module of its own.',
-                HwselWarning,
-                stacklevel=4,
-            )
-
-
-def _called_from(module: str) -> bool:
-    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-@functools.cache
-def _watch_for_adapters() -> None:
-    def on_adoption(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-        if name == "base_layer" and isinstance(child, _Activated):  # as PEFT calls the layer that it adapts
-            child._warn_if_activated("an adapter's update lands after the activation, and merging changes the output")
-
-    torch.nn.modules.module.register_module_module_registration_hook(on_adoption)
 
 
 class Linear(_Activated, torch.nn.Linear):
@@ -66,7 +39,7 @@ class Linear(_Activated, torch.nn.Linear):
 
     def __init__(self, *args: Any, activation: str = "none", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.activation = activations.canonical(activation, "hw.nn.Linear")
+        self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return torch.ops.hwsel.linear(input, self.weight, self.bias, self.activation)
@@ -81,7 +54,7 @@ class Conv2d(_Activated, torch.nn.Conv2d):
 
     def __init__(self, *args: Any, activation: str = "none", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.activation = activations.canonical(activation, "hw.nn.Conv2d")
+        self.activation = activation
 
     def _margins(self, dim: int) -> tuple[int, int]:
         """The padding before and after the rows (0) or the columns (1)."""

@@ -1,5 +1,5 @@
 import copy
-import warnings
+import pickle
 
 import pytest
 import torch
@@ -54,11 +54,44 @@ def add_lora(layer):
 @pytest.mark.parametrize(
     ("tool", "words"), [(fold_norm, "batch norm"), pytest.param(add_lora, "adapter", marks=pytest.mark.slow)]
 )
-def test_a_tool_that_takes_an_activated_layer_for_a_linear_map_gets_a_warning(tool, words, make):
-    with pytest.warns(hw.HwselWarning, match=f"ends in relu, so .*{words}"):
-        tool(make(2, 2, activation="relu"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", hw.HwselWarning)
-        tool(make(2, 2))
-        layer = copy.deepcopy(torch.nn.Sequential(make(2, 2, activation="relu")))[0]
-        layer.weight = torch.nn.Parameter(layer.weight * 2)
+def test_a_tool_that_takes_an_activated_layer_for_a_linear_map_is_refused(tool, words, make):
+    with pytest.raises(hw.HwselError, match=f'ends in relu, and .*{words}.*activation="none"'):
+        tool(pickle.loads(pickle.dumps(make(2, 2, activation="relu"))))
+    tool(make(2, 2))
+    layer = copy.deepcopy(make(2, 2, activation="relu").eval())
+    layer.weight = torch.nn.Parameter(layer.weight * 2)
+
+
+def test_a_norm_folded_into_torchs_layer_may_move_into_an_activated_one():
+    conv, norm, x = torch.nn.Conv2d(2, 2, 1).eval(), torch.nn.BatchNorm2d(2).eval(), torch.randn(1, 2, 3, 3)
+    norm.running_mean.fill_(0.5)
+    ours, folded = hw.nn.Conv2d(2, 2, 1, activation="relu"), fusion.fuse_conv_bn_eval(conv, norm)
+    ours.weight, ours.bias = folded.weight, folded.bias
+    torch.testing.assert_close(ours(x), norm(conv(x)).relu())
+
+
+@pytest.mark.parametrize("name", ["linear1", "linear2"])
+@pytest.mark.parametrize("activated_later", [False, True])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_activation_survives_the_encoders_inference_path(name, activated_later):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True), 2)
+    ours = hw.nn.Linear(16, 16, activation="none" if activated_later else "tanh")
+    setattr(encoder.layers[1], name, ours)
+    ours.activation = "Tanh"
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = encoder(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        actual = copy.deepcopy(encoder).eval()(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(actual[~padding], expected[~padding])
+
+
+def test_multihead_attention_refuses_an_activated_projection():
+    attention = torch.nn.MultiheadAttention(8, 2)
+    with pytest.raises(hw.HwselError, match="without calling it"):
+        attention.out_proj = hw.nn.Linear(8, 8, activation="relu")
+    attention.out_proj = ours = hw.nn.Linear(8, 8)
+    with pytest.raises(hw.HwselError, match="without calling it"):
+        ours.activation = "relu"
+    assert ours.activation == "none"
+    attention.out_proj = torch.nn.Linear(8, 8)
+    ours.activation = "relu"
