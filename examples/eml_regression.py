@@ -191,7 +191,7 @@ def main() -> None:
             sympy.Symbol(f"x{j}"): sympy.Symbol(n, positive=bool(x[:, j].min() > 0) or None)
             for j, n in enumerate(names)
         }
-        formula = sympy.expand_log(forest.to_sympy()[0].subs(symbols, simultaneous=True))
+        formula = sympy.expand_log(forest.to_sympy(guards=False)[0].subs(symbols, simultaneous=True))
         print(f"{label}: found {formula}")
         print(f"  as {forest}, with a root mean squared error of {forest.mse(x, y).sqrt().item():.3g}")
         axes.axline((0, 0), slope=1, color="0.7", linewidth=1)

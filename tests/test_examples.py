@@ -110,7 +110,7 @@ def test_the_search_keeps_clear_of_the_guards(regression):
     x = torch.linspace(-1, 1, 64)[:, None]
     leaning = hw.eml.Forest.parse("eml(x0, -0.25)")
     found = hw.eml.Forest.parse(regression.search(x, leaning(x)[0].detach(), 1, ""))
-    (formula,) = found.to_sympy()
+    (formula,) = found.to_sympy(guards=False)
     assert [complex(formula.subs("x0", v)) for v in (-1, 0, 1)] == pytest.approx(
         found(x.new_tensor([[-1], [0], [1]]))[0].tolist(), 1e-3
     )

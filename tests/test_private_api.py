@@ -26,11 +26,10 @@ def test_switches_are_seen():
     assert private.conv_allows_tf32()
 
 
-def test_key_sets_and_versions():
+def test_key_sets():
     keys = torch._C._dispatch_keys(torch.ones(1)).remove(torch._C.DispatchKey.ADInplaceOrView)
     assert private.goes_straight_to_backend(keys)
     assert not private.goes_straight_to_backend(keys.add(torch._C.DispatchKey.Python))
-    assert private.version(torch.ones(1).add_(1)) == 1
 
 
 def test_only_plain_calls_skip_the_dispatcher():

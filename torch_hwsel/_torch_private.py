@@ -145,8 +145,3 @@ def initialised_cuda_devices() -> list[Any]:
 
 def cuda_has_context(index: int) -> bool:
     return bool(_c._cuda_hasPrimaryContext(index))
-
-
-def version(tensor: torch.Tensor) -> int:
-    """A counter that every in-place change raises."""
-    return tensor._version

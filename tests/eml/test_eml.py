@@ -240,15 +240,15 @@ def test_format_1_opens_and_a_bad_state_changes_nothing():
 def test_sympy_reduces_the_logarithm():
     import sympy
 
-    (expression,) = Forest.parse(LN).to_sympy()
+    (expression,) = Forest.parse(LN).to_sympy(guards=False)
     x = sympy.Symbol("x", positive=True)
     assert sympy.expand_log(expression.subs("x0", x)) == sympy.log(x)
 
 
 @pytest.mark.parametrize("tree", ["eml(x0, -0.25)", "eml(eml(5, 1), x0)", "eml(-60, eml(x0, 9))", LN])
-def test_sympy_with_guards_equals_the_tree(tree):
+def test_sympy_equals_the_tree(tree):
     forest, x = Forest.parse(tree, dtype=torch.float64), torch.tensor([[0.0], [-2], [1.5]], dtype=torch.float64)
-    (expression,) = forest.to_sympy(guards=True)
+    (expression,) = forest.to_sympy()
     assert [float(expression.subs("x0", value)) for value in x.flatten().tolist()] == pytest.approx(
         forest(x)[0].tolist()
     )
@@ -271,6 +271,33 @@ def test_a_forest_made_in_inference_mode_is_checked_once_for_each_program(place,
         assert [forest(x).item() for _ in range(5)] == [1] * 5 and len(builds) == 1
         forest.program[0] = 1
         assert forest(x).item() == pytest.approx(math.e) and len(builds) == 2
+
+
+@pytest.mark.parametrize("route", ["data", "numpy", "new data"])
+def test_a_program_edited_behind_torchs_back_is_the_one_that_runs(route, place):
+    forest, x = Forest.parse("eml(x0, 1)").to(place.device), torch.tensor([[0.0, 1.0]], device=place.device)
+    assert forest(x).item() == 1
+    if route == "new data":
+        forest.program.data = forest.program.new_tensor([1, -2, -1])
+    else:
+        (forest.program.numpy() if route == "numpy" and forest.program.is_cpu else forest.program.data)[0] = 1
+    assert forest(x).item() == pytest.approx(math.e)
+
+
+def test_a_constant_keeps_its_guard_in_the_plain_formula():
+    (formula,) = Forest.parse("eml(x0, -0.25)").to_sympy(guards=False)
+    assert complex(formula.subs("x0", 0)) == pytest.approx(1 - math.log(1e-12))
+
+
+def test_an_optimizer_trains_a_forest_that_is_loaded_after_it_was_made():
+    forest, x = Forest.parse("eml(x0, 2)"), torch.rand(4, 1) + 1
+    optimizer, earlier = torch.optim.SGD(forest.parameters(), 0.1), forest(x)
+    forest.load_state_dict((loaded := Forest.parse(LN)).state_dict())
+    for each in (forest, loaded):
+        each(x).sum().backward()
+    optimizer.step()
+    assert earlier.grad_fn is not None  # a graph of the old size is still alive
+    torch.testing.assert_close(forest.constants, loaded.constants - 0.1 * loaded.constants.grad)
 
 
 @pytest.mark.parametrize("learns", [False, True])

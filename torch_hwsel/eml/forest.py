@@ -135,22 +135,27 @@ class Forest(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"trees={len(self)}, constants={len(self.constants)}"
 
-    def to_sympy(self, *, guards: bool = False) -> list[Any]:
+    def to_sympy(self, *, guards: bool = True) -> list[Any]:
         """Each tree as a SymPy expression over the symbols x0, x1, ...
 
-        Only with `guards` does it equal the tree on data that takes an exp past 50, or a log below 1e-12.
+        Without `guards` it is the plain formula, for data that takes no exp past 50 and no log below 1e-12.
 
-        >>> Forest.parse("eml(x0, x1)").to_sympy()
-        [exp(x0) - log(x1)]
-        >>> Forest.parse("eml(0, x1)").to_sympy(guards=True)
+        >>> Forest.parse("eml(0, x1)").to_sympy()
         [1 - log(Max(1.0e-12, x1))]
+        >>> Forest.parse("eml(x0, x1)").to_sympy(guards=False)
+        [exp(x0) - log(x1)]
         """
         import sympy
 
         def eml(a: Any, b: Any) -> Any:
-            if guards and sympy.nan not in (a, b):
+            if sympy.nan in (a, b):
+                return sympy.nan
+            # A constant meets its guard on all data or on none, so it is always guarded.
+            if guards or a.is_number:
                 limit = int(terms.LARGEST_EXPONENT)
-                a, b = sympy.Min(limit, sympy.Max(-limit, a)), sympy.Max(terms.SMALLEST_ARGUMENT, b)
+                a = sympy.Min(limit, sympy.Max(-limit, a))
+            if guards or b.is_number:
+                b = sympy.Max(terms.SMALLEST_ARGUMENT, b)
             return sympy.exp(a) - sympy.log(b)
 
         programs.compiled(self.program, self.offsets)
@@ -170,6 +175,10 @@ class Forest(torch.nn.Module):
                 setattr(self, name, getattr(self, name).new_empty(value.shape))  # type: ignore[union-attr]
             wider = torch.promote_types(self.constants.dtype, constants.dtype)  # a float64 forest opens whole
             if (self.constants.shape, self.constants.dtype) != (constants.shape, wider):
-                resized = self.constants.new_empty(constants.shape, dtype=wider)
-                self.constants = torch.nn.Parameter(resized, self.constants.requires_grad)
+                # In place, since an optimizer may hold the parameter. Autograd forgets the old shape only when the
+                # type changes, hence the step through another one.
+                self.constants.grad = None
+                other = torch.float32 if self.constants.dtype == torch.float16 else torch.float16
+                self.constants.data = self.constants.new_empty(0, dtype=other)
+                self.constants.data = self.constants.new_empty(constants.shape, dtype=wider)
         super()._load_from_state_dict(state_dict, prefix, *args)

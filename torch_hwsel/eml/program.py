@@ -137,21 +137,22 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
 
 
 class _Known(NamedTuple):
-    offsets: torch.Tensor
-    stamps: list[int | torch.Tensor]
+    copies: list[torch.Tensor]  # of the program and the offsets
     compiled: Compiled
 
 
 _cache = WeakIdKeyDictionary()
 
 
-def _stamp(tensor: torch.Tensor) -> int | torch.Tensor:
-    """What shows a later change. Tensors made in inference mode count none, so theirs is a copy."""
-    return tensor.clone() if tensor.is_inference() else private.version(tensor)
-
-
-def _is_unchanged(tensor: torch.Tensor, stamp: int | torch.Tensor) -> bool:
-    return torch.equal(tensor, stamp) if isinstance(stamp, torch.Tensor) else private.version(tensor) == stamp
+def _is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """By value, since torch does not count a change made through `.data` or NumPy, or in inference mode."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # the host cannot wait, so each replay checks
+        message = "an EML forest changed after it was captured in a CUDA graph. Run it once, and capture it again"
+        private.assert_on_device((tensor == copy).all(), message)
+        return True
+    return torch.equal(tensor, copy)
 
 
 def compiled(program: torch.Tensor, offsets: torch.Tensor) -> Compiled:
@@ -161,7 +162,7 @@ def compiled(program: torch.Tensor, offsets: torch.Tensor) -> Compiled:
         raise _malformed("with a gradient transform, vmap can run over a forest's constants and data, not its trees")
     with private.outside_transforms():
         known: _Known | None = _cache.get(program)
-        if known is None or known.offsets is not offsets or not all(map(_is_unchanged, parts, known.stamps)):
+        if known is None or not all(map(_is_unchanged, parts, known.copies)):
             built = build(*(t.cpu().numpy().astype(np.int64) for t in parts))
-            known = _cache[program] = _Known(offsets, [_stamp(t) for t in parts], built)
+            known = _cache[program] = _Known([t.clone() for t in parts], built)
     return known.compiled
