@@ -1,5 +1,6 @@
 """The norms, on seeded random shapes and strides, and on data that is hard for a variance."""
 
+import functools
 import math
 
 import pytest
@@ -88,6 +89,25 @@ def test_nan_and_infinity_spoil_what_they_do_in_torch(name, triton_device):
     x = torch.randn(3, 4, 5, 5, device=triton_device)
     x[0, 0, 1, 1], x[2, 3, 0, 0], x[:, 2] = math.nan, math.inf, 7
     assert_near(normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), TWINS.get))
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", "batch_norm"])
+@pytest.mark.parametrize("value", [3.3, -1e6 / 3, 1e-30])
+def test_a_constant_normalises_to_zero(name, value, triton_device):
+    x = torch.full((3, 4, 24, 31), value, device=triton_device)
+    assert not normalise(name, x, lambda name: functools.partial(getattr(hwsel, name), eps=1e-12)).any()
+
+
+def test_a_row_of_the_lowest_float_normalises_to_zero(triton_device):
+    assert not hwsel.layer_norm(torch.full((2, 768), torch.finfo().min, device=triton_device), [768]).any()
+
+
+@pytest.mark.parametrize("name", ["group_norm", "batch_norm"])
+def test_a_blank_start_costs_no_accuracy(name, triton_device):
+    x = torch.randn((200, 2, 8, 8) if name == "batch_norm" else (1, 2, 400, 512), device=triton_device) / 10 + 50
+    x[:1, :, :8] = 0
+    ours, exact = normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), TWINS.get)
+    assert (ours - exact).abs().max() < 3e-7 * exact.abs().max()
 
 
 def test_a_batch_norm_can_run_twice_before_its_backward(triton_device):

@@ -73,23 +73,32 @@ def hwsel_norm_sums(
 ) -> None:  # fmt: skip
     """The sums of x and x * x or, given `grad`, of grad and grad * (x - mean)."""
     stack, c, part = _place(tl.program_id(0), parts, channels, BC)
-    if grad is None:  # sums around a rough mean lose nothing to cancellation
-        sample = _tile(part * 0, stack, depth, c, channels, positions, BP)
-        centre = tl.sum(_load(x, strides, sample), 1) / tl.minimum(positions, BP)
-    else:
-        centre = tl.load(means + (stack * channels + c) // group, c < channels, 0.0).to(tl.float32)
-    first, second, count = tl.zeros((BC, BP), tl.float32), tl.zeros((BC, BP), tl.float32), stack * 0
-    for number in range(part, _tiles(depth, positions, BP), parts.to(tl.int32)):
-        tile = _tile(part * 0 + number, stack, depth, c, channels, positions, BP)
-        values = tl.where(tile[3], _load(x, strides, tile) - centre[:, None], 0.0)
-        factor = values if grad is None else _load(grad, grad_strides, tile)
-        first += factor
-        second += factor * values
-        count += tl.minimum(positions - number % tl.cdiv(positions, BP) * BP, BP)
-    plain, products = tl.sum(first, 1).to(tl.float64), tl.sum(second, 1).to(tl.float64)
+    first, second = tl.zeros((BC, BP), tl.float32), tl.zeros((BC, BP), tl.float32)
     if grad is None:
-        shift = centre.to(tl.float64)
+        # Welford's method in each lane: `first` is its mean so far, and `second` its squared deviations from that.
+        # Sums around any centre that is chosen beforehand would cancel on data that moves away from it.
+        counts = tl.zeros((BP,), tl.float32)
+        for number in range(part, _tiles(depth, positions, BP), parts.to(tl.int32)):
+            tile = _tile(part * 0 + number, stack, depth, c, channels, positions, BP)
+            counts += tl.where(tile[2] < positions, 1.0, 0.0)
+            gap = tl.where(tile[3], _load(x, strides, tile) - first, 0.0)
+            move = gap * tl.fdiv(1.0, tl.maximum(counts, 1.0))[None, :]
+            first += move
+            second += gap * (gap - move)
+        count = tl.sum(counts.to(tl.float64))
+        centre = tl.sum(first * (counts / tl.sum(counts))[None, :], 1)
+        gaps = tl.where((counts > 0)[None, :], first - centre[:, None], 0.0)
+        plain = tl.sum(gaps * counts[None, :], 1).to(tl.float64)
+        products, shift = tl.sum(second + gaps * gaps * counts[None, :], 1).to(tl.float64), centre.to(tl.float64)
         plain, products = plain + count * shift, products + shift * (2 * plain + count * shift)
+    else:
+        mean = tl.load(means + (stack * channels + c) // group, c < channels, 0.0).to(tl.float32)
+        for number in range(part, _tiles(depth, positions, BP), parts.to(tl.int32)):
+            tile = _tile(part * 0 + number, stack, depth, c, channels, positions, BP)
+            flow = _load(grad, grad_strides, tile)
+            first += flow
+            second += flow * tl.where(tile[3], _load(x, strides, tile) - mean[:, None], 0.0)
+        plain, products = tl.sum(first, 1).to(tl.float64), tl.sum(second, 1).to(tl.float64)
     at = sums + 2 * ((stack * channels + c) * parts + part)
     tl.store(at, plain, c < channels)
     tl.store(at + 1, products, c < channels)

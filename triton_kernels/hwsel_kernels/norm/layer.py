@@ -32,7 +32,10 @@ def hwsel_layer_norm(
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     inside = (row < rows)[:, None] & (column < width)[None, :]
     values = _load(x, strides, row, column, inside)
-    mean = tl.div_rn(tl.sum(values, 1), width * 1.0)
+    # A constant row must normalise to zero, and its sum may round or overflow, so its mean is its first value.
+    first = tl.load(x + row * strides[0], row < rows, 0.0).to(tl.float32)
+    varies = tl.max((inside & (values != first[:, None])).to(tl.int32), 1)
+    mean = tl.where(varies != 0, tl.div_rn(tl.sum(values, 1), width * 1.0), first)
     values = tl.where(inside, values - mean[:, None], 0.0)
     inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), width * 1.0) + eps))
     tl.store(means + row, mean, row < rows)
