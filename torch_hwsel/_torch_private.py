@@ -39,13 +39,29 @@ _PLAIN_KEYS = {plain_keys(name) for name in ("CPU", "CUDA", "XPU")}
 
 def goes_straight_to_backend(keyset: Any) -> bool:
     """Whether no subclass, mode or transform stands between autograd and a dense backend."""
-    return (keyset & _AFTER_AUTOGRAD).highestPriorityTypeId() in _DENSE_BACKENDS
+    return (keyset & _AFTER_AUTOGRAD).remove(_c.DispatchKey.BackendSelect).highestPriorityTypeId() in _DENSE_BACKENDS
 
 
 def is_plain_eager(keyset: Any) -> bool:
     """Whether a call is of plain tensors, with no tracer, transform or forward-mode AD watching it."""
     watched = functorch_active() or forward_ad_active() or torch.jit.is_tracing() or torch.compiler.is_compiling()
     return not watched and goes_straight_to_backend(keyset)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As they are in a non-reentrant checkpoint, both in its forward and in its recomputation."""
+    return _c._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def past_backend_select(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
+    return overload.redispatch(keyset.remove(_c.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def tracers_kernel(overload: Any) -> Callable[..., Any] | None:
+    """What a tracer runs for a composite op, if it has a form of its own. A kernel at an autograd key hides that."""
+    if not _c._dispatch_tls_is_dispatch_key_included(_c.DispatchKey.PythonDispatcher):
+        return None
+    return overload.py_kernels.get(_c.DispatchKey.CompositeImplicitAutograd)
 
 
 def needs_no_dispatch(tensors: list[torch.Tensor], autocasts: bool) -> bool:
@@ -81,9 +97,13 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
-def matmul_allows_tf32() -> bool:
+def matmul_precision() -> str:
     """`torch.backends.cuda.matmul.fp32_precision`, which the older switches also set, read quickly."""
-    return bool(_c._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return str(_c._get_fp32_precision_getter("cuda", "matmul"))
+
+
+def matmul_allows_tf32() -> bool:
+    return matmul_precision() == "tf32"
 
 
 def conv_allows_tf32() -> bool:
@@ -118,9 +138,9 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
-def argument_count(overload: str) -> int:
+def argument_names(overload: str) -> list[str]:
     name, _, form = overload.partition(".")
-    return len(_c._get_schema(name, form).arguments)
+    return [argument.name for argument in _c._get_schema(name, form).arguments]
 
 
 def current_stream_in_c() -> Any:
@@ -129,7 +149,12 @@ def current_stream_in_c() -> Any:
 
 
 def unregister(library: torch.library.Library) -> None:
+    """Tracers remember which key had an op's kernel. If that one is gone, they would drop the op's gradient."""
+    names = [entry.split("/")[1] for entry in library._op_impls]
     library._destroy()
+    for name in names:
+        packet, _, form = name.partition(".")
+        getattr(getattr(getattr(torch.ops, library.ns), packet), form or "default")._dispatch_cache.clear()
 
 
 def cuda_arch_flags() -> list[str]:

@@ -174,11 +174,11 @@ def test_the_front_plays_a_tape_on_new_tensors(overload, fronted):
         return out
 
     reached, seen = fronted(take, overload), watch(run)
-    for _ in range(3):
+    for alpha in (2.5, 0.1, 1 / 3):  # a float may change at each call, as a batch norm's momentum can
         a, b, before = BASE.clone(), BASE.clone(), variable(ctypes.c_int, "launches").value
         given = {"out": new()} if "." in overload else {}
-        out = torch.addmm(OUT, a, b, alpha=2.5, **given)
-        assert seen() == parameters(out, b, 2.5) and variable(ctypes.c_int, "launches").value == before + 2
+        out = torch.addmm(OUT, a, b, alpha=alpha, **given)
+        assert seen() == parameters(out, b, alpha) and variable(ctypes.c_int, "launches").value == before + 2
         assert out is given.get("out", out) and (out.shape, out.stride(), out.dtype) == ((4, 8), (1, 4), torch.float32)
     assert len(reached) == 1 and list(variable(ctypes.c_uint64 * 5, "launched"))[1::3] == [3, 99]
     if given:

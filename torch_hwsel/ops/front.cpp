@@ -2,14 +2,17 @@
 // of the same layout. front.py builds it. hwsel_kernels/runtime/tape.py writes the tapes that it plays.
 
 #include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <mutex>
 
 namespace {
@@ -22,6 +25,9 @@ constexpr c10::ScalarType TYPES[] = {c10::kByte, c10::kHalf, c10::kBFloat16, c10
 struct Verdict {
   int64_t* count;  // null if only Python can run the call
   Words tape;  // empty if the call is torch's; for a layer that needs gradients, one `Saves`
+  // A call may have a lean tape too, for when there is no room for this workspace beside its result.
+  Words lean;
+  int64_t workspace = 0, result = 0;
 };
 
 struct Driver {
@@ -39,8 +45,10 @@ void add(std::string& key, int64_t word) { add(key, &word, 1); }
 // All that a verdict may depend on. False if the call has no such key.
 bool describe(std::string& key, const c10::FunctionSchema& schema, Arguments arguments) {
   const at::Context& switches = at::globalContext();
-  for (at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
-    add(key, switches.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32);
+  for (at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {
+    at::Float32Precision precision = switches.float32Precision(at::Float32Backend::CUDA, op);
+    add(key, int64_t(precision == at::Float32Precision::NONE ? at::Float32Precision::IEEE : precision));
+  }
   add(key, switches.userEnabledCuDNN());
   bool writes_last = schema.arguments().back().is_out();
   for (const c10::IValue& value : arguments) {
@@ -57,9 +65,8 @@ bool describe(std::string& key, const c10::FunctionSchema& schema, Arguments arg
       add(key, 2 | value.isBool() << 8);
       add(key, value.isInt() ? value.toInt() : value.toBool());
     } else if (value.isDouble()) {
-      double real = value.toDouble();
-      add(key, 3);
-      add(key, &real, 1);
+      double real = value.toDouble();  // a tape takes its value from the call, so a momentum may change at each step
+      add(key, 3 | (real == 0) << 8 | (real == 1) << 9 | (real > 0) << 10);
     } else if (value.isList()) {
       add(key, 4 | value.toListRef().size() << 8);
       for (const c10::IValue& item : value.toListRef()) {
@@ -76,6 +83,14 @@ bool describe(std::string& key, const c10::FunctionSchema& schema, Arguments arg
     }
   }
   return true;
+}
+
+// As memory.py decides it.
+bool has_room(const Verdict& verdict, const c10::IValue& operand) {
+  if (!verdict.workspace) return true;
+  auto bytes = at::accelerator::getDeviceStats(operand.toTensor().get_device()).allocated_bytes[0];
+  int64_t torchs = bytes.current + verdict.result;
+  return torchs + verdict.workspace <= std::max(bytes.peak, torchs + torchs / 10);
 }
 
 // False, with nothing launched, if there is no memory.
@@ -95,8 +110,17 @@ bool play(const int64_t* word, torch::jit::Stack& stack, size_t count) {
     }
   }
   for (const at::Tensor& t : tensors) addresses.push_back(t.defined() ? reinterpret_cast<uint64_t>(t.data_ptr()) : 0);
+  const int64_t *results = word, *scalars = results + 1 + *results;
+  word = scalars + 2 + 2 * *scalars;
+  Words patched(word, *scalars ? word + word[-1] : word);
+  for (int64_t left = *scalars++; left; left--, scalars += 2) {
+    float real = torch::jit::peek(stack, scalars[1], count).toDouble();
+    std::memcpy(&patched[scalars[0]], &real, sizeof(real));
+    word = patched.data();
+  }
   torch::jit::drop(stack, count);
-  for (int64_t left = *word++; left; left--, word++) stack.emplace_back(*word < 0 ? at::Tensor() : tensors[*word]);
+  for (int64_t left = *results++; left; left--, results++)
+    stack.emplace_back(*results < 0 ? at::Tensor() : tensors[*results]);
   if (!*word) return true;
   void* stream;
   int failure = driver.stream(device.index(), &stream);
@@ -152,7 +176,12 @@ struct Override : c10::OperatorKernel {
     auto own = kernels;  // another thread may turn the switch off
     Call call{op, keys, *stack};
     if (!call.is_known(own->name)) return call.ask(own->python);
-    const Words& tape = call.verdict->tape;
+    const Verdict& verdict = *call.verdict;
+    const Words& tape = has_room(verdict, call.arguments()[0]) ? verdict.tape : verdict.lean;
+    if (verdict.workspace && tape.empty()) {  // only the other one has been recorded
+      call.verdict = nullptr;
+      return call.ask(own->python);
+    }
     if (!tape.empty() && !play(tape.data(), *stack, call.count)) return call.ask(own->python);
     call.tally();
     if (tape.empty()) own->torchs.callBoxed(op, keys, stack);
@@ -174,28 +203,39 @@ struct Layer : torch::autograd::Function<Layer> {
   using Context = torch::autograd::AutogradContext;
   using Tensors = torch::autograd::variable_list;
 
-  static at::Tensor forward(Context* ctx, const at::Tensor& x, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias, const Call* call) {
+  static Tensors forward(Context* ctx, const at::Tensor& x, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias, const Call* call) {
     int64_t saves = call->verdict->tape[0];
     std::string stem = "hwsel::_" + call->op.schema().name().substr(sizeof("hwsel::") - 1);
     torch::jit::Stack stack = call->arguments().vec();
     c10::impl::GenericList settings(c10::AnyType::get());
     for (size_t at = 3; at < stack.size(); at++) settings.push_back(stack[at]);
     (saves == INPUT ? named(stem + "_keeping_input") : call->op).callBoxed(stack);
-    at::Tensor saved = saves == NOTHING ? at::Tensor() : stack.back().toTensor();
-    ctx->save_for_backward({x, weight, bias.value_or(at::Tensor()), saved});
+    Tensors results;
+    for (const c10::IValue& value : stack) results.push_back(value.toTensor());
+    // As `for_backward` does: a linear layer keeps a factor only for the other one's gradient.
+    bool keeps_both = stem != "hwsel::_linear";
+    ctx->save_for_backward({keeps_both || weight.requires_grad() ? x : at::Tensor(),
+                            keeps_both || x.requires_grad() ? weight : at::Tensor(),
+                            saves == NOTHING ? at::Tensor() : results.back()});
+    ctx->set_materialize_grads(false);
     ctx->saved_data["op"] = stem + "_gradients";
     ctx->saved_data["settings"] = std::move(settings);
-    return stack[0].toTensor();
+    ctx->saved_data["has_bias"] = bias.has_value() && bias->defined();
+    return results;
   }
 
   static Tensors backward(Context* ctx, Tensors grads) {
+    grads.resize(2);  // the result's, and that of the activation's input
+    if (!grads[0].defined() && !grads[1].defined()) return Tensors(4);
+    if (!grads[0].defined()) grads[0] = at::zeros_like(grads[1]);
     Tensors saved = ctx->get_saved_variables();
     auto optional = [](const at::Tensor& t) { return t.defined() ? c10::IValue(t) : c10::IValue(); };
-    std::array<bool, 3> needs;
-    for (size_t at = 0; at < 3; at++) needs[at] = saved[at].defined() && ctx->needs_input_grad(at);
+    bool has_bias = ctx->saved_data["has_bias"].toBool();
+    std::array<bool, 3> needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1), has_bias && ctx->needs_input_grad(2)};
     Arguments settings = ctx->saved_data["settings"].toListRef();
-    torch::jit::Stack stack{grads[0], optional(saved[3]), needs, saved[0], saved[1], optional(saved[2])};
+    torch::jit::Stack stack{grads[0],           optional(grads[1]), optional(saved[2]), needs,
+                            optional(saved[0]), optional(saved[1]), c10::IValue()};
     stack.insert(stack.end(), settings.begin(), settings.end());
     named(ctx->saved_data["op"].toStringRef()).callBoxed(stack);
     Tensors found;
@@ -232,7 +272,7 @@ struct Own : c10::OperatorKernel {
     if (needs_grad) {
       Arguments given = call.arguments();
       auto bias = given[2].toOptional<at::Tensor>();
-      auto out = hwsel::Layer::apply(given[0].toTensor(), given[1].toTensor(), bias, &call);
+      auto out = hwsel::Layer::apply(given[0].toTensor(), given[1].toTensor(), bias, &call)[0];
       torch::jit::drop(*stack, call.count);
       stack->emplace_back(std::move(out));
     } else if (!play(call.verdict->tape.data(), *stack, call.count)) {
@@ -308,10 +348,15 @@ void uninstall(torch::Library* library) { delete library; }
 bool is_asking() { return asked; }
 
 // Of the call that this thread is judging. Each repeat adds one to `count`.
-void remember(int64_t* count, const int64_t* tape, size_t words) {
+void remember(int64_t* count, const int64_t* tape, size_t words, int64_t workspace, int64_t result, int64_t is_lean) {
   std::lock_guard<std::mutex> lock(guard);
   if (verdicts.size() >= MOST_VERDICTS) verdicts.clear();
-  if (asked) verdicts[*asked].reset(new Verdict{count, Words(tape, tape + words)});
+  if (!asked) return;
+  auto& kept = verdicts[*asked];
+  Verdict verdict = kept && workspace ? *kept : Verdict{};
+  (is_lean ? verdict.lean : verdict.tape).assign(tape, tape + words);
+  verdict.count = count, verdict.workspace = workspace, verdict.result = result;
+  kept = std::make_shared<const Verdict>(std::move(verdict));
   asked = nullptr;
 }
 }

@@ -67,13 +67,14 @@ def answer(op: str, take: Callable[[], Any], args: tuple[Any, ...], kwargs: dict
     with tape.recorded() as recording:
         result = take()
     reason, words = result if type(result) is str else None, b""
-    if reason is None:
-        arguments = [*args, *[None] * (private.argument_count(op) - len(args))]
-        arguments[-1] = kwargs.get("out", arguments[-1])
+    if recording.is_spoilt:
+        reason = None
+    elif reason is None:
+        arguments = [*args, *map(kwargs.get, private.argument_names(op)[len(args) :])]
         words = recording.packed(arguments, result if isinstance(result, tuple) else [result]) or b""
     if words:
         _connect()
-    _remember(op if reason or words else None, reason, words)
+    _remember(op if reason or words else None, reason, words, recording.room)
     return result
 
 
@@ -87,9 +88,9 @@ def decline() -> None:
     _remember(None, None, b"")
 
 
-def _remember(op: str | None, reason: str | None, words: bytes) -> None:
+def _remember(op: str | None, reason: str | None, words: bytes, room: tuple[int, int, bool] = (0, 0, False)) -> None:
     count = op and ctypes.byref(_repeats[op.partition(".")[0]].setdefault(reason, ctypes.c_int64()))
-    _library.remember(count, words, ctypes.c_size_t(len(words) // 8))
+    _library.remember(count, words, ctypes.c_size_t(len(words) // 8), *map(ctypes.c_int64, room))
 
 
 @functools.cache

@@ -1,12 +1,17 @@
 """Record what a plan allocates and launches, so that it can be repeated without Python. It needs no Triton.
 
-A tape is 64-bit words. Tensors are numbered: the call's arguments, then those allocated. It has three lists, each
+A tape is 64-bit words. Tensors are numbered: the call's arguments, then those allocated. It has five lists, each
 after its length:
 
 - allocations: the type, the rank, the sizes and the strides;
 - results: a tensor's number, or -1 for none;
+- scalars: which word of the launches takes a float argument's value, and that argument's number;
+- the launches' words, which are the last list;
 - launches: the kernel, its programs, and three more lists. The first has a slot for each parameter. The second
   says which slots hold the numbers of tensors, and the third which are descriptors, each with its map.
+
+A tape serves every value of a float argument, other than 0, 1 and negative ones. So a plan must hand floats to its
+launches as they are, or `spoil` the tape.
 """
 
 import contextlib
@@ -38,6 +43,7 @@ class Tape:
         self.tensors: list[torch.Tensor] = []  # held, so that no two have one address
         self.launches: list[tuple[Recipe | None, int, tuple[Any, ...]]] = []
         self.is_spoilt = False
+        self.room = (0, 0, False)  # see `depends_on_room`
 
     def packed(self, arguments: Sequence[Any], results: Sequence[torch.Tensor | None]) -> bytes | None:
         """None if the plan used a tensor from elsewhere, such as a copy, or if arguments share an address."""
@@ -48,7 +54,14 @@ class Tape:
             return None
         try:
             returned = [-1 if t is None else numbers[t.data_ptr() or -id(t)] for t in results]
-            launches = [_launch(recipe, programs, args, numbers) for recipe, programs, args in self.launches]
+            launches, scalars = _words(len(self.launches)), []
+            for recipe, programs, args in self.launches:
+                launch, floats = _launch(recipe, programs, args, numbers)
+                for word, value in floats:
+                    scalars += [
+                        _words(len(launches) // 8 + word, at) for at, arg in enumerate(arguments) if arg is value
+                    ]
+                launches += launch
         except LookupError:
             return None
         for at, result in zip(returned, results, strict=True):
@@ -57,15 +70,20 @@ class Tape:
             elif result is not None and result is not arguments[at]:
                 return None
         allocations = [_words(_TYPES.index(t.dtype), t.dim(), *t.shape, *t.stride()) for t in allocated]
-        return _listed(allocations) + _words(len(returned), *returned) + _listed(launches)
+        results_words = _words(len(returned), *returned)
+        return _listed(allocations) + results_words + _listed(scalars) + _words(len(launches) // 8) + launches
 
 
-def _launch(recipe: "Recipe | None", programs: int, args: tuple[Any, ...], numbers: dict[int, int]) -> bytes:
+def _launch(
+    recipe: "Recipe | None", programs: int, args: tuple[Any, ...], numbers: dict[int, int]
+) -> tuple[bytes, list[tuple[int, float]]]:
+    """Its words, and where each float is among them."""
     from . import native
 
     if recipe is None:
         raise LookupError
     slots, pointers, maps = [], [], []  # type: list[bytes], list[bytes], list[bytes]
+    floats, start = [], len(recipe.kernel) // 8 + 2
     for kind, value in zip(recipe.kinds.decode(), native.leaves(args), strict=True):
         if kind == "p":
             if value.data_ptr() & 15:  # it ran another kernel than the recipe's
@@ -76,9 +94,11 @@ def _launch(recipe: "Recipe | None", programs: int, args: tuple[Any, ...], numbe
             maps.append(_words(len(slots)) + recipe.maps[len(maps) * native.MAP.size :][: native.MAP.size] + bytes(4))
             slots += map(_words, (numbers[value.base.data_ptr()], *value.shape, *value.strides))
         elif kind != "n":
+            if kind == "f":
+                floats.append((start + len(slots), value))
             slots.append(native.slot(kind, value))
     parameters = _words(len(slots) + len(recipe.fixed) // 8) + b"".join(slots) + recipe.fixed
-    return recipe.kernel + _words(programs) + parameters + _listed(pointers) + _listed(maps)
+    return recipe.kernel + _words(programs) + parameters + _listed(pointers) + _listed(maps), floats
 
 
 @contextlib.contextmanager
@@ -102,8 +122,14 @@ def add_launch(recipe: "Recipe | None", programs: int, args: tuple[Any, ...]) ->
         tape.launches.append((recipe, programs, args))
 
 
+def depends_on_room(workspace: int, result: int, is_lean: bool) -> None:
+    """For a call with two plans: one for when these bytes are to spare, and a lean one. This run is one of them."""
+    if tape := RECORDING.get(threading.get_ident()):
+        tape.room = workspace, result, is_lean
+
+
 def spoil() -> None:
-    """For a plan that changes tensors by other means than its launches. The recording ends, and holds nothing."""
+    """For a call that does more than allocate and launch, or depends on more than its arguments. The recording ends."""
     if tape := RECORDING.pop(threading.get_ident(), None):
         tape.is_spoilt = True
         tape.launches.clear()
