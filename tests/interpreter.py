@@ -22,6 +22,16 @@ def speed_up():
     interpreter.GridExecutor.__call__ = lambda *args, **kwargs: (patched.clear(), launch(*args, **kwargs))[1]
 
 
+def multiply_symmetrically(monkeypatch):
+    """Tensor cores round an entry alike wherever it lies in a block, and NumPy's float32 product does not."""
+
+    def dot(self, a, b, total, *options):
+        product = (a.data.astype("float64") @ b.data.astype("float64")).astype(total.data.dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
 def insist_on_fixed_types():
     """A GPU keeps the kernel that a `Launch` first compiled, where the interpreter would take any arguments."""
     from hwsel_kernels.runtime.launch import Launch

@@ -115,9 +115,11 @@ def each_kernel(chip):
         run_attention(1024, 128, torch.float32)
         tile = [tile for tile in tiles.SPLIT if tile._replace(stages=2 * tile.stages).fits(chip, 2)] or tiles.SPLIT[-1:]
         trial, finish = tuning.Split(tile[0], 1.1, 4, 1e5, 3e6, 0.0), Epilogue(1, "gelu", keep_input=True)
-        for m, n, k in ((512, 512, 16384), (2**15, 128, 1024)) if chip.has_tf32 else ():
+        for m, n, k, lean in (
+            ((512, 512, 16384, False), (512, 640, 512, True), (2**15, 128, 1024, False)) if chip.has_tf32 else ()
+        ):
             a, b = new(torch.float32, m, k), new(torch.float32, k, n)
-            matmul.split.plan(matmul.describe(a, b), finish, trial=trial)(a, b, b[0])
+            matmul.split.plan(matmul.describe(a, b), finish, trial=trial, lean=lean)(a, b, b[0])
     if chip.has_tma:
         for kind in ("matmul half nt", "conv half channels-last"):
             run_product(kind, Tile(128, 64, 64, 4, 3, tma=True, resident=1), half)
@@ -131,10 +133,11 @@ def run_forest(dtype, differentiates, words, variables, slots, longest):
 
 def run_attention(length, width, mask=None, dropout=0.1, causal=True):
     q, k = new(torch.float32, 2, 4, length, width), new(torch.float32, 2, 2, length, width)
-    seeds = attention.seeds_from(new(torch.int64), q) if dropout else None
-    inputs = attention.Inputs(q, k, k, mask and new(mask, 2, 1, length, length), seeds, dropout, 0.1)
-    out, stats = attention.plan(inputs, causal, True)(inputs)
-    attention.plan_backward(inputs, causal, out, out, mask == torch.float32)(inputs, out, out, stats)
+    its_mask = mask and new(mask, 2, 1, length, length)
+    inputs = attention.Inputs(q, k, k, its_mask, 0.1, causal, "efficient", dropout, 7 if dropout else None)
+    out, log_sums = attention.plan(inputs, True)(inputs)
+    attention.plan(inputs, True, lean=True)(inputs)
+    attention.plan_backward(inputs, out, out, mask == torch.float32)(inputs, out, out, log_sums)
 
 
 def run_norms(dtype, samples, order):

@@ -54,7 +54,8 @@ def test_every_shipped_tile_compiles_within_shared_memory(arch, shard):
 def test_sizes_given_at_the_call_compile_nothing_new():
     counts = collections.Counter(compiled("sm_90", "many_sizes"))
     assert {"hwsel_eml_forest", "hwsel_layer_norm", "hwsel_norm", "hwsel_cross_entropy", *ATTENTION} <= counts.keys()
-    assert counts["hwsel_split_matmul"] == counts["hwsel_split_join"] == 1
-    # These have a form for the forward, and one for the backward.
-    twice = dict.fromkeys(["hwsel_attention_split", "hwsel_norm_sums", "hwsel_halve", "hwsel_split_repair"], 2)
+    assert counts["hwsel_split_join"] == 1
+    # These have a form for the forward and one for the backward, or a lean one, or one for a square result.
+    names = "hwsel_attention_split", "hwsel_attention", "hwsel_norm_sums", "hwsel_halve", "hwsel_split_repair"
+    twice = dict.fromkeys([*names, "hwsel_split_matmul"], 2)
     assert {name: n for name, n in counts.items() if n > 1} == twice

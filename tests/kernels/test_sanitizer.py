@@ -12,8 +12,7 @@ from ..children import ROOT, environment
 from ..sources import KERNELS
 
 RAGGED = """
-import torch, torch_hwsel as hw
-from hwsel_kernels import attention
+import functools, torch, torch_hwsel as hw
 from hwsel_kernels.matmul import split
 from hwsel_kernels.runtime import launch, toolchain, tuning
 
@@ -60,7 +59,8 @@ run("cross_entropy", half, (9, 4099), target=torch.arange(9, device="cuda"))
 split.wins = lambda chip, *sizes: bool(tuning.of(chip).split)
 run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
 run("linear", single, (17001, 68), (67, 68), (67,), view=lambda t: t ** 31)
-attention.seeds_from(torch.tensor(1, device="cuda"), torch.ones(1, 2, 67, 8, device="cuda"))
+split.plan = functools.partial(split.plan, lean=True)
+run("linear", single, (133, 4099), (133, 4099), (133,), view=lambda t: t * (t > 3.4))
 forest, x = hw.eml.Forest.random(7, 3, 9).cuda(), torch.rand(301, 3, device="cuda")
 (forest(x).sum() + forest.mse(x, x[:, 0]).sum()).backward()
 torch.cuda.synchronize()

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_hwsel as hw
+from torch_hwsel.ops import memory
 from torch_hwsel.ops.attention import Attention
 
 from .test_layouts import laid_out
@@ -81,19 +82,18 @@ STAYS_SPLIT = {"normal", "positive", "peaked", "huge times tiny", "opposed 2^4",
 
 @pytest.fixture
 def flags(monkeypatch):
-    """Lists how many blocks each split has flagged."""
+    """Lists how many blocks of rows have a flag, in each set of notes that the kernels have written."""
     from hwsel_kernels.attention import _Shared
 
-    counts, split = [], _Shared.split
+    made, allocator = [], _Shared.notes_allocator
 
-    def counted(*args):
-        work = split(*args)
-        if not work[2].is_meta:  # a rehearsal
-            counts.append(work[2].sum().item())
-        return work
+    def listing(self, heads, length, vectors):
+        new, start = allocator(self, heads, length, vectors), vectors * -(-length // 64) * 64
+        return lambda: (notes := new(), made.append(notes[:, start : start + -(-length // 32)]))[0]
 
-    monkeypatch.setattr(_Shared, "split", counted)
-    return counts
+    monkeypatch.setattr(_Shared, "notes_allocator", listing)
+    monkeypatch.setattr(memory, "has_room", lambda *sizes: True)
+    return lambda: [flags.view(torch.int32).sum().item() for flags in made if not flags.is_meta]
 
 
 @pytest.mark.parametrize("case", HARD)
@@ -103,7 +103,7 @@ def test_each_row_and_column_is_as_accurate_as_torchs(case, hopper, flags):
     *tensors, grad = HARD[case](*draws(hopper, *sizes))
     exact = with_gradients(twin, [t.double() for t in tensors], grad)
     ours, torchs = with_gradients(attention, tensors, grad), with_gradients(twin, tensors, grad)
-    assert case not in STAYS_SPLIT or not any(flags)
+    assert len(flags()) == 3 and (not any(flags()) if case in STAYS_SPLIT else any(flags()) or "opposed" in case)
     assert all(map(torch.equal, ours, with_gradients(attention, tensors, grad)))
     for actual, peer, expected in zip(ours, torchs, exact, strict=True):
         for dim in (2, 3):
@@ -119,6 +119,15 @@ def test_causal_across_several_tiles(queries, keys, hopper):
     *tensors, grad = draws(hopper, queries, keys)
     exact = with_gradients(twin, [t.double() for t in tensors], grad, is_causal=True)
     for actual, expected in zip(with_gradients(attention, tensors, grad, is_causal=True), exact, strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("width", [20, 48, 72, 96, 104])
+@pytest.mark.slow
+def test_widths_of_one_piece_or_two(width, hopper):
+    *tensors, grad = draws(hopper, 40, 70, width)
+    exact = with_gradients(twin, [t.double() for t in tensors], grad)
+    for actual, expected in zip(with_gradients(attention, tensors, grad), exact, strict=True):
         assert_near(actual, expected)
 
 
@@ -158,7 +167,7 @@ def test_dropout_drops_the_same_scores_in_every_kernel(case, hopper):
         return with_gradients(function, tensors, grad, dropout_p=0.3, is_causal=True, enable_gqa=True)
 
     def reference(*args, **kwargs):
-        return Attention(*(t.double() for t in args), **kwargs).stage(False).reference()
+        return Attention(*(t.double() for t in args), **kwargs).stage().reference()
 
     ours = seeded(attention)
     for actual, expected in zip(ours, seeded(reference), strict=True):
@@ -169,13 +178,70 @@ def test_dropout_drops_the_same_scores_in_every_kernel(case, hopper):
 
 @pytest.mark.parametrize("chance", [0.1, 0.5])
 def test_dropouts_draws_are_even_and_unrelated(chance, triton_device):
-    stage = Attention(*draws(triton_device, 1024, 1024)[:3], dropout_p=chance).stage(False)
-    kept = stage.kept(stage.seeds)[0, 0].float()
+    from hwsel_kernels.attention import dropout
+
+    kept = dropout.reference((1024, 1024), torch.tensor(-5, device=triton_device), 2**34, chance).float()
     assert kept.mean().item() == pytest.approx(1 - chance, abs=2e-3)
     for lines in (kept, kept.T):
         pairs = torch.corrcoef(lines).fill_diagonal_(0) * 32  # standard normal, if the lines are independent
         assert pairs.std().item() == pytest.approx(1, abs=0.02) and pairs.abs().max() < 7
         assert lines.mean(1).std().item() == pytest.approx(math.sqrt(chance * (1 - chance)) / 32, rel=0.1)
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (6, 3)])
+@pytest.mark.slow
+def test_without_room_for_the_halves_it_gives_the_same_bits(heads, key_heads, hopper, launches, monkeypatch):
+    q, k, v, grad = draws(hopper, 40, 70, 16, heads)
+    tensors, results = [q, k[:, :key_heads], v[:, :key_heads], torch.randn(1, heads, 40, 70, device=hopper)], []
+    for has_room in (True, False):
+        monkeypatch.setattr(memory, "has_room", lambda *sizes, answer=has_room: answer)
+        torch.manual_seed(0)
+        results.append(with_gradients(attention, tensors, grad, dropout_p=0.2, enable_gqa=True))
+    assert launches.count("hwsel_attention_key_gradients") == 1 + 2 and all(map(torch.equal, *results))
+
+
+def test_dropout_draws_philox():
+    """The known answer for a zero key and counter, from Random123's test vectors."""
+    from hwsel_kernels.attention import dropout
+
+    for word, known in enumerate([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]):
+        below, above = (dropout.reference((4,), torch.tensor(0), 0, known / 2**32 + gap)[word] for gap in (-2e-7, 2e-7))
+        assert below and not above
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30])
+def test_a_row_under_a_huge_finite_mask_has_the_right_gradient(fill, triton_device):
+    *tensors, grad = draws(triton_device, 20, 70)
+    mask = torch.zeros(20, 70, device=triton_device).index_fill(0, torch.tensor(3, device=triton_device), fill)
+    out, _, _, grad_v = with_gradients(attention, tensors, grad, attn_mask=mask)
+    assert (out * grad).sum().item() == pytest.approx((tensors[2] * grad_v).sum().item(), abs=1e-4)  # it is linear in v
+
+
+def test_what_torch_lets_a_program_change_before_the_backward(triton_device):
+    q, k, v, grad = draws(triton_device, 20, 24, 8, heads=2)
+    tensors, mask = [q, k[:, :1], v[:, :1]], torch.rand(20, 24, device=triton_device) > 0.3
+
+    def edits(function):
+        def run(*tensors):
+            copies = [t.clone() for t in (*tensors, mask)]
+            out = function(*copies, enable_gqa=True)
+            for t in copies:
+                t.detach().zero_()
+            return out.add_(1)
+
+        return run
+
+    exact = with_gradients(lambda *t: twin(*t, mask, enable_gqa=True) + 1, [t.double() for t in tensors], grad)
+    for actual, expected in zip(with_gradients(edits(attention), tensors, grad), exact, strict=True):
+        assert_near(actual, expected)
+
+
+def test_create_graph_stores_no_scores(triton_device):
+    q, k, v, grad = draws(triton_device, 40, 50, 8)
+    out, saved = attention(q.requires_grad_(), k, v), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t.numel()), t)[1], lambda t: t):
+        (first,) = torch.autograd.grad(out, q, grad, create_graph=True)
+    assert first.requires_grad and 0 < max(saved) < 40 * 50
 
 
 def test_what_runs_in_aten(triton_device):

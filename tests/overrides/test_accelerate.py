@@ -1,6 +1,5 @@
 """Unmodified code under accelerate(). Size limits are lifted, so that small tensors are taken too."""
 
-import collections
 import contextlib
 import copy
 import warnings
@@ -12,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
-from torch_hwsel.overrides import attention, conv, loss, matmul, norm, override, switch
+from torch_hwsel.overrides import attention, matmul, override
 
 from ..children import python
 from ..ops.twins import assert_near
@@ -20,23 +19,10 @@ from ..ops.twins import assert_near
 pytest.importorskip("triton")
 
 
-@pytest.fixture
-def taken(hopper, monkeypatch):
-    """Returns a function that gives the calls taken so far, with one name for torch's two batch norms."""
-    for module in (attention, conv, loss, norm):
-        for name in [name for name in vars(module) if name.startswith("_SMALLEST")]:
-            monkeypatch.setattr(module, name, 1)
-    monkeypatch.setattr(override, "COUNTS", collections.defaultdict(collections.Counter))
-    if hopper.type == "cpu":
-        monkeypatch.setattr(switch, "_backends", lambda: ["CPU"])
-        monkeypatch.setitem(switch._TABLES, "norm", [o for o in norm.OVERRIDES if "cudnn" not in o.overload])
-        monkeypatch.setitem(switch._TABLES, "attention", attention.OVERRIDES)
-    yield lambda: {
-        name.removeprefix("native_").removeprefix("cudnn_"): calls.taken
-        for name, calls in hw.acceleration().ops.items()
-        if calls.taken
-    }
-    hw.accelerate(False)
+@pytest.fixture(autouse=True)
+def _any_size(lift_limits):
+    lift_limits()
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 
 class Everything(torch.nn.Module):
@@ -50,8 +36,9 @@ class Everything(torch.nn.Module):
 
     def forward(self, x, labels):
         x = self.norm(self.stem(x))[:, :2]
-        x = F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:], None, self.dropout, True, enable_gqa=True)
-        return F.cross_entropy(x.reshape(-1, 8), labels)
+        # Narrower values, so that the CPU too would use its math backend.
+        x = F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:, :, :4], None, self.dropout, True, enable_gqa=True)
+        return F.cross_entropy(x.reshape(-1, 4), labels)
 
 
 FORWARD = [
@@ -67,7 +54,7 @@ BOTH_WAYS = FORWARD + [f"{name}_backward" for name in FORWARD[:4]]
 
 @pytest.fixture
 def job(hopper):
-    return Everything().to(hopper), torch.randn(2, 4, 32, 8, device=hopper), torch.randint(8, (128,), device=hopper)
+    return Everything().to(hopper), torch.randn(2, 4, 32, 8, device=hopper), torch.randint(4, (128,), device=hopper)
 
 
 def gradients(model, *batch, run=None, **options):
@@ -123,13 +110,14 @@ def test_double_backward(job, taken):
 
 
 @pytest.mark.slow
-def test_dropout_repeats_from_a_seed_and_under_checkpointing(job, taken):
-    job[0].dropout, results = 0.5, []
-    for run in (None, lambda model, *batch: checkpoint(model, *batch, use_reentrant=False)):
-        torch.manual_seed(3)
-        with hw.accelerate():
-            results.append(gradients(*job, run=run))
-    assert taken()["scaled_dot_product_attention"] == 3 and all(map(torch.equal, *results))
+def test_what_a_recomputation_could_not_repeat_is_left_to_torch_with_the_reason(job, taken):
+    with hw.accelerate(only="attention,loss"):
+        gradients(*job, run=lambda model, *batch: checkpoint(model, *batch, use_reentrant=False))
+        job[0].dropout = 0.5
+        job[0](*job[1:])
+    ops = hw.acceleration().ops
+    assert ops["scaled_dot_product_attention"].reasons == {override.HOOKED: 2, attention._DROPOUT: 1}
+    assert (ops["cross_entropy_loss"].taken, ops["cross_entropy_loss"].reasons) == (1, {override.HOOKED: 2})
 
 
 @pytest.mark.slow
@@ -175,9 +163,9 @@ def test_size_limits_put_no_guard_on_a_traced_length(hopper, taken):
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_attention_is_laid_out_as_torchs_is(key_heads, hopper, taken):
     q, k = (torch.randn(1, 40, heads, 16, device=hopper).transpose(1, 2) for heads in (2, key_heads))
-    torchs = F.scaled_dot_product_attention(q, k, k, enable_gqa=key_heads == 1)
+    torchs = F.scaled_dot_product_attention(q, k, k[..., :8], enable_gqa=key_heads == 1)
     with hw.accelerate():
-        ours = F.scaled_dot_product_attention(q, k, k, enable_gqa=key_heads == 1)
+        ours = F.scaled_dot_product_attention(q, k, k[..., :8], enable_gqa=key_heads == 1)
     assert taken() and ours.stride() == torchs.stride()
 
 
@@ -198,7 +186,6 @@ def test_bad_arguments_keep_torchs_errors(hopper, taken):
 
 
 def test_half_products_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
-    monkeypatch.setattr(matmul, "_SMALLEST_ODD_PRODUCT", 1)
     monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
     x, weight = (torch.randn(rows, 256, device=hopper).half() for rows in (256, 257))
     with hw.fast_fp32():

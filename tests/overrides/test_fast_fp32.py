@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
+from torch_hwsel.ops import memory
 from torch_hwsel.overrides import matmul, override, switch
 
 from ..conftest import forget
@@ -15,14 +16,16 @@ pytest.importorskip("triton")
 
 from hwsel_kernels.matmul import describe, split
 
+from .. import interpreter
+
 
 @pytest.fixture
 def taken(hopper, monkeypatch):
     """Lets the split take products of any size. Lists the sizes of those that it runs."""
     runs, plan = [], split.plan
 
-    def counted(problem, *args):
-        run = plan(problem, *args)
+    def counted(problem, *args, **options):
+        run = plan(problem, *args, **options)
         return run if problem.device.type == "meta" else lambda *a: (runs.append(problem.sizes), run(*a))[1]
 
     monkeypatch.setattr(split, "plan", counted)
@@ -164,16 +167,78 @@ def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
     assert len(taken) == 3
 
 
-@pytest.mark.parametrize(("a", "b"), [((200, 64), (64, 30)), ((30, 64), (64, 200)), ((2, 100, 64), (2, 64, 30))])
-@pytest.mark.parametrize("scales", [None, {"alpha": 2, "beta": 3}, {"alpha": 2, "beta": 0}])
-def test_a_huge_operand_goes_through_in_slabs(a, b, scales, hopper, taken, monkeypatch):
-    monkeypatch.setattr(matmul, "_LARGEST_SLAB", 128 * 64 * 4)
-    args = [torch.randn(shape, device=hopper, requires_grad=True) for shape in (b[-1:], a, b)][scales is None :]
-    function = [[torch.mm, torch.bmm], [torch.addmm, torch.baddbmm]][scales is not None][len(a) - 2]
+@pytest.mark.parametrize("case", products("meta"))
+@pytest.mark.slow
+def test_without_room_for_the_halves_a_product_gives_the_same_bits(case, hopper, taken, monkeypatch):
+    function, args, kwargs = products(hopper)[case]
+    results = []
+    for has_room in (True, False):
+        monkeypatch.setattr(memory, "has_room", lambda *sizes, answer=has_room: answer)
+        with hw.fast_fp32():
+            results.append(function(*args, **kwargs))
+    assert len(taken) == 2 and torch.equal(*results)
+
+
+def test_a_product_whose_halves_do_not_fit_runs_lean(hopper, taken, monkeypatch):
+    a, b, plan = torch.randn(70, 90, device=hopper), torch.randn(90, 40, device=hopper), split.plan
+
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(memory, "has_room", lambda *sizes: True)
+    monkeypatch.setattr(split, "plan", lambda *args, lean=False: plan(*args, lean=True) if lean else fail)
+    monkeypatch.setattr(split.rehearsal, "is_due", lambda *args: False)
     with hw.fast_fp32():
-        ours = function(*args, **scales or {})
-    exact = function(*(t.double() for t in args), **scales or {})
-    assert len(taken) == 2 and ours.requires_grad and (ours - exact).norm() / exact.norm() < 5e-7
+        ours = a @ b
+    assert len(taken) == 1 and (ours - a.double() @ b.double()).abs().max() < 1e-5
+
+
+GRAMS = {
+    "of rows": lambda x: x @ x.mT,
+    "of columns": lambda x: x.mT.contiguous().mT @ x.mT.contiguous(),
+    "of two copies": lambda x: (x - 1) @ (x - 1).mT.contiguous(),
+    "scaled": lambda x: (-2 * x) @ x.mT,
+}
+
+
+@pytest.mark.parametrize("form", GRAMS)
+@pytest.mark.parametrize("which", range(3), ids=["wide", "long", "batched"])
+@pytest.mark.slow
+def test_a_gram_matrix_is_symmetric(form, which, hopper, taken, monkeypatch):
+    if hopper.type == "cpu":
+        interpreter.multiply_symmetrically(monkeypatch)
+    shapes = (
+        [(140, 130), (20, 1500), (14, 40, 68)] if hopper.type == "cpu" else [(2050, 1000), (300, 40000), (200, 200, 68)]
+    )
+    x = torch.randn(shapes[which], device=hopper)
+    x[..., 3, :5] *= 1e-12  # a row whose entries may be repaired
+    with hw.fast_fp32():
+        gram = GRAMS[form](x)
+    assert taken and torch.equal(gram, gram.mT)
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["wide", "narrow"])
+@pytest.mark.slow
+def test_a_one_hot_product_selects_every_bit(which, hopper, taken):
+    m, n, k = sizes(hopper)[which]
+    table, picks = torch.randn(k, n, device=hopper) ** 5, torch.randint(k, (m,), device=hopper)
+    weights = torch.randn(m, 1, device=hopper)
+    one_hot = torch.nn.functional.one_hot(picks, k).float()
+    with hw.fast_fp32():
+        assert torch.equal(one_hot @ table, table[picks])
+        assert torch.equal(table.T @ (one_hot * weights).T, (table[picks] * weights).T)
+        table[0, 0] = math.inf  # which reaches the whole column, times zero
+        assert not (one_hot @ table)[:, 0].isfinite().any()
+    assert len(taken) == 3
+
+
+def test_sums_of_large_integers_stay_exact(hopper, taken):
+    m, n, k = sizes(hopper)[0]
+    chosen = (torch.rand(m, k, device=hopper) < 3 / k).float()
+    counts = torch.randint(2**20, (k, n), device=hopper).float()
+    with hw.fast_fp32():
+        assert torch.equal((chosen @ counts).double(), chosen.double() @ counts.double())
+    assert taken
 
 
 def test_linear_fuses_into_the_split(hopper, taken):
@@ -202,6 +267,13 @@ def test_what_it_leaves_to_torch(hopper, taken):
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         torch.mm(a, a)
     assert not taken
+
+
+def test_any_precision_that_the_program_chose_is_left_to_torch(hopper, taken, monkeypatch):
+    monkeypatch.setattr(matmul.private, "matmul_precision", lambda: "bfx9")  # which not every torch lets us set
+    with hw.fast_fp32():
+        torch.mm(*torch.randn(2, 64, 64, device=hopper))
+    assert not taken and matmul._CHOSEN in hw.acceleration().ops["mm"].reasons
 
 
 def test_nesting_and_decorating(hopper, taken):

@@ -1,101 +1,133 @@
-"""Attention under accelerate(), through the op that compiled code calls."""
+"""Attention under accelerate(), behind torch's memory-efficient op. On the CPU a stand-in plays torch's part."""
+
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
-from torch_hwsel.overrides import attention, fused_attention, switch
+from torch_hwsel.overrides import fused_attention
 
 from ..ops.twins import assert_near
+from .efficient_on_cpu import OP, attend
 
 pytest.importorskip("triton")
 
-OP = "_scaled_dot_product_efficient_attention"
-
-
-def absent(*args, **kwargs):
-    raise NotImplementedError("torch's kernel")
-
-
-@pytest.fixture(scope="session")
-def cpu_kernels():
-    """Once for the process, like our backward. A worker may come back to this file, and a second would cover ours."""
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(OP, absent, "CPU")
-    library.impl(f"{OP}_backward", absent, "CPU")
-    return library
-
 
 @pytest.fixture
-def device(hopper, cpu_kernels, monkeypatch):
-    monkeypatch.setattr(attention, "_SMALLEST", 1)
-    monkeypatch.setattr(switch, "_backends", lambda: [hopper.type.upper()])
-    yield hopper
-    hw.accelerate(False)
+def device(overridden, lift_limits):
+    lift_limits()
+    return overridden
 
 
-def leaves(device, keys=48):
-    return [torch.randn(1, 2, length, 16, device=device, requires_grad=True) for length in (40, keys, keys)]
+def leaves(device, keys=48, queries=40):
+    return [torch.randn(1, 2, length, 16, device=device, requires_grad=True) for length in (queries, keys, keys)]
 
 
 def fused(*tensors, bias=None, dropout=0.0, causal=False):
     return getattr(torch.ops.aten, OP)(*tensors, bias, True, dropout, causal)
 
 
+def with_gradients(out, inputs):
+    return out, *torch.autograd.grad(out, inputs, out.detach().nan_to_num(0).cos())
+
+
 @pytest.mark.parametrize("kind", ["causal", "bias"])
 def test_results_and_their_layouts_are_torchs(kind, device, launches):
-    tensors = leaves(device)
-    bias = torch.randn(1, 2, 40, 48, device=device, requires_grad=True) if kind == "bias" else None
-    inputs, grad = [*tensors, *[bias] * (kind == "bias")], torch.randn(1, 2, 40, 16, device=device)
+    tensors = leaves(device, keys=44)
+    bias = torch.randn(1, 2, 40, 48, device=device)[..., :44].requires_grad_() if kind == "bias" else None
+    inputs, grad = tensors if bias is None else [*tensors, bias], torch.randn(1, 2, 40, 16, device=device)
+
+    def results():
+        out, *others = fused(*tensors, bias=bias, causal=kind == "causal")
+        return out, *others, *torch.autograd.grad(out, inputs, grad)
+
+    torchs = results()
     with hw.accelerate(only="attention"):
-        out, sums, *_ = fused(*tensors, bias=bias, causal=kind == "causal")
-        grads = torch.autograd.grad(out, inputs, grad)
+        out, sums, _, _, *grads = ours = results()
     assert {"hwsel_attention", "hwsel_attention_key_gradients"} <= set(launches)
+    for actual, expected in zip(ours, torchs, strict=True):
+        assert all(getattr(actual, fact) == getattr(expected, fact) for fact in ("shape", "dtype", "device"))
+        assert actual.stride()[1:] == expected.stride()[1:]
     q, k, v = (t.double() for t in tensors)
-    scores = q @ k.mT / 4 + (q.new_ones(40, 48).tril().log() if bias is None else bias)
+    scores = q @ k.mT / 4 + (q.new_ones(40, 44).tril().log() if bias is None else bias)
     exact = scores.softmax(-1) @ v
     expected = exact, scores.logsumexp(-1), *torch.autograd.grad(exact, inputs, grad.double())
     for actual, wanted in zip((out, sums[..., :40], *grads), expected, strict=True):
         assert_near(actual, wanted.double(), slack=20, floor=0.1)
-    assert sums.shape == (1, 2, 64) and sums.is_contiguous() and sums[..., 40:].isposinf().all()
-    assert all(t.transpose(1, 2).is_contiguous() for t in (out, *grads[:3]))
+    assert sums[..., 40:].isposinf().all()
 
 
-def test_dropouts_backward_stays_ours_once_the_switch_is_off(device):
-    q, k, _ = leaves(device, keys=16)
-    v = torch.eye(16, device=device).repeat(1, 2, 1, 1).requires_grad_()  # so that the result is the weights
-    with hw.accelerate(only="attention"):
+@pytest.mark.parametrize("keys", [64, 67])
+@pytest.mark.parametrize(("forward_on", "backward_on"), [(True, True), (True, False), (False, True)])
+def test_either_half_pairs_with_torchs_and_drops_its_scores(forward_on, backward_on, keys, device, launches):
+    tensors, results = leaves(device, keys), []
+    for switches in ((forward_on, backward_on), (False, False)):
         torch.manual_seed(1)
-        out, other = (fused(q, k, v, dropout=0.5)[0] for _ in range(2))
-        torch.manual_seed(1)
-        assert torch.equal(out, fused(q, k, v, dropout=0.5)[0]) and not torch.equal(out, other)
-    assert 0.4 < (out == 0).float().mean() < 0.6
-    grad, exact = torch.randn_like(out), ((q.double() @ k.double().mT / 4).softmax(-1) * (out != 0) * 2) @ v.double()
-    for actual, wanted in zip(*(torch.autograd.grad(y, (q, k, v), grad.to(y)) for y in (out, exact)), strict=True):
-        assert_near(actual, wanted.double(), slack=20, floor=0.1)
+        torch.rand(5, device=device)
+        with hw.accelerate(switches[0]):
+            out = fused(*tensors, dropout=0.3)[0]
+        with hw.accelerate(switches[1]):
+            results.append([*with_gradients(out, tensors), torch.rand(5, device=device)])
+    assert ("hwsel_attention" in launches, "hwsel_attention_key_gradients" in launches) == (forward_on, backward_on)
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
-def test_the_backward_of_torchs_dropout_is_left_to_torch(device):
-    q, k, v = leaves(device)
-    state = torch.tensor(5), torch.tensor(0)
-    with hw.accelerate(only="attention"):
-        assert type(fused_attention._backward(None, q, q, k, v, None, q, q, *state, 0.5, [True] * 4)) is str
+@pytest.mark.parametrize("which", [1, 2], ids=["keys", "values"])
+@pytest.mark.slow
+def test_nan_in_the_unwritten_part_of_a_cache_stays_hidden(which, device, taken):
+    tensors = leaves(device, keys=160, queries=128)
+    tensors[which].detach()[:, :, 128:] = math.nan
+    torchs = with_gradients(attend(*tensors, causal=True), tensors)
+    with hw.accelerate():
+        ours = with_gradients(attend(*tensors, causal=True), tensors)
+    assert OP in taken() and ours[0].isfinite().all()
+    torch.testing.assert_close(ours, torchs, atol=1e-5, rtol=1e-5)
+
+
+def test_a_backward_with_no_gradient_for_the_result_is_torchs(device):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    tensors = leaves(device)
+    for backward_on in (True, False):
+        with hw.accelerate():
+            out = Stop.apply(fused(*tensors)[0])
+        with hw.accelerate(backward_on):
+            assert torch.autograd.grad(out.sum(), tensors, allow_unused=True) == (None, None, None)
+
+
+def test_dropout_is_left_to_a_torch_that_draws_other_numbers(device, taken, monkeypatch):
+    monkeypatch.setattr(fused_attention, "_draws_as_torch", lambda like: False)
+    tensors = leaves(device)
+    with hw.accelerate():
+        with_gradients(fused(*tensors, dropout=0.3)[0], tensors)
+    assert not taken() and hw.acceleration().ops[f"{OP}_backward"].reasons == {fused_attention._OTHER_NUMBERS: 1}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("forward_on", [True, False])
-def test_either_half_pairs_with_torchs(forward_on, device, launches):
-    fused_attention._install_backward("CUDA")  # as any earlier forward of ours does
-    tensors = leaves(device)
-    with hw.accelerate(forward_on):
-        out = fused(*tensors, causal=True)[0]
-    with hw.accelerate(not forward_on):
-        grads = torch.autograd.grad(out.square().sum(), tensors)
-    assert ("hwsel_attention" in launches, "hwsel_attention_key_gradients" in launches) == (forward_on, not forward_on)
-    exact = F.scaled_dot_product_attention(*(t.double() for t in tensors), is_causal=True)
-    for actual, wanted in zip(grads, torch.autograd.grad(exact.square().sum(), tensors), strict=True):
-        assert_near(actual, wanted.double(), slack=40, floor=0.1)
+def test_the_check_of_torchs_dropout_can_fail(device, monkeypatch):
+    from hwsel_kernels.attention import dropout
+
+    like, state = torch.ones(1, device=device), torch.cuda.get_rng_state()
+    assert fused_attention._draws_as_torch(like) and torch.equal(state, torch.cuda.get_rng_state())
+    monkeypatch.setattr(dropout, "threshold", lambda chance: 2**30)
+    assert not fused_attention._draws_as_torch(like)
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_is_recomputed_alike_after_a_choice_of_backend_has_ended(device, taken):
+    q, k, v = leaves(device)
+    with hw.accelerate():
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            out = checkpoint(F.scaled_dot_product_attention, q, k, v, None, 0.1, use_reentrant=True)
+        out.backward(grad := torch.randn_like(out))
+    assert taken()["scaled_dot_product_attention"] == 2
+    assert (out * grad).sum().item() == pytest.approx((v * v.grad).sum().item(), abs=1e-4)  # it is linear in v
 
 
 @pytest.mark.gpu

@@ -5,13 +5,14 @@ import dataclasses
 import json
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_hwsel as hw
-from torch_hwsel.ops import toolchain
+from torch_hwsel.ops import limits, toolchain
 from torch_hwsel.overrides import cards, norm, override, switch
 
 triton = pytest.importorskip("triton")
@@ -24,6 +25,7 @@ RECORD = tuning.Tuning(
     tuning.Split(tiles.SPLIT[-1], 2.0, 4.0, 9e4, 1e6, 1e-7),
     {64: tiles.ATTENTION[64][0]},
     {"layer norm": 1.5},
+    {"layer norm": 4096},
 )
 CPU = torch.device("cpu")
 
@@ -87,6 +89,7 @@ DAMAGE = {
     "no bandwidth": changed("split", "bandwidth", 0),
     "a gross truncation": changed("split", "truncation", 0.01),
     "text for a gain": changed("gains", "loss", "2x"),
+    "text for a limit": changed("limits", "loss", "2k"),
     "no tiles": changed("tiles", None),
 }
 
@@ -121,6 +124,18 @@ def test_hopper_has_a_table_that_a_record_overrules():
     assert tuning.of(h200) == RECORD
 
 
+def test_a_record_of_the_last_release_opens_whole():
+    stored = json.loads((Path(__file__).parent.parent / "released" / "tuning-1.json").read_bytes())
+    h200 = target.Target("sm_90", 132, "NVIDIA H200", 227 << 10, True)
+    file = tuning.path(h200)
+    file.parent.mkdir(parents=True)
+    file.write_text(json.dumps(stored | {"torch": str(torch.__version__), "triton": triton.__version__}))
+    found = tuning.find(h200)
+    assert (found.source, found.complaint) == (file, None)
+    again = json.loads(tuning.save(h200, found.tuning).read_bytes())
+    assert all(again[key] == stored[key] for key in ("format", "card", "tiles", "split", "attention", "gains"))
+
+
 def test_the_ops_and_accelerate_follow_it(triton_device, a100, monkeypatch):
     from hwsel_kernels.matmul import portable
 
@@ -135,12 +150,11 @@ def test_the_ops_and_accelerate_follow_it(triton_device, a100, monkeypatch):
     monkeypatch.setattr(switch, "_backends", lambda: [triton_device.type.upper()])
     monkeypatch.setitem(switch._TABLES, "norm", norm.OVERRIDES[:4])
     monkeypatch.setattr(override, "COUNTS", collections.defaultdict(collections.Counter))
-    for name in ("_SMALLEST_LAYER", "_SMALLEST_GROUP"):
-        monkeypatch.setattr(norm, name, 1)
+    monkeypatch.setitem(limits.DEFAULT, "group norm", 1)
     with hw.accelerate(only="norm"):
-        F.layer_norm(x, [64]), F.group_norm(x, 2)
-    calls = hw.acceleration().ops
-    assert calls["native_layer_norm"].taken == 1 and calls["native_group_norm"].reasons == {override.UNMEASURED: 1}
+        F.layer_norm(x, [64]), F.layer_norm(x.repeat(4, 1, 1), [64]), F.group_norm(x, 2)
+    layer, group = (hw.acceleration().ops[f"native_{kind}_norm"] for kind in ("layer", "group"))
+    assert (layer.taken, layer.reasons, group.reasons) == (1, {override.TOO_SMALL: 1}, {override.UNMEASURED: 1})
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from hwsel_kernels import matmul
 from hwsel_kernels.matmul import straddling
 from hwsel_kernels.runtime import target, tiles, tuning
 from torch_hwsel import tuner
+from torch_hwsel.ops import limits
 from torch_hwsel.tuner import bench, gains, halves, products
 
 H200 = target.Target("sm_90", 132, "NVIDIA H200", 227 << 10, has_tma=True)
@@ -145,6 +146,20 @@ def test_only_a_clear_gain_with_the_right_result_is_recorded(torchs, factor, kep
     assert gains.measure(["loss"], small, tuning.Tuning(gains={"loss": 9.0})).gains == kept
 
 
+@pytest.mark.parametrize(("launch", "rows"), [(0, 4), (500, 16)])
+def test_the_limit_is_where_the_time_saved_passes_the_hosts(launch, rows, small, monkeypatch):
+    def race(contenders, args, seconds=0):
+        return {"ours": launch + 10 * len(args[1]), "torch": 72.5 * len(args[1])}
+
+    monkeypatch.setattr(small, "race", race)
+    assert gains.measure(["loss"], small, tuning.Tuning(limits={"loss": 9})).limits == {"loss": rows * 32}
+
+
+def test_a_case_that_saves_too_little_sets_a_limit_above_its_own_size(small):
+    small.times.update(ours=50, torch=100)
+    assert gains.measure(["loss"], small, tuning.Tuning()).limits == {"loss": 4 * 32 * 32}
+
+
 @pytest.mark.slow
 def test_a_split_that_is_less_accurate_than_torch_is_not_recorded(small, monkeypatch):
     monkeypatch.setattr(tiles, "SPLIT", tiles.SPLIT[-1:])
@@ -162,6 +177,7 @@ def test_a_whole_run_stores_a_record_that_opens(small, a100, capsys):
     report, path = "\n".join(report), report[-1]
     assert record.split.tile == tiles.SPLIT[-1] and record.attention[128] == tiles.ATTENTION[128][-1], report
     assert record.gains == dict.fromkeys(gains.CASES, 2.0), report
+    assert record.limits.keys() == limits.DEFAULT.keys(), report
     assert {kind for kind, rows in record.tiles.items() if rows} == set(products.KINDS), report
     assert str(source) in path and "conv half packed tiles" in capsys.readouterr().err
 

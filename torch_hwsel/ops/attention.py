@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.nn.functional as F
 
+from . import memory, registry
 from .composite import Composite, Stage, StageBackward
 from .op import Gradients, Op
 from .registry import register
@@ -67,23 +68,43 @@ class Attention(Composite):
 
         q, k, v = (in_four_dimensions(t) for t in (self.query, self.key, self.value))
         mask = self.attn_mask if self.attn_mask is None or len(batch) < 2 else in_four_dimensions(self.attn_mask)
-        stage = self.replace(query=q, key=k, value=v, attn_mask=mask).stage(bool(q.stride(1) < q.stride(2)))
-        return stage.call()[0].view(*self.query.shape[:-1], v.shape[-1])
+        out = self.replace(query=q, key=k, value=v, attn_mask=mask).run_stage(self.torch_saves_copies(), as_math=False)
+        return out.view(*self.query.shape[:-1], v.shape[-1])
 
-    def stage(self, interleaved: bool) -> "AttentionStage":
-        """For tensors of four dimensions, with one batch size. It draws the dropout's seeds."""
-        q, seeds = self.query, None
-        if self.dropout_p > 0:
-            from hwsel_kernels import attention
+    def torch_saves_copies(self) -> bool:
+        """Whether the shapes send torch to its math backend, after which a program may change any of the tensors."""
+        q, k, v = self.query, self.key, self.value
+        is_regular = q.dim() == 4 and q.shape[:2] == k.shape[:2] and all(t.stride(-1) == 1 for t in (q, k, v))
+        return not (is_regular and q.shape[-1] % 4 == 0 and v.shape[-1] % 4 == 0)
 
-            shape = (*q.shape[:2], attention.padded(q.shape[2]))
-            seeds = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
-        return self.seeded(seeds, interleaved)
+    def run_stage(self, saves_copies: bool, as_math: bool) -> torch.Tensor:
+        """For tensors of four dimensions, with one batch size. `as_math` is to stand in for torch's math backend."""
+        q, k, v, mask = self.query, self.key, self.value, self.attn_mask
+        saves = torch.is_grad_enabled() and any(t.requires_grad for t in self.tensors())
+        if saves and saves_copies:
+            q, k, v = (t.clone(memory_format=torch.contiguous_format) for t in (q, k, v))
+        # Every backend converts a bool mask, and pads one whose rows are not aligned.
+        if saves and mask is not None and (saves_copies or mask.dtype == torch.bool or k.shape[2] % 8 != 0):
+            mask = _compact_copy(mask)
+        stage = self.replace(query=q, key=k, value=v, attn_mask=mask).stage(as_math)
+        out = (registry.apply(stage) if as_math else stage.call())[0]
+        return out.clone() if saves and saves_copies else out
 
-    def seeded(self, seeds: torch.Tensor | None, interleaved: bool) -> "AttentionStage":
-        scale = 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
-        tensors = self.query, self.key, self.value, self.attn_mask, seeds
-        return AttentionStage(*tensors, self.dropout_p, scale, self.is_causal, interleaved)
+    def stage(self, as_math: bool = False) -> "AttentionStage":
+        """It draws the dropout's seed."""
+        q = self.query
+        seed = torch.randint(2**63 - 1, (1,), device=q.device) if self.dropout_p > 0 else None
+        scale = 1 / math.sqrt(q.shape[-1]) if self.scale is None else self.scale
+        return AttentionStage(
+            q, self.key, self.value, self.attn_mask, seed, self.dropout_p, scale, self.is_causal, as_math
+        )
+
+
+def _compact_copy(mask: torch.Tensor) -> torch.Tensor:
+    """What was expanded is copied once, unless each element needs a gradient of its own."""
+    if mask.requires_grad:
+        return mask.clone()
+    return mask[tuple(slice(1) if step == 0 else slice(None) for step in mask.stride())].clone()
 
 
 def _reaches(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
@@ -91,7 +112,27 @@ def _reaches(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     return len(shape) <= len(full) and all(n == m or n == 1 for n, m in zip(shape[::-1], full[::-1], strict=False))
 
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float dropout, float scale, bool causal"
+def plan_forward(x: "attention.Inputs", interleaved: bool, keeps_sums: bool = True) -> "attention.Forward":
+    from hwsel_kernels import attention
+
+    fastest, lean = (attention.plan(x, interleaved, keeps_sums, lean) for lean in (False, True))
+    result = x.query.nbytes // x.query.shape[3] * x.value.shape[3]
+    return memory.by_room(fastest, lean, x.query.device, x.key.nbytes + x.value.nbytes, result)
+
+
+def plan_backward(
+    x: "attention.Inputs", grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False
+) -> "attention.Backward":
+    from hwsel_kernels import attention
+
+    fastest, lean = (attention.plan_backward(x, grad, out, of_scores, interleaved, lean) for lean in (False, True))
+    result = 2 * x.query.nbytes + x.key.nbytes + x.value.nbytes  # torch's kernel has a workspace of the query's size
+    return memory.by_room(fastest, lean, x.query.device, grad.nbytes, result)
+
+
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float dropout, float scale, bool causal, bool as_math"
+)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -100,22 +141,24 @@ class _Inputs(Op):
     k: torch.Tensor
     v: torch.Tensor
     mask: torch.Tensor | None
-    seeds: torch.Tensor | None
+    seed: torch.Tensor | None
     dropout: float
     scale: float
     causal: bool
+    as_math: bool
 
     def inputs(self) -> "attention.Inputs":
         from hwsel_kernels.attention import Inputs
 
-        return Inputs(self.q, self.k, self.v, self.mask, self.seeds, float(self.dropout), float(self.scale))
+        style: attention.Style = "math" if self.as_math else "plain"
+        return Inputs(
+            self.q, self.k, self.v, self.mask, float(self.scale), self.causal, style, float(self.dropout), self.seed
+        )
 
 
-@register(f"_attention({_INPUTS}, bool interleaved) -> (Tensor, Tensor)")
+@register(f"_attention({_INPUTS}) -> (Tensor, Tensor)")
 class AttentionStage(_Inputs, Stage):
-    """Also gives the softmax's statistics. With `interleaved`, a position's heads lie side by side in the result."""
-
-    interleaved: bool
+    """Also gives the logarithm of each query's sum of exponentials."""
 
     def reference(self) -> torch.Tensor:
         k, v = (t.repeat_interleave(self.q.shape[1] // t.shape[1], 1) for t in (self.k, self.v))
@@ -126,25 +169,21 @@ class AttentionStage(_Inputs, Stage):
             scores = scores + scores.new_ones(scores.shape[2:]).tril().log()
         unseen = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(unseen, 0).softmax(-1).masked_fill(unseen, 0)
-        return (weights if self.seeds is None else weights * self.kept(self.seeds) / (1 - self.dropout)) @ v
+        if self.seed is not None:
+            from hwsel_kernels.attention import dropout
 
-    def kept(self, seeds: torch.Tensor) -> torch.Tensor:
-        """The scores that dropout keeps, by the kernels' hash."""
-        low, keys = 2**32 - 1, torch.arange(self.k.shape[2], device=seeds.device)
-        bits = ((seeds[:, :, : self.q.shape[2], None] ^ keys * 0x61C88647) & low) * 0x7FEB352D & low
-        return (bits ^ bits >> 15) * 0x31848BAB & low >= math.floor(self.dropout * 2**32)
+            weights = weights * dropout.reference(weights.shape, self.seed, 0, self.dropout) / (1 - self.dropout)
+        return weights @ v
+
+    def is_interleaved(self) -> bool:
+        """Whether a position's heads lie side by side in the result. The math backend's is contiguous."""
+        return not self.as_math and bool(self.q.stride(1) < self.q.stride(2))
 
     def plan(self) -> "attention.Forward":
         from hwsel_kernels import attention
 
-        self.rehearse()
-        return attention.plan(self.inputs(), self.causal, self.interleaved)
-
-    def rehearse(self, with_backward: bool = False, waits: bool = False) -> None:
-        from hwsel_kernels import attention
-
-        with_backward |= any(t.requires_grad for t in self.tensors())
-        attention.rehearse(self.inputs(), self.causal, with_backward, waits)
+        attention.rehearse(self.inputs(), any(t.requires_grad for t in self.tensors()))
+        return plan_forward(self.inputs(), self.is_interleaved())
 
     def run(self, plan: "attention.Forward") -> tuple[torch.Tensor, torch.Tensor]:
         return plan(self.inputs())
@@ -153,15 +192,15 @@ class AttentionStage(_Inputs, Stage):
         from hwsel_kernels import attention
 
         q, shape = self.q, (*self.q.shape[:3], self.v.shape[3])
-        stats = q.new_empty((*q.shape[:2], 2, attention.padded(q.shape[2])))
-        return q.new_empty_strided(shape, attention.dense(shape, self.interleaved)), stats
+        out = q.new_empty_strided(shape, attention.dense(shape, self.is_interleaved()))
+        return out, q.new_empty(attention.log_sums_shape(q))
 
     def keeps(self, results: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         return results
 
     def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
-        (out, stats), tensors = kept, (self.q, self.k, self.v, self.mask, self.seeds)
-        backward = AttentionBackward(*tensors, self.dropout, self.scale, self.causal, grad, out, stats, "mask" in needs)
+        out, log_sums = kept
+        backward = AttentionBackward(**vars(self), grad=grad, out=out, log_sums=log_sums, of_scores="mask" in needs)
         grads: Gradients = dict(zip(("q", "k", "v", "mask"), backward.call(), strict=True))
         if self.mask is not None and "mask" in needs and (scores := grads["mask"]) is not None:
             grads["mask"] = sum_to(scores, self.mask.shape)
@@ -169,25 +208,26 @@ class AttentionStage(_Inputs, Stage):
 
 
 @register(
-    f"_attention_backward({_INPUTS}, Tensor grad, Tensor out, Tensor stats, bool of_scores) "
+    f"_attention_backward({_INPUTS}, Tensor grad, Tensor out, Tensor log_sums, bool of_scores) "
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 class AttentionBackward(_Inputs, StageBackward):
     grad: torch.Tensor
     out: torch.Tensor
-    stats: torch.Tensor
+    log_sums: torch.Tensor
     of_scores: bool
 
     def plan(self) -> "attention.Backward":
-        from hwsel_kernels import attention
-
-        return attention.plan_backward(self.inputs(), self.causal, self.grad, self.out, self.of_scores)
+        return plan_backward(self.inputs(), self.grad, self.out, self.of_scores)
 
     def run(self, plan: "attention.Backward") -> tuple[torch.Tensor, ...]:
-        return plan(self.inputs(), self.grad, self.out, self.stats)
+        *grads, scores = plan(self.inputs(), self.grad, self.out, self.log_sums.contiguous())
+        return *grads, self.q.new_empty(0) if scores is None else scores
 
     def allocate(self) -> tuple[torch.Tensor, ...]:
         from hwsel_kernels import attention
 
         grads = [t.new_empty_strided(t.shape, attention.strides_like(t)) for t in (self.q, self.k, self.v)]
-        return *grads, self.q.new_empty((*self.q.shape[:3], self.k.shape[2]) if self.of_scores else (0,))
+        if not self.of_scores:
+            return *grads, self.q.new_empty(0)
+        return *grads, self.q.new_empty_strided(*attention.scores_layout(self.q, self.k))

@@ -52,16 +52,51 @@ class Stage(Op):
         if grad is None:
             return {}
         call, kept = cls.restore(ctx)
-        if not (torch.is_grad_enabled() or private.forward_ad_active() or private.functorch_active()):
-            grads = call.gradients(ctx.needs, grad, kept)
-            return {name: grads[name] for name in ctx.needs}
-        keeps_graph = torch.is_grad_enabled()
+        names = sorted(ctx.needs)
+        if private.forward_ad_active() or private.functorch_active():  # these can follow only ATen's ops
+            found = call.reference_gradients(names, grad, torch.is_grad_enabled())
+        elif torch.is_grad_enabled():
+            found = _Gradients.apply(call, names, kept, grad, *[getattr(call, name) for name in names])
+        else:
+            found = tuple(map(call.gradients(ctx.needs, grad, kept).get, names))
+        return dict(zip(names, found, strict=True))
+
+    def reference_gradients(self, names: list[str], grad: torch.Tensor, keeps_graph: bool) -> tuple[Any, ...]:
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
-            # Views, so that arguments which are one tensor, or come from one another, get a gradient each.
-            views = {name: getattr(call, name)[...] for name in sorted(ctx.needs)}
-            result = call.replace(**views).reference()
-            found = torch.autograd.grad(result, [*views.values()], grad, create_graph=keeps_graph)
-        return dict(zip(views, found, strict=True))
+            views = _views(self, names)
+            result = self.replace(**views).reference()
+            return torch.autograd.grad(result, [*views.values()], grad, create_graph=keeps_graph)
+
+
+def _views(call: Op, names: list[str]) -> dict[str, torch.Tensor]:
+    """So that arguments which are one tensor, or come from one another, get a gradient each."""
+    return {name: _view(getattr(call, name)) for name in names}
+
+
+def _view(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[...] if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+class _Gradients(torch.autograd.Function):
+    """A stage's backward under `create_graph=True`. Its reference, which keeps far more, runs only if that is used."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Stage, names: list[str], kept: Any, grad: torch.Tensor, *tensors: torch.Tensor) -> Any:
+        ctx.op, ctx.names = type(call), names
+        call.save(ctx, grad)
+        return tuple(map(call.gradients(frozenset(names), grad, kept).get, names))
+
+    @staticmethod
+    def backward(ctx: Any, *seconds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (call, (grad,)), keeps_graph = ctx.op.restore(ctx), torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+            views = _views(call, ctx.names)
+            grad = _view(grad)
+            firsts = call.replace(**views).reference_gradients(ctx.names, grad, True)
+            found = torch.autograd.grad(
+                firsts, [grad, *views.values()], seconds, create_graph=keeps_graph, allow_unused=True
+            )
+        return None, None, None, *found
 
 
 class StageBackward(Op):

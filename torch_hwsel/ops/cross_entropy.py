@@ -52,7 +52,11 @@ class CrossEntropy(Composite):
 
     def expand(self) -> torch.Tensor:
         logits, target = (self.input[None], self.target[None]) if self.input.dim() == 1 else (self.input, self.target)
-        stage = CrossEntropyStage(logits, target, self.weight, self.ignore_index, self.reduction, self.label_smoothing)
+        weight = self.weight
+        if torch.is_grad_enabled() and logits.requires_grad:
+            # torch saves its log-softmax, and at times copies of the others, so a program may change these afterwards.
+            logits, target, weight = logits.clone(), target.clone(), None if weight is None else weight.clone()
+        stage = CrossEntropyStage(logits, target, weight, self.ignore_index, self.reduction, self.label_smoothing)
         result = stage.call()[0].to(self.dtype())
         return result.squeeze() if self.input.dim() == 1 else result
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -74,6 +75,15 @@ def tuning_of(device: torch.device) -> "tuning.Found":
         message = f"ignoring a tuning record, since {found.complaint}. Run `hwsel tune` to measure the card again."
         warnings.warn(message, HwselWarning, stacklevel=2)
     return found
+
+
+@functools.cache
+def limits_of(device: torch.device) -> Mapping[str, int]:
+    """The sizes from which the overrides win, where the card's record has them."""
+    try:
+        return tuning_of(device).tuning.limits
+    except ImportError:  # of Triton
+        return {}
 
 
 @functools.cache

@@ -1,61 +1,65 @@
-"""float32 attention, as eager code calls it."""
+"""float32 attention that torch would give to its math backend, which stores every score: grouped heads, above all.
+
+Every other call goes on to torch, and may reach `fused_attention`. This one has an autograd node of its own, so it
+takes only calls that nothing will repeat by another route.
+"""
 
 from typing import Any
 
 import torch
 
 from .. import _torch_private as private
-from ..ops import registry
 from ..ops.attention import Attention
-from .override import NO_KERNEL, TOO_SMALL, TRACED, Override, judged, objection
+from . import cards
+from .override import HOOKED, NO_KERNEL, TOO_SMALL, TRACED, Override, judged, objection
 
-# In multiply-adds of one product: where the GPU time saved passes the host time added.
-_SMALLEST = 2**29
-# Batches of other lengths may follow one that comes this close, and should find their kernels compiled.
-_CLOSE = 1 / 8
+FUSED_OP = "_scaled_dot_product_efficient_attention"
 _HALF = "torch's flash kernels take the half types"
 _CHOSEN = "the program has chosen among torch's attention backends"
+_FUSED = f"see {FUSED_OP}"
+_DROPOUT = "with dropout, whose numbers in torch's math backend we cannot repeat"
 
 
-def first_objection(query: torch.Tensor, key: torch.Tensor, close: float = 1.0) -> str | None:
-    """Those that are quick to find. It lets through a call that has `close` times the smallest size."""
+def objection_to_size(query: torch.Tensor, key: torch.Tensor, share: float = 1.0) -> str | None:
+    """Those that are quick to find. It lets through a call that has `share` of the smallest size."""
     if query.dtype is not torch.float32:
         return _HALF if query.itemsize == 2 else NO_KERNEL
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]):
         return NO_KERNEL
     # A program of the kernel has a block of queries, so a few of them leave most of it idle.
-    if query.numel() * key.shape[2] < _SMALLEST * close or query.shape[2] < 32:
+    if query.numel() * key.shape[2] < share * cards.smallest(query, "attention") or query.shape[2] < 32:
         return TOO_SMALL
-    return (
-        None if torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.math_sdp_enabled() else _CHOSEN
-    )
+    return None
 
 
-def last_objection(call: Attention, with_backward: bool = False) -> str | None:
-    return judged((call.plan_key(), call.dropout_p, with_backward), _objection, call, with_backward)
-
-
-def _objection(call: Attention, with_backward: bool) -> str | None:
-    if call.is_causal and call.attn_mask is not None:  # some of torch's backends refuse this
+def _objection(call: Attention) -> str | None:
+    if call.is_causal and call.attn_mask is not None:  # torch refuses this
         return NO_KERNEL
-    if reason := objection(call, "attention"):
-        return reason
-    too_small = call.query.numel() * call.key.shape[2] < _SMALLEST
-    call.seeded(None, True).rehearse(with_backward, waits=too_small)
-    return TOO_SMALL if too_small else None
+    if min(call.query.shape[2], call.key.shape[2]) < call.query.shape[3]:  # our copies would outweigh its scores
+        return TOO_SMALL
+    return objection(call, "attention")
 
 
 def _attention(keyset: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | str:
     # First, since comparing a traced size would put a guard on it.
     if query.dtype is torch.float32 and not private.is_plain_eager(keyset):
         return TRACED
-    if reason := first_objection(query, key, _CLOSE):
+    if query.is_nested:
+        return NO_KERNEL
+    if reason := objection_to_size(query, key):
         return reason
+    if not (torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
+        return _CHOSEN
+    if not private.attention_stores_scores(query, key, *args, **kwargs):
+        return _FUSED
     call = Attention(query, key, *args, **kwargs)
-    if reason := last_objection(call):
+    if call.dropout_p != 0:
+        return _DROPOUT
+    if private.saved_tensors_are_hooked():
+        return HOOKED
+    if reason := judged(call.plan_key(), _objection, call):
         return reason
-    # A program may view the result, so it is laid out as torch's would be.
-    return registry.apply(call.stage(not private.attention_stores_scores(query, key, *args, **kwargs)))[0]
+    return call.run_stage(saves_copies=True, as_math=True)
 
 
-OVERRIDES = [Override("scaled_dot_product_attention", _attention, composite=True)]
+OVERRIDES = [Override("scaled_dot_product_attention", _attention, composite=True, goes_on_to=FUSED_OP)]

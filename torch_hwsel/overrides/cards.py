@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..errors import HwselWarning
-from ..ops import toolchain
+from ..ops import limits, toolchain
 
 MET: dict[int, bool] = {-1: True}  # whether each card that has made a call gains. The CPU's index is -1.
 when_none_gains: list[Callable[[], None]] = []
@@ -20,6 +20,11 @@ def _has_gains(index: int) -> bool | None:
     except ImportError:
         return True  # the overrides then say that Triton is missing
     return None if found.source is None and not found.complaint else bool(found.tuning.gains)
+
+
+def smallest(tensor: torch.Tensor, work: str) -> int:
+    """The size from which the GPU time that we save passes the host time that we add, on this tensor's card."""
+    return toolchain.limits_of(tensor.device).get(work) or limits.DEFAULT[work]
 
 
 def _advise(index: int) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from ..ops import registry
 from ..ops.conv2d import Conv2d, DepthwiseBackward
-from ..ops.sum_to import sum_to
+from ..ops.sum_to import SumTo
+from . import cards
 from .override import NO_KERNEL, TOO_SMALL, Override, judged, objection
 
-# In multiply-adds: where the GPU time saved passes the host time added.
-_SMALLEST = 2**26
 _SMALLEST_TAPS = 49  # of a channels-last kernel
 _CUDNN = "not a depthwise convolution at stride 1"
 _AS_FAST = "cuDNN is as fast in this dtype and layout"
@@ -20,7 +20,7 @@ def _plan(call: Conv2d) -> Any:
     x, weight = call.x, call.weight
     if not (x.dim() == weight.dim() == 4 and weight.shape[1] == 1):
         return _CUDNN
-    if x.numel() * (taps := math.prod(weight.shape[2:])) < _SMALLEST:
+    if x.numel() * (taps := math.prod(weight.shape[2:])) < cards.smallest(x, "depthwise"):
         return TOO_SMALL
     try:
         call.check()
@@ -63,8 +63,11 @@ def _backward(
         return plan
     if (grad.shape, grad.dtype) != (call.problem().out_shape, x.dtype):
         return NO_KERNEL
-    grads = [DepthwiseBackward(grad, x, weight, padding, bool(i)).call() if mask[i] else None for i in (0, 1)]
-    return *grads, sum_to(grad, (groups, 1, 1)).flatten() if mask[2] else None
+    padding = call.pairs()[1]
+    grads = [
+        registry.execute(DepthwiseBackward(grad, x, weight, padding, bool(i))) if mask[i] else None for i in (0, 1)
+    ]
+    return *grads, registry.execute(SumTo(grad, (groups, 1, 1))).flatten() if mask[2] else None
 
 
 OVERRIDES = [

@@ -1,95 +1,171 @@
-"""float32 attention as compiled code calls it: torch's memory-efficient op, and that op's backward.
+"""float32 attention behind torch's memory-efficient op and that op's backward, which eager and compiled code both call.
 
-Either of ours may pair with one of torch's, unless there is dropout. So our forward marks the generator state
-that it returns, and from its first call on, our backward stays in place for the results that bear the mark.
+Ours give the tensors that torch's give, and drop the same scores. So either of ours may pair with one of torch's, and a
+checkpoint may be recomputed by the other.
 """
 
-import functools
 import math
+import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 
 from .. import _torch_private as private
-from ..ops import plans, registry
-from ..ops.attention import Attention
-from .attention import first_objection, last_objection
-from .override import NO_KERNEL, ON, TRACED, Override, judged
+from ..ops.attention import Attention, plan_backward, plan_forward
+from ..ops.plans import layout
+from .attention import FUSED_OP, objection_to_size
+from .override import NO_KERNEL, Override, judged, objection
 
-_OP = "_scaled_dot_product_efficient_attention"
-_MARK = -1  # as an offset on the CPU, where torch also keeps it outside CUDA graphs
-_CAPTURED = "compiled with dropout, in a CUDA graph"
-_TORCHS = "its forward was torch's"
+if TYPE_CHECKING:
+    from hwsel_kernels import attention
+
+# Batches of other lengths may follow one that comes this close, and should find their kernels compiled.
+_CLOSE = 1 / 8
+_MOST_DROPPED = 2**31  # scores. torch counts its random numbers in 32 bits.
+_CAPTURED = "with dropout in a CUDA graph, whose random numbers only torch can reserve"
+_OTHER_NUMBERS = "with dropout, which this torch draws in a way that we do not know"
+_generator_lock = threading.Lock()
+
+
+def _objection(call: Attention, with_backward: bool) -> str | None:
+    q, k, v, bias = call.query, call.key, call.value, call.attn_mask
+    scores = (*q.shape[:3], k.shape[2])
+    if bias is not None and (bias.shape != scores or bias.dtype != q.dtype):
+        return NO_KERNEL
+    if any(t.stride(-1) != 1 for t in call.tensors()) or q.shape[3] % 4 or v.shape[-1] % 4:  # torch refuses these
+        return NO_KERNEL
+    if q.shape[1] != k.shape[1] and (call.dropout_p or private.attention_stores_scores(q, k, v, enable_gqa=True)):
+        return NO_KERNEL  # only newer versions of torch take grouped heads here
+    if call.dropout_p and math.prod(scores) >= _MOST_DROPPED:
+        return NO_KERNEL
+    if reason := objection(call.replace(enable_gqa=True), "attention"):
+        return reason
+    from hwsel_kernels import attention
+
+    too_small = objection_to_size(q, k)
+    attention.rehearse(_inputs(call), with_backward, waits=bool(too_small))
+    return too_small
+
+
+def _inputs(call: Attention, seed: int = 0, offset: int = 0) -> "attention.Inputs":
+    from hwsel_kernels.attention import Inputs
+
+    scale = 1 / math.sqrt(call.query.shape[3]) if call.scale is None else call.scale
+    tensors = call.query, call.key, call.value, call.attn_mask
+    return Inputs(
+        *tensors, scale, call.is_causal, "efficient", call.dropout_p, seed if call.dropout_p else None, offset
+    )
+
+
+def _key(call: Attention) -> Any:
+    return call.plan_key(), call.dropout_p == 0, 0 <= call.dropout_p < 1
+
+
+def _judge_forward(call: Attention, keeps_sums: bool) -> "attention.Forward | str":
+    if reason := _objection(call, keeps_sums):
+        return reason
+    return plan_forward(_inputs(call), True, keeps_sums)
 
 
 def _forward(
     keyset: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None,
     keeps_sums: bool, dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
 ) -> Any:  # fmt: skip
+    if reason := objection_to_size(query, key, _CLOSE):
+        return reason
     call = Attention(query, key, value, bias, dropout_p, is_causal, scale)
-    if reason := _objection(call, keeps_sums):
-        return reason
+    plan = judged((_key(call), keeps_sums), _judge_forward, call, keeps_sums)
+    if type(plan) is str:
+        return plan
+    from hwsel_kernels.runtime import tape
+
+    tape.spoil()  # what follows depends on the stream and the generator
     captured = query.is_cuda and torch.cuda.is_current_stream_capturing()
-    if captured and dropout_p > 0:
+    if not dropout_p:
+        state = [query.new_empty((), dtype=torch.int64, device=query.device if captured else "cpu") for _ in range(2)]
+        return *plan(_inputs(call)), *state
+    if captured:
         return _CAPTURED
-    _install_backward(query.device.type.upper())
-    seed = query.new_empty((), dtype=torch.int64)
-    with torch.no_grad():
-        out, stats = registry.apply(call.seeded(_seeds(seed.random_(), query) if dropout_p > 0 else None, True))
-    queries = query.shape[2] * keeps_sums
-    largest, inverse = stats[..., :queries].unbind(2)
-    sums = F.pad(largest - inverse.masked_fill(inverse == 0, 1).log(), (0, -queries % 32), value=math.inf)
-    return out, sums, seed, torch.empty_like(seed) if captured else torch.tensor(_MARK, device="cpu")
+    if not judged(query.device, _draws_as_torch, query):
+        return _OTHER_NUMBERS
+    with _generator_lock:  # the generator moves only once the call is sure to be ours
+        generator = _generator(query.device)
+        seed, offset = (generator.initial_seed() + 2**63) % 2**64 - 2**63, generator.get_offset()
+        results = plan(_inputs(call, seed, offset))
+        generator.set_offset(offset + _numbers_used(query, key))
+    return *results, *(query.new_tensor(number, dtype=torch.int64, device="cpu") for number in (seed, offset))
 
 
-def _objection(call: Attention, with_backward: bool) -> str | None:
-    if reason := first_objection(call.query, call.key):
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index]
+
+
+def _numbers_used(query: torch.Tensor, key: torch.Tensor) -> int:
+    return -(-math.prod(query.shape[:3]) * key.shape[2] // 4) * 4
+
+
+def _draws_as_torch(like: torch.Tensor) -> bool:
+    """torch does not promise which scores it drops, so a small call checks that, once on each card."""
+    from hwsel_kernels.attention import dropout
+
+    query, key = like.new_zeros(2, 3, 5, 8), like.new_zeros(2, 3, 7, 8)
+    value = torch.eye(7, 8, dtype=like.dtype, device=like.device).repeat(
+        2, 3, 1, 1
+    )  # so that the result is the weights
+    with _generator_lock:
+        generator = _generator(like.device)
+        before = generator.get_offset()
+        out, _, seed, offset = getattr(torch.ops.aten, FUSED_OP)(
+            query, key, value, None, False, 0.5
+        )  # too small for us
+        used = generator.get_offset() - before
+        generator.set_offset(before)
+    if (int(seed) % 2**64, int(offset), used) != (generator.initial_seed(), before, _numbers_used(query, key)):
+        return False
+    return torch.equal(out[..., :7].cpu() != 0, dropout.reference((2, 3, 5, 7), seed.cpu(), before, 0.5))
+
+
+def _judge_backward(
+    call: Attention, grad: torch.Tensor, out: torch.Tensor, log_sums: torch.Tensor, of_bias: bool
+) -> "attention.Backward | str":
+    if reason := _objection(call, True):
         return reason
-    if call.key.shape[1] != call.query.shape[1]:
-        return NO_KERNEL
-    return TRACED if private.functorch_active() or private.forward_ad_active() else last_objection(call, with_backward)
-
-
-def _seeds(seed: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     from hwsel_kernels import attention
 
-    return attention.seeds_from(seed.to(query.device), query)
+    shape = (*call.query.shape[:3], call.value.shape[3])
+    if not all(t.shape == shape and t.dtype == torch.float32 for t in (grad, out)):
+        return NO_KERNEL
+    if log_sums.shape != attention.log_sums_shape(call.query) or not log_sums.is_contiguous():
+        return NO_KERNEL
+    return plan_backward(_inputs(call), grad, out, of_bias, True)
 
 
 def _backward(
     keyset: Any, grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
-    bias: torch.Tensor | None, out: torch.Tensor, sums: torch.Tensor, seed: torch.Tensor, offset: torch.Tensor,
+    bias: torch.Tensor | None, out: torch.Tensor, log_sums: torch.Tensor, seed: torch.Tensor, offset: torch.Tensor,
     dropout_p: float, wanted: Sequence[bool], is_causal: bool = False, *, scale: float | None = None,
 ) -> Any:  # fmt: skip
-    call = Attention(query, key, value, bias, dropout_p, is_causal, scale)
-    if dropout_p > 0:
-        if not (offset.is_cpu and offset.item() == _MARK):
-            return _TORCHS
-    elif reason := _objection(call, True) if "attention" in ON else _TORCHS:
+    if reason := objection_to_size(query, key):
         return reason
-    from hwsel_kernels import attention
+    call, of_bias = Attention(query, key, value, bias, dropout_p, is_causal, scale), bias is not None and wanted[3]
+    layouts = _key(call), layout(grad), layout(out), layout(log_sums), of_bias
+    plan = judged(layouts, _judge_backward, call, grad, out, log_sums, of_bias)
+    if type(plan) is str:
+        return plan
+    if not dropout_p:
+        return plan(_inputs(call), grad, out, log_sums)
+    from hwsel_kernels.runtime import tape
 
-    queries, of_bias = query.shape[2], bias is not None and wanted[3]
-    stats = query.new_zeros((*query.shape[:2], 2, attention.padded(queries)))
-    stats[:, :, 0, :queries], stats[:, :, 1, :queries] = sums[..., :queries], 1
-    inputs = call.seeded(_seeds(seed, query) if dropout_p > 0 else None, True).inputs()
-    layouts = call.plan_key(), plans.layout(grad), plans.layout(out), dropout_p > 0, of_bias
-    plan = judged(layouts, attention.plan_backward, inputs, is_causal, grad, out, of_bias, True)
-    *grads, scores = plan(inputs, grad, out, stats)
-    if not of_bias:
-        return *grads, None
-    keys = key.shape[2]
-    return *grads, F.pad(scores.sum_to_size(bias.shape), (0, -keys % 16))[..., :keys]  # type: ignore[union-attr]
-
-
-@functools.cache
-def _install_backward(backend: str) -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with private.overriding_kernels():
-        Override(f"{_OP}_backward", _backward, falls_back=False).install(library, backend)
-    return library
+    tape.spoil()  # what follows reads the seed and the offset
+    if not seed.is_cpu or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _CAPTURED
+    if not judged(query.device, _draws_as_torch, query):
+        return _OTHER_NUMBERS
+    return plan(_inputs(call, int(seed), int(offset)), grad, out, log_sums)
 
 
-OVERRIDES = [Override(_OP, _forward)]
+OVERRIDES = [
+    Override(FUSED_OP, _forward, repeats_as=FUSED_OP),
+    Override(f"{FUSED_OP}_backward", _backward, repeats_as=f"{FUSED_OP}_backward"),
+]

@@ -6,9 +6,8 @@ import torch
 
 from .. import _torch_private as private
 from ..ops.cross_entropy import REDUCTIONS, CrossEntropy
-from .override import NO_KERNEL, TOO_SMALL, TRACED, Override, objection
-
-_SMALLEST = 2**25  # logits: where the GPU time saved passes the host time added
+from . import cards
+from .override import HOOKED, NO_KERNEL, TOO_SMALL, TRACED, Override, objection
 
 
 def _cross_entropy(
@@ -17,8 +16,10 @@ def _cross_entropy(
 ) -> torch.Tensor | str:  # fmt: skip
     if not private.is_plain_eager(keyset):
         return TRACED
-    if logits.numel() < _SMALLEST:
+    if logits.numel() < cards.smallest(logits, "loss"):
         return TOO_SMALL
+    if private.saved_tensors_are_hooked():
+        return HOOKED
     if not 0 <= reduction < len(REDUCTIONS):
         return NO_KERNEL
     call = CrossEntropy(logits, target, weight, ignore_index, REDUCTIONS[reduction], label_smoothing)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _torch_private as private
-from ..ops import toolchain
+from ..ops import memory, toolchain
 from ..ops.linear import Linear
 from ..ops.plans import layout
 from ..ops.pointwise import broadcastable
+from . import cards
 from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, judged, objection
 
 if TYPE_CHECKING:
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
 _RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}
 # Most products are turned away on size alone, before anything slower is asked.
 _SMALLEST_OPERANDS = 2**35  # the product of their numbers of elements
-_SMALLEST_PRODUCT, _SMALLEST_ODD_PRODUCT = 2**29, 2**33  # multiply-adds
-_LARGEST_SLAB = 768 << 20
+_SMALLEST_PRODUCT = 2**29  # multiply-adds. Above this, an estimate from the card's record decides.
+_SMALLEST_ODD_SIDE = 256
 _HALVES = (torch.float16, torch.bfloat16)
-_AS_FAST = "torch is as fast in this dtype, or TF32 is allowed"
+_AS_FAST = "torch is as fast in this dtype"
+_CHOSEN = "the program has chosen another precision for float32, such as TF32"
 
 
 def overrides(float32: bool, half: bool) -> list[Override]:
@@ -55,7 +57,7 @@ def _product(
 def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | str:
     if not (a.dim() == b.dim() == 2 and (max(a.stride()) | max(b.stride()) | b.shape[1]) & 7):
         return _AS_FAST  # cuBLAS has its fast kernels for rows that start on 16 bytes
-    if a.numel() * b.shape[1] < _SMALLEST_ODD_PRODUCT or min(*a.shape, *b.shape) < 256:
+    if a.numel() * b.shape[1] < cards.smallest(a, "odd product") or min(*a.shape, *b.shape) < _SMALLEST_ODD_SIDE:
         return TOO_SMALL
     call = Linear(a, b.T, bias)
     plan = judged(call.plan_key(), _plan_odd, call)
@@ -72,8 +74,8 @@ def _split_product(
     rank: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
     *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor | None = None,
 ) -> torch.Tensor | str:  # fmt: skip
-    if private.matmul_allows_tf32():
-        return _AS_FAST
+    if private.matmul_precision() not in ("none", "ieee"):
+        return _CHOSEN
     if alpha == 0 or type(alpha) is complex or type(beta) is complex:
         return NO_KERNEL
     if out is not None:  # the last kernel reads the inputs after the result is written
@@ -111,43 +113,11 @@ def _plan(
     problem = describe(a, b, fold=False)
     if not split.wins(target.of(a.device), problem):
         return TOO_SMALL
-    if slabs := _in_slabs(a, b):
-        return slabs
     strides = None if bias is None or ignore_bias else (0, *bias.expand(shape).stride())[-3:]
     out_strides = None if out is None else (0, *out.stride())[-3:]  # compiled code pads its rows
-    return split.plan(problem, Epilogue(), strides, out_strides)
-
-
-def _in_slabs(a: torch.Tensor, b: torch.Tensor) -> "split.Plan | None":
-    """An operand's halves are as large as it is, so a huge one goes through in slabs, if it can."""
-    shape = (*a.shape[:-1], b.shape[-1])
-    dim = -3 if a.dim() == 3 and len(a) > 1 else -2 if a.nbytes >= b.nbytes else -1
-    parts, unit = math.ceil(max(a.nbytes, b.nbytes) / _LARGEST_SLAB), 1 if dim == -3 else 128
-    step = math.ceil(shape[dim] / parts / unit) * unit
-    if step >= shape[dim]:
-        return None
-    from hwsel_kernels.runtime import tape
-
-    plain, biased = (torch.mm, torch.addmm) if a.dim() == 2 else (torch.bmm, torch.baddbmm)
-
-    def run(
-        a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
-        alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
-    ) -> tuple[torch.Tensor, ...]:  # fmt: skip
-        tape.spoil()
-        out = a.new_empty(shape) if out is None else out
-        for start in range(0, shape[dim], step):
-            cut = (dim, start, min(step, shape[dim] - start))
-            left, right = a if dim == -1 else a.narrow(*cut), b if dim == -2 else b.narrow(*cut)
-            part = out.narrow(*cut)
-            if bias is None and alpha == 1:
-                plain(left, right, out=part)
-            else:
-                added = a.new_empty(()) if bias is None else bias.expand(shape).narrow(*cut)
-                biased(added, left, right, beta=beta, alpha=alpha, out=part)
-        return (out,)
-
-    return run
+    fastest, lean = (split.plan(problem, Epilogue(), strides, out_strides, lean=lean) for lean in (False, True))
+    result = 0 if out is not None else math.prod(shape) * a.itemsize
+    return memory.by_room(fastest, lean, a.device, split.halves_bytes(problem), result)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

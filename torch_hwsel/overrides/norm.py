@@ -10,11 +10,10 @@ from ..ops.channel_norm import BatchNorm, ChannelNormBackward, GroupNorm
 from ..ops.composite import Composite
 from ..ops.layer_norm import LayerNorm, LayerNormBackward
 from ..ops.op import Op
+from . import cards
 from .override import NO_KERNEL, TOO_SMALL, Override, judged, objection
 
 _Optional = torch.Tensor | None
-# In elements: where the GPU time saved passes the host time added.
-_SMALLEST_LAYER, _SMALLEST_GROUP, _SMALLEST_BATCH = 2**23, 2**24, 2**23
 _SMALLEST_PLANE = 512  # positions of a channel in NCHW; below that, torch's batch norm is as fast
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 _DENSE = (torch.contiguous_format, *_RANKS)
@@ -43,7 +42,7 @@ def _wanted(grads: Any, mask: Sequence[bool]) -> Any:
 
 
 def _layer(keyset: Any, x: torch.Tensor, shape: list[int], weight: _Optional, bias: _Optional, eps: float) -> Any:
-    if x.numel() < _SMALLEST_LAYER:
+    if x.numel() < cards.smallest(x, "layer norm"):
         return TOO_SMALL
     public = LayerNorm(x, shape, weight, bias, eps)
     return _run(public.stage(), public) if list(x.shape[-len(shape) :]) == shape else NO_KERNEL
@@ -53,7 +52,7 @@ def _layer_backward(
     keyset: Any, grad: torch.Tensor, x: torch.Tensor, shape: list[int], means: torch.Tensor, inverses: torch.Tensor,
     weight: _Optional, bias: _Optional, mask: list[bool],
 ) -> Any:  # fmt: skip
-    if x.numel() < _SMALLEST_LAYER:
+    if x.numel() < cards.smallest(x, "layer norm"):
         return TOO_SMALL
     call = LayerNormBackward(grad, x, len(shape), weight, means, inverses)
     return _wanted(_run(call, LayerNorm(x, shape, weight, bias)), mask)
@@ -63,7 +62,7 @@ def _group(
     keyset: Any, x: torch.Tensor, weight: _Optional, bias: _Optional, samples: int, channels: int, positions: int,
     groups: int, eps: float,
 ) -> Any:  # fmt: skip
-    if x.numel() < _SMALLEST_GROUP:
+    if x.numel() < cards.smallest(x, "group norm"):
         return TOO_SMALL
     public = GroupNorm(x, groups, weight, bias, eps)
     return (
@@ -77,7 +76,7 @@ def _group_backward(
     keyset: Any, grad: torch.Tensor, x: torch.Tensor, means: torch.Tensor, inverses: torch.Tensor, weight: _Optional,
     samples: int, channels: int, positions: int, groups: int, mask: list[bool],
 ) -> Any:  # fmt: skip
-    if x.numel() < _SMALLEST_GROUP:
+    if x.numel() < cards.smallest(x, "group norm"):
         return TOO_SMALL
     if x.shape[:2] != (samples, channels):
         return NO_KERNEL
@@ -86,14 +85,14 @@ def _group_backward(
 
 
 def _batch_objection(x: torch.Tensor, training: bool) -> str | None:
-    if x.numel() < _SMALLEST_BATCH:
+    if x.numel() < cards.smallest(x, "batch norm"):
         return TOO_SMALL
     if not training:
         return _INFERENCE
     if x.is_contiguous():
         return None if math.prod(x.shape[2:]) >= _SMALLEST_PLANE else _AS_FAST
     # cuDNN's channels-last kernels beat ours, but torch does not use them for bfloat16.
-    return None if x.dtype is torch.bfloat16 and x.numel() >= 4 * _SMALLEST_BATCH else _AS_FAST
+    return None if x.dtype is torch.bfloat16 and x.numel() >= 4 * cards.smallest(x, "batch norm") else _AS_FAST
 
 
 def _batch(
@@ -122,7 +121,8 @@ def _batch_backward(
 
 
 def _cudnn(keyset: Any, x: torch.Tensor, *settings: Any) -> Any:
-    results = _batch(keyset, x, *settings)
+    # In channels-last, cuDNN's backward needs the reserve that only its forward can fill.
+    results = _batch(keyset, x, *settings) if x.is_contiguous() else _AS_FAST
     return results if type(results) is str else (*results, x.new_empty(0, dtype=torch.uint8))
 
 

@@ -17,7 +17,6 @@ import torch
 from .. import _torch_private as private
 from ..ops import front
 from . import attention, cards, conv, fused_attention, loss, matmul, norm
-from .override import ON
 
 _TABLES = {
     "attention": attention.OVERRIDES + fused_attention.OVERRIDES,
@@ -42,6 +41,7 @@ class _Entry:
         return not self.is_block and self.owner() is None
 
 
+ON: set[str] = set()  # the parts that are on
 _lock = threading.RLock()
 _entries: list[_Entry] = []
 _library: torch.library.Library | None = None
@@ -96,7 +96,7 @@ class accelerate(_Switch):
     turns the others off, and turning some off leaves the others as they are.
 
     It acts on the whole process from the moment of the call. As a context manager it puts the earlier
-    setting back on exit, so keep `backward()` inside the block.
+    setting back on exit, so a `backward()` after the block runs at torch's speed.
 
     >>> with accelerate(skip="conv"):
     ...     y = torch.ones(4, 4) @ torch.ones(4, 4)
@@ -114,7 +114,7 @@ class fast_fp32(_Switch):
     """Run large float32 matrix products on tensor cores, at float32's accuracy: one part of `accelerate`.
 
     It acts on the whole process from the moment of the call. As a context manager it puts the
-    earlier setting back on exit, so keep `backward()` inside the block.
+    earlier setting back on exit, so a `backward()` after the block runs at torch's speed.
 
     >>> with fast_fp32():
     ...     y = torch.ones(4, 4) @ torch.ones(4, 4)

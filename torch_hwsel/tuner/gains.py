@@ -1,7 +1,8 @@
-"""Race our ops against torch's, on the smallest work of each kind that accelerate() would take."""
+"""Race our ops against torch's on each kind of work that accelerate() takes, and find the size from which they win."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +66,22 @@ CASES = {
 }
 
 
+class _Limit(NamedTuple):
+    size: Callable[..., int]  # of a call, from its tensors, as `ops/limits.py` counts it
+    host: float  # microseconds that the override adds to a forward and its backward
+
+
+# A float32 product has no limit of its own: the split's timings give an estimate for each shape.
+_REPEATED, _IN_PYTHON = 40, 200
+_LIMITS = {
+    "odd product": _Limit(lambda x, weight: x.numel() * len(weight), _REPEATED),
+    "attention": _Limit(lambda query, key, value: query.numel() * key.shape[2], _IN_PYTHON),
+    **{f"{kind} norm": _Limit(lambda x, *affine: x.numel(), _REPEATED) for kind in ("layer", "group", "batch")},
+    "loss": _Limit(torch.numel, _IN_PYTHON),
+    "depthwise": _Limit(lambda x, weight: x.numel() * weight[0].numel(), _REPEATED),
+}
+
+
 def _step(case: _Case, op: Any, grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The result and the gradients."""
     leaves = [t.detach().requires_grad_() for t in tensors]
@@ -78,6 +95,22 @@ def _arguments(bench: Bench, case: _Case) -> list[torch.Tensor]:
     return [torch.randn_like(case.call(case.twin, *tensors)), *tensors]
 
 
+def _smallest(bench: Bench, case: _Case, limit: _Limit, contenders: dict[str, Any], times: dict[str, float]) -> int:
+    """The case won with these `times`. Its batch is halved for as long as the time saved still pays for the host's."""
+    size, saved = limit.size(*_arguments(bench, case)[1:]), times["torch"] - times["ours"]
+    if saved < limit.host:  # a larger call saves in proportion
+        return math.ceil(size * limit.host / saved)
+    while (batch := case.shapes[0][0] // 2) > 1:
+        bench.check_time()
+        case = case._replace(shapes=[(batch, *s[1:]) if s == case.shapes[0] else s for s in case.shapes])
+        args = _arguments(bench, case)
+        times = bench.race(contenders, args)
+        if times["torch"] < max(_MARGIN * times["ours"], times["ours"] + limit.host):
+            break
+        size = limit.size(*args[1:])
+    return size
+
+
 def measure(names: Sequence[str], bench: Bench, draft: Tuning) -> Tuning:
     cases = {f"{name}, case {at + 1}": (name, case) for name in names for at, case in enumerate(CASES[name])}
     args = {label: _arguments(bench, case) for label, (_, case) in cases.items()}
@@ -86,6 +119,7 @@ def measure(names: Sequence[str], bench: Bench, draft: Tuning) -> Tuning:
     }
     results = bench.attempt({label: functools.partial(ours[label], *args[label]) for label in cases})
     ratios: dict[str, list[float]] = {name: [] for name in names}
+    sizes: dict[str, list[int]] = {name: [] for name in names}
     for label, (name, case) in cases.items():
         theirs = functools.partial(_step, case, case.twin)
         exact = theirs(*map(bench.exactly, args[label]))
@@ -93,11 +127,22 @@ def measure(names: Sequence[str], bench: Bench, draft: Tuning) -> Tuning:
         if label in results and (found := error(results[label], exact)) > allowed:
             bench.notes.append(f"{label}: our result is wrong by {found:.1e}. Please report this")
         elif label in results:
-            times = bench.race({"ours": ours[label], "torch": theirs}, args[label], 5e-3)
+            contenders = {"ours": ours[label], "torch": theirs}
+            times = bench.race(contenders, args[label], 5e-3)
             ratios[name].append(times["torch"] / times["ours"])
+            if name in _LIMITS and ratios[name][-1] >= _MARGIN:
+                sizes[name].append(_smallest(bench, case, _LIMITS[name], contenders, times))
     least = {name: min(found) if len(found) == len(CASES[name]) else 0.0 for name, found in ratios.items()}
+    gains = {name: round(ratio, 2) for name, ratio in least.items() if ratio >= _MARGIN}
+    limits = {name: max(sizes[name]) for name in gains if name in _LIMITS}
     for name, ratio in least.items():
         speed = f"{ratio:.2f}x torch in GPU time, so " if ratio else ""
-        bench.notes.append(f"{name}: {speed}accelerate() {'takes it' if ratio >= _MARGIN else 'leaves it to torch'}")
-    kept = {name: ratio for name, ratio in draft.gains.items() if name not in names}
-    return dataclasses.replace(draft, gains=kept | {name: round(r, 2) for name, r in least.items() if r >= _MARGIN})
+        start = f" from a size of {limits[name]:.2g}" if name in limits else ""
+        bench.notes.append(
+            f"{name}: {speed}accelerate() {'takes it' if name in gains else 'leaves it to torch'}{start}"
+        )
+    return dataclasses.replace(
+        draft,
+        gains={name: ratio for name, ratio in draft.gains.items() if name not in names} | gains,
+        limits={name: size for name, size in draft.limits.items() if name not in names} | limits,
+    )

@@ -80,9 +80,9 @@ def _inaccuracy(bench: Bench, measured: Split, a: torch.Tensor, b: torch.Tensor)
 
 def _attend(choice: AttentionTiles, grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     query, key, value, mask = tensors
-    inputs = attention.Inputs(query, key, value, mask, None, 0.0, query.shape[3] ** -0.5)
-    out, stats = attention.plan(inputs, False, False, choice)(inputs)
-    return out, *attention.plan_backward(inputs, False, grad, out, False, tiles=choice)(inputs, grad, out, stats)[:3]
+    inputs = attention.Inputs(query, key, value, mask, query.shape[3] ** -0.5)
+    out, log_sums = attention.plan(inputs, False, tiles=choice)(inputs)
+    return out, *attention.plan_backward(inputs, grad, out, False, tiles=choice)(inputs, grad, out, log_sums)[:3]
 
 
 def _exact_attention(grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -43,6 +43,7 @@ class Tuning:
     split: Split | None = None  # None where it is less accurate than torch, or was not measured
     attention: Mapping[int, AttentionTiles] = field(default_factory=dict)  # by width
     gains: Mapping[str, float] = field(default_factory=dict)  # torch's GPU time over ours, where we won
+    limits: Mapping[str, int] = field(default_factory=dict)  # the smallest size that won, where it was measured
 
 
 class Found(NamedTuple):
@@ -124,8 +125,11 @@ def _parse(record: dict[str, Any], chip: Target) -> Tuning:
         if truncation > 2**-20:
             raise ValueError(f"a truncation of {truncation} is more than rounding")
     attention = {int(width): _among(tiles.ATTENTION[int(width)], own) for width, own in record["attention"].items()}
-    gains = record["gains"]
-    return Tuning(timed, split, attention, dict(zip(gains, _amounts([*gains.values()], len(gains), 1), strict=True)))
+    gains, limits = (
+        dict(zip(table, _amounts([*table.values()], len(table), 1), strict=True))
+        for table in (record["gains"], record.get("limits", {}))
+    )
+    return Tuning(timed, split, attention, gains, {work: int(size) for work, size in limits.items()})
 
 
 def save(chip: Target, tuning: Tuning) -> Path:

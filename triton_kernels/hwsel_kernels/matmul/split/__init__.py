@@ -4,6 +4,9 @@ With each operand split by `halving`, A @ B is hi @ hi + (hi @ lo + lo @ hi) / 2
 entry that the split may have got wrong is written as NaN, and a last kernel recomputes every NaN
 in plain float32. That also puts true NaNs and infinities where torch does. Nothing waits on the host.
 Sizes are given at the launch, so they compile nothing.
+
+The halves take as much memory as the operands. A *lean* plan stores none, and halves each block where it is used. That
+is slower, and gives the same bits.
 """
 
 import dataclasses
@@ -76,7 +79,7 @@ class Cut(NamedTuple):
 def wins(chip: Target, p: Problem, rival: float | None = None) -> bool:
     """Whether the split beats a `rival` kernel of ours that takes so many microseconds, or else torch."""
     (matrices, m, n, k), measured = p.sizes, tuning.of(chip).split
-    if not measured or not matrices or min(m, n, k) < 64 or k >= 2**29 or matrices * (m + n) >= 2**30:
+    if not measured or not matrices or min(m, n, k) < 64 or k >= halving.LONGEST or matrices * (m + n) >= 2**29:
         return False
     rival = (
         rival
@@ -85,13 +88,22 @@ def wins(chip: Target, p: Problem, rival: float | None = None) -> bool:
     return Cut.of(p, measured, chip.multiprocessors).duration < rival
 
 
+def halves_bytes(p: Problem) -> int:
+    """The memory that a lean plan saves."""
+    chip = target.of(p.device)
+    measured = tuning.of(chip).split
+    assert measured, "a split that was not measured never wins"
+    narrow = Cut.of(p, measured, chip.multiprocessors).narrow
+    return (p.bytes_of(p.b) + (0 if narrow else p.bytes_of(p.a))) // p.k * layout.cdiv(p.k, DEPTH.value) * DEPTH.value
+
+
 def plan(
     p: Problem, finish: Epilogue, bias_strides: Sequence[int] | None = None, out_strides: Sequence[int] | None = None,
-    trial: Split | None = None,
+    trial: Split | None = None, lean: bool = False,
 ) -> Plan:  # fmt: skip
     """Strides step over matrices, rows and columns. The result is contiguous by default. `trial` is for the tuner."""
     if not trial and rehearsal.is_due(p.device, ("split", *finish[1:])):
-        first = plan(dataclasses.replace(p, device=rehearsal.META), finish, bias_strides, out_strides)
+        first = plan(dataclasses.replace(p, device=rehearsal.META), finish, bias_strides, out_strides, lean=lean)
         _rehearse(p.device, first, finish)
     (matrices, m, n, k), chip = p.sizes, target.of(p.device)
     measured = trial or tuning.of(chip).split
@@ -100,14 +112,17 @@ def plan(
     tile, blocks = measured.tile, layout.cdiv(k, DEPTH.value)
     forms = Form.of(p.a, k), Form.of(p.b, k)
     a_job, b_job = (Job.of(x, f, k, matrices, chip.multiprocessors) for x, f in zip((p.a, p.b), forms, strict=True))
-    a_job = Job(0, 0, 0, 1) if narrow else a_job
+    a_job = Job(a_job.all_rows, 0, 0, 1) if narrow else a_job
 
+    # B's rows come first, so that those with halves are the first in every case.
     all_rows, pitch = a_job.all_rows + b_job.all_rows, 2 * DEPTH.value * blocks
+    halved_rows = 0 if lean else b_job.all_rows if narrow else all_rows
     slabs, partial = tiles * height // kernels.PATCH.value, (splits > 1) * splits * tiles * height * _SIDE
-    regions = all_rows * pitch // 2, all_rows, slabs, a_job.ranges, b_job.ranges, partial
+    regions = halved_rows * pitch // 2, 2 * all_rows, slabs, a_job.ranges, b_job.ranges, partial
     notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(layout.cdiv(n, 32) * 32 for n in regions)
     new, new_work = allocator(p.device, p.shape, p.dtype), allocator(p.device, (2 * words,), torch.float16, (1,))
-    halves = describer((all_rows, pitch), (pitch, 1), (_SIDE, DEPTH.value), torch.float16)
+    by_tma = tile.tma and not lean
+    halves = describer((max(halved_rows, 1), pitch), (pitch, 1), (_SIDE, DEPTH.value), torch.float16)
 
     has_bias = bias_strides is not None or finish.bias_stride is not None
     out_strides, bias_strides = out_strides or (m * n, n, 1), bias_strides or (0, 0, finish.bias_stride or 0)
@@ -115,26 +130,30 @@ def plan(
     shared, types = (finish.formula(p.dtype), bias_strides[1] == 0), (len(p.batch_sizes), finish.keep_input)
     tilings = [value for form in forms for value in (*form, *form.tile(k))]
     halve = shared_launch(halving.hwsel_halve, p.device, types[0], *tilings)
-    options = {"warps": 4, "stages": 2} if narrow else {"warps": tile.warps, "stages": tile.stages}
+    options = {"warps": 4, "stages": 2} if narrow else {"warps": tile.warps, "stages": 2 if lean else tile.stages}
+    inside = narrow or lean, lean  # which operands the product halves itself
+    inside_forms = [
+        value for form, used in zip(forms, inside, strict=True) for value in (form if used else (None, None))
+    ]
     product = shared_launch(
-        kernels.hwsel_split_matmul, p.device, (types, tile.tma, narrow), *shared, run_length, height, **options
-    )
+        kernels.hwsel_split_matmul, p.device, (types, by_tma), *shared, run_length, height, narrow, m == n,
+        *inside_forms, **options,
+    )  # fmt: skip
     join = shared_launch(kernels.hwsel_split_join, p.device, types[1], *shared, run_length, height, warps=8)
     repair = shared_launch(kernels.hwsel_split_repair, p.device, types, *shared, *forms[0], *forms[1], stages=2)
 
-    operands = a_job.own(p.a, 0, a_ranges), b_job.own(p.b, a_job.all_rows, b_ranges)
-    # B is made larger by as much as the tensor cores will lose, since a loss in one direction adds up over layers.
-    ends = p.batch_sizes, p.a.batch_strides, p.b.batch_strides, measured.truncation
+    operands = a_job.own(p.a, b_job.all_rows, a_ranges), b_job.own(p.b, 0, b_ranges)
+    ends = p.batch_sizes, p.a.batch_strides, p.b.batch_strides
     a_measures, b_measures = (job.programs * (job.chunks > 1) for job in (a_job, b_job))
-    measuring = (0, (k, notes, a_measures), *operands, *ends) if a_measures or b_measures else None
-    writing = (1, (k, notes, a_job.programs), *operands, *ends)
+    measuring = (0, (k, notes, a_measures, 0), *operands, *ends) if a_measures or b_measures else None
+    writing = (1, (k, notes, a_job.programs, int(not lean)), *operands, *ends)
     numbers = (
         (m, n, k, matrices, splits, steps),
-        (m * any(p.a.batch_strides), n * any(p.b.batch_strides), a_job.all_rows, all_rows - 1),
+        (m * any(p.a.batch_strides), n * any(p.b.batch_strides), b_job.all_rows, halved_rows - 1),
         (notes, flags, parts),
         (*out_strides, *bias_strides, n * has_bias),
     )
-    for_product = (*numbers, p.a.row_stride, p.a.batch_strides, p.batch_sizes)
+    for_product = (*numbers, measured.truncation, p.a.strides, p.b.strides, p.batch_sizes)
     for_repair = (*numbers, height, p.a.strides, p.b.strides, p.batch_sizes)
     measurers, writers = a_measures + b_measures, a_job.programs + b_job.programs
     repairers = min(slabs * _SIDE // kernels.PATCH.value, 8 * chip.multiprocessors)
@@ -149,9 +168,10 @@ def plan(
             halve(measurers, work, a, b, *measuring)
         halve(writers, work, a, b, *writing)
         result = (out, pre, out if bias is None else bias, alpha, beta, work)
-        product(tiles * splits, *result, halves(work) if tile.tma else None, a if narrow else None, *for_product)
+        sources = halves(work) if by_tma else None, a if inside[0] else None, b if inside[1] else None
+        product(tiles * splits, *result, *sources, *for_product)
         if splits > 1:
-            join(slabs, *result, *numbers)
+            join(slabs, *result, *numbers, measured.truncation)
         repair(repairers, *result, a, b, *for_repair)
         return (out,) if pre is None else (out, pre)
 
@@ -159,7 +179,7 @@ def plan(
 
 
 def _rehearse(device: torch.device, first: Plan, finish: Epilogue) -> None:
-    """Compile for the first product, and then for the forward and backward of any linear layer, wide or narrow."""
+    """Compile for the first product, and then for the forward and backward of any linear layer."""
     new = functools.partial(torch.empty, dtype=torch.float32, device=rehearsal.META)
     with rehearsal.on(device, "now, and wait"):
         first(new(0), new(0))
@@ -167,3 +187,7 @@ def _rehearse(device: torch.device, first: Plan, finish: Epilogue) -> None:
         for x, weight in ((new(2**16, width), new(1024, width)) for width in (1024, 2048)):
             for a, b in ((x, weight.T), (x, weight.T.contiguous()), (x.T[:128], x), (x, weight[:128].T)):
                 plan(describe(a, b), finish)(a, b)
+        x, weight = new(2**16, 2048), new(1024, 2048)
+        for a, b in ((x, weight.T), (x, weight.T.contiguous()), (x.T[:1024], x), (x.T, x)):
+            for lean in (False, True):
+                plan(describe(a, b), finish, lean=lean)(a, b)

@@ -19,7 +19,11 @@ DEPTH = tl.constexpr(64)  # values of K in one block
 # Each row has a note: its scale's exponent, biased as in a float32, and these bits.
 LOSSY = tl.constexpr(256)  # holds a value too small for hi + lo to keep to full precision
 NONZERO = tl.constexpr(512)
-NONE = tl.constexpr(0x7FFFFFFF)
+ROUGH = tl.constexpr(1024)  # holds a value that uses its last bit, as measured data does and integers do not
+SINGLE = tl.constexpr(2048)  # has one value that is not zero, as in a one-hot row. A second word has its position.
+LONGEST = 2**23  # values of K, since positions are kept in a float32's fraction
+_NONE = tl.constexpr(0x7FFFFFFF)
+_ONE = tl.constexpr(0x3F800000)
 _MOST_CHUNKS = tl.constexpr(32)
 
 
@@ -29,32 +33,15 @@ def power_of_two(biased: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def magnitudes(x: tl.tensor) -> tl.tuple:
-    """Their bits, which sort as floats do: for finding the largest, and the smallest that is not zero."""
-    bits = x.to(tl.int32, bitcast=True) & NONE
-    return bits, (bits - 1) & NONE
-
-
-@triton.jit
-def exponent_of(top: tl.tensor) -> tl.tensor:
-    return tl.maximum((top >> 23) - 14, 1)
-
-
-@triton.jit
-def note_of(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
-    exponent = exponent_of(top)
-    return exponent | tl.where((bottom >> 23) < exponent - 13, LOSSY, 0) | tl.where(top != 0, NONZERO, 0)
-
-
-@triton.jit
-def halves_of(x: tl.tensor, exponent: tl.tensor, boost: tl.tensor) -> tl.tuple:
-    """`boost` is a share of x to add to lo. Values that hi holds whole get none, so that exact products stay so."""
-    scaled = x * power_of_two(254 - exponent)[:, None]
+def halves_of(x: tl.tensor, notes: tl.tensor) -> tl.tuple:
+    scaled = x * power_of_two(254 - (notes & 255))[:, None]
     hi = scaled.to(tl.float16)
-    rest = scaled - hi.to(tl.float32)
-    if boost is not None:
-        rest = tl.where(rest == 0, 0.0, rest + scaled * boost)
-    return hi, (rest * 2048).to(tl.float16)
+    return hi, ((scaled - hi.to(tl.float32)) * 2048).to(tl.float16)
+
+
+@triton.jit
+def is_finite(notes: tl.tensor) -> tl.tensor:
+    return (notes & 255) < 255 - 14
 
 
 @triton.jit
@@ -73,66 +60,113 @@ def load(
 
 
 @triton.jit
+def measure(
+    x: tl.tensor, view: tl.tuple, row: tl.tensor, first: tl.tensor, steps: tl.tensor, ALONG_K: tl.constexpr,
+    RUN: tl.constexpr, BK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Four facts about some rows, over `steps` of `BK` values from `first`.
+
+    The first two are the bits of the largest magnitude, and of the smallest that is not zero, which sort as floats do.
+    The third is 1 if any last bit is set. The fourth is a sum with a term between 1 and 2 for each value that is not
+    zero, whose fraction is that value's position.
+    """
+    BR: tl.constexpr = row.shape[0]
+    PART: tl.constexpr = min(BK, 2048 // BR)  # so that the four fit in registers
+    tops, bottoms = tl.zeros((BR, PART), tl.int32), tl.full((BR, PART), _NONE, tl.int32)
+    unions, positions = tl.zeros((BR, PART), tl.int32), tl.zeros((BR, PART), tl.float32)
+    for step in range(steps):
+        for part in tl.static_range(BK // PART):
+            k = first + step * BK + part * PART + tl.arange(0, PART)
+            bits = load(x, view, row, k, ALONG_K, RUN).to(tl.int32, bitcast=True) & _NONE
+            tops, bottoms, unions = tl.maximum(tops, bits), tl.minimum(bottoms, (bits - 1) & _NONE), unions | bits
+            positions += tl.where(bits != 0, (k | _ONE).to(tl.float32, bitcast=True)[None, :], 0.0)
+    return tl.max(tops, 1), tl.min(bottoms, 1), tl.max(unions & 1, 1), tl.sum(positions, 1)
+
+
+@triton.jit
+def note_of(facts: tl.tuple) -> tl.tensor:
+    top, bottom, rough, position = facts
+    exponent = tl.maximum((top >> 23) - 14, 1)
+    lossy, single = (bottom >> 23) < exponent - 13, (position >= 1) & (position < 2)
+    return (
+        exponent
+        | tl.where(lossy, LOSSY, 0)
+        | tl.where(top != 0, NONZERO, 0)
+        | rough * ROUGH
+        | tl.where(single, SINGLE, 0)
+    )
+
+
+@triton.jit
+def store_notes(notes: tl.tensor, index: tl.tensor, live: tl.tensor, facts: tl.tuple) -> None:
+    tl.store(notes + 2 * index, note_of(facts), live)
+    tl.store(notes + 2 * index + 1, facts[3].to(tl.int32, bitcast=True) - _ONE, live)
+
+
+@triton.jit
 def _halve(
     number: tl.tensor, work: tl.tensor, x: tl.tensor, common: tl.tuple, own: tl.tuple, batch_sizes: tl.tuple,
-    batch_strides: tl.tuple, last: tl.tensor, boost: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr,
-    BR: tl.constexpr, BK: tl.constexpr,
+    batch_strides: tl.tuple, last: tl.tensor, ALONG_K: tl.constexpr, RUN: tl.constexpr, BR: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    K, notes, _ = common
+    K, notes, _, writes = common
     rows, row_stride, k_stride, first_row, all_rows, ranges, steps, chunks = own
     view, blocks = (rows.to(tl.int32), K.to(tl.int32), row_stride, k_stride), tl.cdiv(rows.to(tl.int32), BR)
     matrix, chunk = number // blocks // chunks.to(tl.int32), number // blocks % chunks.to(tl.int32)
-    row, first = number % blocks * BR + tl.arange(0, BR), chunk * steps.to(tl.int32) * BK + tl.arange(0, BK)
+    row, first = number % blocks * BR + tl.arange(0, BR), chunk * steps.to(tl.int32) * BK
     live, place = row < rows, matrix * rows + row
     x += multiple(indexing.offset(matrix.to(tl.int64), batch_sizes, batch_strides), RUN)
     words = work.to(tl.pointer_type(tl.int32))
 
     if (last != 0) & (chunks > 1):
         each = tl.arange(0, _MOST_CHUNKS)[:, None]
-        at, known = words + ranges + 2 * each * all_rows + place[None, :], (each < chunks) & live[None, :]
-        top, bottom = tl.max(tl.load(at, known, 0), 0), tl.min(tl.load(at + all_rows, known, NONE), 0)
+        at, known = words + ranges + 4 * each * all_rows + place[None, :], (each < chunks) & live[None, :]
+        top, bottom = tl.max(tl.load(at, known, 0), 0), tl.min(tl.load(at + all_rows, known, _NONE), 0)
+        rough = tl.max(tl.load(at + 2 * all_rows, known, 0), 0)
+        position = tl.sum(tl.load(at + 3 * all_rows, known, 0).to(tl.float32, bitcast=True), 0)
     else:
-        tops, bottoms = tl.zeros((BR, BK), tl.int32), tl.full((BR, BK), NONE, tl.int32)
-        for step in range(steps.to(tl.int32)):
-            for_top, for_bottom = magnitudes(load(x, view, row, first + step * BK, ALONG_K, RUN))
-            tops, bottoms = tl.maximum(tops, for_top), tl.minimum(bottoms, for_bottom)
-        top, bottom = tl.max(tops, 1), tl.min(bottoms, 1)
+        top, bottom, rough, position = measure(x, view, row, first, steps.to(tl.int32), ALONG_K, RUN, BK)
+    facts = (top, bottom, rough, position)
 
     if last != 0:
         if chunk == 0:  # not part of the mask: the interpreter broadcasts a scalar comparison as integers
-            tl.store(words + notes + first_row + place, note_of(top, bottom), live)
-        pitch = tl.cdiv(view[1], DEPTH) * (2 * DEPTH)
-        for back in range(steps.to(tl.int32)):
-            k = first + (steps.to(tl.int32) - 1 - back) * BK  # from the end, which the caches still hold
-            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), exponent_of(top), boost)
+            store_notes(words + notes, first_row + place, live, facts)
+        pitch, own_notes = tl.cdiv(view[1], DEPTH) * (2 * DEPTH), note_of(facts)
+        for back in range((steps * writes).to(tl.int32)):
+            # From the end, which the caches still hold.
+            k = first + (steps.to(tl.int32) - 1 - back) * BK + tl.arange(0, BK)
+            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), own_notes)
             along = tl.max_contiguous(tl.multiple_of(k + k // DEPTH * DEPTH, DEPTH), DEPTH)
             halves, inside = work + (first_row + place)[:, None] * pitch + along[None, :], along < pitch
             tl.store(halves, hi, live[:, None] & inside[None, :])
             tl.store(halves + DEPTH, lo, live[:, None] & inside[None, :])
     else:
-        tl.store(words + ranges + 2 * chunk * all_rows + place, top, live)
-        tl.store(words + ranges + (2 * chunk + 1) * all_rows + place, bottom, live)
+        for which in tl.static_range(4):
+            tl.store(
+                words + ranges + (4 * chunk + which) * all_rows + place, facts[which].to(tl.int32, bitcast=True), live
+            )
 
 
 @triton.jit
 def hwsel_halve(
     work: tl.tensor, a: tl.tensor, b: tl.tensor, last: tl.tensor, common: tl.tuple, a_own: tl.tuple, b_own: tl.tuple,
-    batch_sizes: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple, boost: tl.tensor,
+    batch_sizes: tl.tuple, a_batch: tl.tuple, b_batch: tl.tuple,
     A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, A_BR: tl.constexpr, A_BK: tl.constexpr,
     B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr, B_BR: tl.constexpr, B_BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program measures and writes a chunk of some rows. `common` is K, where the notes are, and A's programs.
+    """A program measures a chunk of some rows, and writes its halves.
 
-    Rows in several chunks are measured by a launch before the `last`, which leaves each chunk's range in `work`.
+    `common` is K, where the notes are, A's programs, and 0 if only the notes are wanted or else 1. Rows in several
+    chunks are measured by a launch before the `last`, which leaves each chunk's facts in `work`.
     """
     number = tl.program_id(0)
     if last != 0:  # start on what was read or written last, which is in the L2 cache
         number = tl.num_programs(0) - 1 - number
     if number < common[2]:
-        _halve(number, work, a, common, a_own, batch_sizes, a_batch, last, None, A_ALONG_K, A_RUN, A_BR, A_BK)
+        _halve(number, work, a, common, a_own, batch_sizes, a_batch, last, A_ALONG_K, A_RUN, A_BR, A_BK)
     else:
         number -= common[2].to(tl.int32)
-        _halve(number, work, b, common, b_own, batch_sizes, b_batch, last, boost, B_ALONG_K, B_RUN, B_BR, B_BK)
+        _halve(number, work, b, common, b_own, batch_sizes, b_batch, last, B_ALONG_K, B_RUN, B_BR, B_BK)
 
 
 class Form(NamedTuple):
@@ -175,7 +209,7 @@ class Job(NamedTuple):
     @property
     def ranges(self) -> int:
         """The words of workspace that hold them."""
-        return 2 * self.chunks * self.all_rows * (self.chunks > 1)
+        return 4 * self.chunks * self.all_rows * (self.chunks > 1)
 
     def own(self, x: Operand, first_row: int, ranges: int) -> tuple[int, ...]:
         return x.rows, x.row_stride, x.k_stride, first_row, self.all_rows, ranges, self.steps, self.chunks
