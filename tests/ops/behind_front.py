@@ -97,6 +97,21 @@ def test_all_that_autograd_may_ask_of_a_node(case, triton_device):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("activation", ["none", "gelu"])
+@pytest.mark.parametrize("frozen", [0, 1], ids=["x", "weight"])
+def test_a_node_saves_only_what_torchs_would(frozen, activation, triton_device):
+    ours, twin, new = layer("linear", triton_device, activation)
+    for _ in range(2):
+        args = new()
+        args[frozen].requires_grad_(False)
+        wanted = [args[1 - frozen], args[2]]
+        out, exact = ours(*args), torch.autograd.grad(twin(*args).sum(), wanted)
+        for tensor in wanted:
+            tensor.detach().zero_()
+        assert_all_near(torch.autograd.grad(out.sum(), wanted), exact)
+    assert has_our_node(out)
+
+
 def test_autocast_modes_and_compilers_still_see_the_op(triton_device):
     ours, twin, new = layer("linear", triton_device)
     args = new()

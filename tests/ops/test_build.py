@@ -23,7 +23,7 @@ WRITES = 'for last; do :; done; echo built > "$last"'
 
 
 def test_it_builds_in_the_background_and_only_once(compiler, tmp_path):
-    compiler(f'until [ -e {tmp_path}/go ]; do sleep 0.01; done; {WRITES}')
+    compiler(f"until [ -e {tmp_path}/go ]; do sleep 0.01; done; {WRITES}")
     build = Build("front.cpp")
     assert build.result(waits=False) is None
     (tmp_path / "go").touch()

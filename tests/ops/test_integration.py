@@ -61,6 +61,32 @@ def exact(args):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name != "attention"]
+)  # its twin's backend differs by device
+def test_a_program_may_change_what_it_may_in_torch(name, triton_device):
+    args, ours, twin = case(name, triton_device)
+
+    def gradients(function, learnt, changed):
+        leaves = [t.clone().requires_grad_(at in learnt) for at, t in enumerate(args)]
+        tensors = [*leaves, function(*leaves)]
+        tensors[changed].mul_(2) if changed == -1 else tensors[changed].detach().mul_(2)
+        return torch.autograd.grad(tensors[-1].cos().sum(), [leaves[at] for at in learnt])
+
+    allowed = 0
+    for learnt in ([0], list(range(len(args)))[-2:]):
+        for changed in range(-1, len(args)):
+            try:
+                expected = gradients(twin, learnt, changed)
+            except RuntimeError as error:
+                assert "modified by an inplace operation" in str(error)
+                continue
+            torch.testing.assert_close(gradients(ours, learnt, changed), expected, atol=1e-4, rtol=1e-4)
+            allowed += 1
+    assert allowed
+
+
+@pytest.mark.slow
 @every_op
 def test_opcheck(name, place):
     for grad in (False, True):

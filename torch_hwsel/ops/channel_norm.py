@@ -135,6 +135,10 @@ class ChannelNorm(Stage):
         means = x.new_empty(x.shape[1:2] if self.groups is None else (x.shape[0], self.groups), dtype=self.stats)
         return _new_like(x), means, torch.empty_like(means)
 
+    def for_backward(self) -> Op:
+        """No gradient depends on the bias's values, and torch lets a program change them."""
+        return self.replace(bias=None if self.bias is None else self.bias.data)
+
     def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
         means, inverses = kept
         dtype = self.tensors()[-1].dtype
@@ -145,7 +149,7 @@ class ChannelNorm(Stage):
 @register(_SCHEMA.format("_updating_channel_norm", "(a!)", "(b!)"))
 class UpdatingChannelNorm(ChannelNorm):
     def for_backward(self) -> Op:
-        return self.replace(running_mean=None, running_var=None)  # the next forward changes them
+        return super().for_backward().replace(running_mean=None, running_var=None)  # the next forward changes them
 
 
 @register(

@@ -98,8 +98,8 @@ class Conv2d(Layer):
     def keeping_input(self) -> Layer:
         return Conv2dKeepingInput(**vars(self))
 
-    def bias_shape(self, bias: torch.Tensor) -> Sequence[int]:
-        return bias.shape[0], 1, 1
+    def bias_shape(self, result: torch.Tensor) -> Sequence[int]:
+        return result.shape[-3], 1, 1
 
     def differentiates_in_aten(self) -> bool:
         return self.x.dim() == 4 and not self.is_depthwise()

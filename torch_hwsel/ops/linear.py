@@ -63,8 +63,13 @@ class Linear(Layer):
     def keeping_input(self) -> Layer:
         return LinearKeepingInput(**vars(self))
 
-    def bias_shape(self, bias: torch.Tensor) -> Sequence[int]:
-        return bias.shape
+    def bias_shape(self, result: torch.Tensor) -> Sequence[int]:
+        return result.shape[-1:]
+
+    def for_backward(self, needs: frozenset[str]) -> Layer:
+        return self.replace(
+            x=self.x if "weight" in needs else None, weight=self.weight if "x" in needs else None, bias=None
+        )
 
     def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
         return {

@@ -68,6 +68,10 @@ class Op:
         self.save(ctx)
         return self.call()
 
+    def from_node(self, results: Any) -> Any:
+        """The op's results, from those of `forward`."""
+        return results
+
     @classmethod
     def backward(cls, ctx: Any, *grads: Any, **unused: Any) -> Gradients:
         """It gets a gradient for each result."""

@@ -66,13 +66,15 @@ def _install_composite(op: type[Composite]) -> None:
     _LIBRARY.impl(op.name, lambda *args, **kwargs: op(*args, **kwargs).twin(), "FuncTorchBatchedDecomposition")
 
 
-def _plan(key: Any, call: Op) -> Any:
+def _plan(key: Any, call: Op, is_covered: bool = False) -> Any:
     """The kernel's plan, or None for ATen."""
     try:
         return plans.CACHE[key]
     except KeyError:
-        plan = call.plan() if call.uses_triton() else None
-        return plan if private.forward_ad_active() else plans.keep(key, plan)  # that mode alone made it None
+        plan = call.plan() if is_covered or call.uses_triton() else None
+        return (
+            plan if plan is None and private.forward_ad_active() else plans.keep(key, plan)
+        )  # that mode alone made it None
 
 
 def _is_opaque(call: Op) -> bool:
@@ -98,8 +100,13 @@ class Hwsel(torch.autograd.Function):
 def apply(call: Op) -> Any:
     """`call.call()`, without its trips through the dispatcher. It must be covered, plain, eager and write nothing."""
     if torch.is_grad_enabled() and private.any_requires_grad(*vars(call).values()):
-        return Hwsel.apply(call, *vars(call).values())
-    return call.run(_plan((type(call), call.plan_key()), call))
+        return call.from_node(Hwsel.apply(call, *vars(call).values()))
+    return execute(call)
+
+
+def execute(call: Op) -> Any:
+    """Run a covered call as a backend's kernel must: no mode or transform that is active above may see it."""
+    return call.run(_plan((type(call), call.plan_key()), call, is_covered=True))
 
 
 def define_for_front(schema: str, function: Callable[..., Any]) -> None:
@@ -203,7 +210,7 @@ class _Kernels:
         if not is_opaque or private.functorch_active() or (needs_grad and not self.differentiates(call)):
             return call.twin()  # above autograd, so that torch differentiates it
         if needs_grad:
-            return Hwsel.apply(call, *vars(call).values())
+            return call.from_node(Hwsel.apply(call, *vars(call).values()))
         with private.below_autograd():
             return private.redispatch(self.op.overload, keyset, *args, **kwargs)
 
