@@ -65,6 +65,9 @@ def _full_float32():
 @pytest.fixture(autouse=True)
 def _no_front(monkeypatch):
     """It would remember calls from one test to the next. test_front.py runs it in processes of its own."""
+    if os.environ.get("HWSEL_TEST_FRONT"):
+        front.load(waits=True)
+        assert not front.failure
     monkeypatch.setattr(front, "_serves", lambda tensor: False)
 
 

@@ -74,6 +74,37 @@ assert hw.acceleration().ops["mm"].taken == taken and not hw.acceleration().grou
     python("-c", MODEL + script)
 
 
+def test_a_changing_momentum_and_both_plans_of_a_product_are_repeated():
+    script = """
+front.load(waits=True)
+ours, torchs = (nn.BatchNorm2d(64, momentum=None).cuda() for _ in range(2))
+for turn in range(6):
+    ours(batches[turn % 2] + turn)
+    with hw.accelerate(False):
+        torchs(batches[turn % 2] + turn)
+assert front.repeats("aten::cudnn_batch_norm")[None] == 4  # the first has a momentum of exactly 1
+torch.testing.assert_close(ours.state_dict(), torchs.state_dict())
+
+del batches
+(a, b), results, extra = torch.randn(2, 4096, 4096, device="cuda"), [], []
+for has_room in (False, True) * 3:
+    torch.cuda.reset_peak_memory_stats()
+    torch.empty(has_room << 30, dtype=torch.uint8, device="cuda")
+    before = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+    results.append((a @ b).cpu())
+    extra.append(torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - before > 2 * a.nbytes)
+assert front.repeats("aten::mm")[None] == 4 and extra == [False, True] * 3
+assert all(torch.equal(result, results[0]) for result in results)
+"""
+    python("-c", MODEL + script)
+
+
+def test_the_differential_test_behind_the_front():
+    tests = "tests/overrides/test_differential.py", "tests/overrides/test_memory.py"
+    quick = "not (compile or export or make_fx)"
+    python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests, "-k", quick, HWSEL_TEST_FRONT=1)
+
+
 def test_without_a_compiler_python_takes_every_call_and_the_report_says_so(tmp_path):
     script = """
 first = step(batches[0])
