@@ -1,5 +1,6 @@
 """Ordinary models, unmodified, with random weights and each library's defaults."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 
 class Job(NamedTuple):
@@ -21,6 +23,29 @@ def without_dropout(model: torch.nn.Module) -> torch.nn.Module:
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     return model
+
+
+def smoothed(model: torch.nn.Module) -> torch.nn.Module:
+    """Without kinks. Where rounding tips a relu or a maximum the other way, that error hides all others."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.ReLU | torch.nn.ReLU6):
+                setattr(module, name, torch.nn.Softplus())
+            elif isinstance(child, torch.nn.MaxPool2d):
+                setattr(module, name, torch.nn.AvgPool2d(child.kernel_size, child.stride, child.padding))
+    return model
+
+
+def checkpointed(model: Any) -> None:
+    """By the library's own switch, or else around each child that has parameters."""
+    if hasattr(model, "gradient_checkpointing_enable"):
+        model.gradient_checkpointing_enable()
+    elif hasattr(model, "set_grad_checkpointing"):
+        model.set_grad_checkpointing()
+    else:
+        for child in model.children():
+            if list(child.parameters()):
+                child.forward = functools.partial(checkpoint, child.forward, use_reentrant=False)
 
 
 def stepper(model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

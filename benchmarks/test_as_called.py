@@ -36,7 +36,7 @@ def in_tf32(x):
 
 @pytest.fixture
 def race_layer(race):
-    def run(case, ours, eager, tensors, group="layers at torch's defaults", rounds_alone=False):
+    def run(case, ours, eager, tensors, rounds_alone=False):
         """`rounds_alone` is for a layer that we round to TF32 and cuDNN does not. The report shows both errors."""
         torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
         args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
@@ -47,7 +47,7 @@ def race_layer(race):
             rounded = args[0], in_tf32(x), in_tf32(weight), bias
             error = max(error, relative_error(peer(*(t.double() for t in rounded)), exact))
         race(
-            f"{group}, forward and backward", case, with_backward(ours), {"eager": peer},
+            "layers at torch's defaults, forward and backward", case, with_backward(ours), {"eager": peer},
             args, exact=exact, within=2 * error + 1e-6, rounds=5,
         )  # fmt: skip
 
@@ -77,7 +77,7 @@ def test_convolution(layer, dtype, cuda, race_layer):
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_convolution(case, dtype, cuda, race_layer):
     race_layer(
-        label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda), "other convolutions",
+        label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda),
         rounds_alone=(case, dtype) == ("patches", torch.float32),
     )  # fmt: skip
 

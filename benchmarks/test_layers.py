@@ -1,7 +1,9 @@
 """Attention, the norms, the loss and depthwise convolution: forward and backward, beside torch and Liger."""
 
+import contextlib
 import functools
 import importlib.util
+import random
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 import torch_hwsel as hw
 
 from .test_ops import both_dtypes, label, randn
+from .test_training import peak_memory, taking
 
 WITHIN = {torch.float32: 2e-6, torch.bfloat16: 6e-3}
 ORDERS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
@@ -78,6 +81,30 @@ def test_attention(shape, causal, cuda, race_both_ways):
         "attention", "float32 attention", label(shape) + " causal" * causal,
         lambda function, *tensors: function(*tensors, None, 0.0, causal), randn(cuda, torch.float32, *[shape] * 3),
     )  # fmt: skip
+
+
+def _seeded_attention(dice):
+    """A shape and whether it is causal. The widths are those of common models, and a batch is about 8192 tokens."""
+    length, width = dice.randint(256, 2048), dice.choice([32, 48, 64, 64, 64, 80, 96, 128, 128])
+    return (round(8192 / length), dice.choice([8, 12, 16]), length, width), dice.random() < 0.5
+
+
+_dice = random.Random(20)
+SEEDED_ATTENTION = [_seeded_attention(_dice) for _ in range(12)]
+
+
+@pytest.mark.parametrize(("shape", "causal"), SEEDED_ATTENTION, ids=label)
+def test_seeded_attention(shape, causal, cuda, race):
+    """Through torch's own op."""
+    step = with_backward(functools.partial(F.scaled_dot_product_attention, is_causal=causal))
+    args, modes = randn(cuda, torch.float32, *[shape] * 4), {"hwsel": hw.accelerate, "torch": contextlib.nullcontext}
+    peaks = peak_memory(step, args, modes)
+    with taking("attention_backward"):
+        race(
+            "float32 attention with accelerate, seeded shapes, forward and backward", label(shape) + " causal" * causal,
+            step, {"torch": step}, args, under=modes, exact=step(*(a.double() for a in args)),
+            within=WITHIN[torch.float32], rounds=5, peaks=peaks,
+        )  # fmt: skip
 
 
 @both_dtypes
