@@ -40,9 +40,10 @@ def test_pretrained_resnet18_keeps_its_logits():
 
 
 @downloads
-def test_finetuning_lowers_the_loss_both_ways(tmp_path):
+@pytest.mark.parametrize("more", [[], ["--left-pad", "--checkpoint"]], ids=["plain", "left-padded and checkpointed"])
+def test_finetuning_lowers_the_loss_both_ways(more, tmp_path):
     (tmp_path / "text").write_text("The quick brown fox naps under a purple tree. " * 2)
-    flags = ["--model=distilbert/distilgpt2", "--steps=4", "--batch-size=1"]
+    flags = ["--model=distilbert/distilgpt2", "--steps=4", "--batch-size=2", *more]
     output = python("examples/finetune_gpt2.py", tmp_path / "text", *flags).stdout
     assert ("No call has reached it" in output) == ("device: cuda" not in output)
     losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output)
