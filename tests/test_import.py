@@ -1,26 +1,43 @@
 """What importing does, and what happens without Triton."""
 
+import ast
 import doctest
 import importlib
+import re
 
 import pytest
+import torch
 
-from .children import python
+import torch_hwsel as hw
+
+from .children import ROOT, python
 from .sources import MODULES
 
 
 def test_importing_only_registers_the_ops():
     script = """
-import gc, sys, torch
+import sys, torch
 before = set(sys.modules)
 import torch_hwsel
-assert gc.isenabled()
 heavy = {"triton", "hwsel_kernels", "pynvml", "wgpu", "torch._dynamo", "psutil", "filelock", "sympy"}
+heavy |= {"torch_hwsel.overrides", "torch_hwsel.devices.discovery"}
 assert not heavy & (set(sys.modules) - before) and not torch.cuda.is_initialized()
 assert torch.ops.hwsel.relu(torch.tensor([-1.0, 2.0], requires_grad=True)).tolist() == [0, 2]
 assert not {"triton", "torch._dynamo"} & set(sys.modules)
 """
     python("-c", script)
+
+
+def test_every_public_name_is_there_and_has_its_type():
+    source = MODULES["torch_hwsel"].read_text("utf-8")
+    imported = {
+        alias.name for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom) for alias in node.names
+    }
+    assert set(hw.__all__) <= imported & set(dir(hw)) and all(hasattr(hw, name) for name in hw.__all__)
+
+
+def test_the_changelog_starts_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)[1] == hw.__version__
 
 
 @pytest.mark.gpu
@@ -42,6 +59,6 @@ assert [w.category for w in caught] == [hw.HwselWarning], caught
 
 @pytest.mark.parametrize("module", [name for name, path in MODULES.items() if ">>> " in path.read_text("utf-8")])
 def test_docstring_examples(module):
-    tests = doctest.DocTestFinder().find(importlib.import_module(module))
+    tests = doctest.DocTestFinder().find(importlib.import_module(module), extraglobs={"torch": torch})
     assert sum(len(test.examples) for test in tests) == MODULES[module].read_text("utf-8").count(">>> ")
     assert not [test.name for test in tests if doctest.DocTestRunner().run(test).failed]

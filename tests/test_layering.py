@@ -7,21 +7,18 @@ import re
 
 import pytest
 
-from .children import ROOT
+from .children import ROOT, python
 from .sources import MODULES
 
-BASE = {"errors", "_torch_private"}
-FACTS = {f"devices.{name}" for name in ("backend", "dtypes", "machine", "snapshot")}
-POLICY = {f"devices.{name}" for name in ("request", "rules", "ranks", "policy")}
+BASE = {"errors", "_torch_private", "_version"}
+# Each of these imports only those before it.
+DEVICES = [f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch")]
 # Each part, and all that it may import besides itself. A module belongs to the longest name that holds it.
 PARTS = {
-    **{name: set() for name in BASE},
-    **{name: {"errors", *FACTS} for name in FACTS},
-    **{name: {"errors", *FACTS, *POLICY} for name in POLICY},
-    "devices.discovery": {*BASE, *FACTS, "devices.ranks"},
-    "devices": {*BASE, *FACTS, *POLICY, "devices.discovery"},
-    "cli": {"errors", *FACTS, *POLICY, "devices", "devices.discovery", "ops", "tuner"},
-    "pytest_plugin": {"devices"},
+    **{name: set() for name in (*BASE, "devices")},
+    **{name: {*BASE, *DEVICES[:at]} for at, name in enumerate(DEVICES)},
+    "cli": {*BASE, *DEVICES, "ops", "tuner"},
+    "pytest_plugin": {"devices.selection"},
     "hwsel_kernels.runtime": set(),
     "hwsel_kernels.blocks": {"hwsel_kernels.runtime"},
     "hwsel_kernels": {"hwsel_kernels.runtime", "hwsel_kernels.blocks"},
@@ -43,11 +40,8 @@ MEETINGS = {
 }
 # Public conveniences that need something above them, and import it when they are called.
 LATE = {
-    ("devices.backend", "devices.inventory"),  # Backend.is_available
-    ("devices.machine", "devices.line"),  # Machine.current
-    ("devices.machine", "devices.discovery"),
-    ("devices.machine", "devices.discovery.wgpu"),  # DeviceInfo.torch_device
-    ("devices.machine", "devices.snapshot"),  # Machine.to_json and from_json
+    ("devices.policy.backend", "devices.selection.inventory"),  # Backend.is_available
+    ("devices.policy.machine", "devices.selection.inventory"),  # Machine.current and DeviceInfo.torch_device
 }
 
 
@@ -78,7 +72,7 @@ def part(module):
 def test_each_part_imports_only_those_below_it():
     crossing = {(a, b) for a, b in edges() if a not in TOP and (b in TOP or part(b) not in {part(a), *PARTS[part(a)]})}
     layouts = {(a, b) for a, b in crossing if part(a) == "wgpu" and b == "hwsel_kernels.runtime.layout"}
-    assert crossing - layouts == MEETINGS | LATE - {("devices.machine", "devices.snapshot")}
+    assert crossing - layouts == MEETINGS | LATE
 
 
 def test_there_is_no_circle_and_late_imports_are_late():
@@ -89,10 +83,23 @@ def test_there_is_no_circle_and_late_imports_are_late():
     assert LATE <= edges() - edges(ast.iter_child_nodes)
 
 
-@pytest.mark.parametrize("module", sorted(POLICY))
+@pytest.mark.parametrize("module", [name for name in MODULES if short(name).startswith("devices.policy")])
 def test_the_policy_is_pure(module):
-    outside = {name.partition(".")[0] for name in imports(f"torch_hwsel.{module}") if name not in MODULES}
-    assert outside <= {"collections", "dataclasses", "decimal", "math", "numbers", "re", "typing"}
+    outside = {name.partition(".")[0] for name in imports(module) if name not in MODULES}
+    at_run_time = outside - {"torch"} | {name for name in imports(module, ast.iter_child_nodes) if name == "torch"}
+    assert at_run_time <= set("collections dataclasses decimal enum json math numbers re typing".split())
+
+
+def test_importing_the_devices_imports_no_torch():
+    """In a package whose own __init__, which registers the ops, has not run."""
+    script = f"""
+import importlib, importlib.util, sys
+sys.modules["torch_hwsel"] = importlib.util.module_from_spec(importlib.util.find_spec("torch_hwsel"))
+for name in {[name for name in MODULES if short(name).startswith("devices")]}:
+    importlib.import_module(name)
+    assert "torch" not in sys.modules, name
+"""
+    python("-c", script)
 
 
 def test_no_module_of_ours_is_imported_by_a_string():
@@ -108,8 +115,9 @@ def test_private_api_is_confined():
 
 
 @pytest.mark.skipif(not (ROOT / "torch_hwsel").exists(), reason="needs the sources")
-def test_the_architecture_page_names_files_that_exist():
-    named = re.findall(r"`([\w./]+(?:/|\.py|\.md|\.json|\.toml))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+def test_the_pages_for_developers_name_files_that_exist():
+    pages = "".join((ROOT / page).read_text("utf-8") for page in ("docs/architecture.md", "CONTRIBUTING.md"))
+    named = re.findall(r"`([\w./]+(?:/|\.py|\.md|\.json|\.toml))`", pages)
     roots = [ROOT, ROOT / "torch_hwsel", ROOT / "triton_kernels"]
     assert len(named) > 40
     assert not [name for name in named if not any((root / name).exists() for root in roots)]

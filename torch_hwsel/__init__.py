@@ -1,36 +1,99 @@
 """Pick a PyTorch device that works, fits and is free, then run faster kernels on it.
 
-The names in `__all__`, and `torch.ops.hwsel`, are the public API. Importing registers the ops, and
-touches no device.
+The names in `__all__`, and `torch.ops.hwsel`, are the public API. Importing registers the ops, and touches no device.
+The rest is imported on first use.
 """
 
-import gc
+import importlib
+from typing import TYPE_CHECKING
 
-# Importing makes objects and no garbage. Counting them can set off a full collection of all that
-# torch has just made, which takes several times as long as this whole import.
-_collecting = gc.isenabled()
-gc.disable()
-try:
-    from . import _moved, eml, nn, wgpu  # noqa: F401
-    from .devices.backend import Backend
-    from .devices.distributed import init_distributed
-    from .devices.inventory import available_backends, device_count, device_info, list_devices
-    from .devices.machine import DeviceInfo, Machine
-    from .devices.neutral import autocast, empty_cache, generator, grad_scaler, peak_memory, synchronize, timer
-    from .devices.policy import Decision
-    from .devices.router import best_device, best_devices, explain, release, resolve
-    from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
-    from .ops import kernel_for
+from . import _moved, eml, wgpu  # noqa: F401
+from ._version import __version__  # noqa: F401
+from .devices.policy import Decision
+from .devices.policy.backend import Backend
+from .devices.policy.machine import DeviceInfo, Machine
+from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
+from .ops import kernel_for
+
+_LAZY = {
+    "devices.launch.distributed": ("init_distributed",),
+    "devices.selection.inventory": ("available_backends", "device_count", "device_info", "list_devices"),
+    "devices.selection.neutral": (
+        "autocast",
+        "empty_cache",
+        "generator",
+        "grad_scaler",
+        "peak_memory",
+        "synchronize",
+        "timer",
+    ),
+    "devices.selection.router": ("best_device", "best_devices", "explain", "release", "resolve"),
+    "overrides.report": ("acceleration",),
+    "overrides.switch": ("accelerate", "fast_fp32"),
+}
+
+if TYPE_CHECKING:  # the same names, for mypy, editors and the tools that freeze a program
+    from . import nn
+    from .devices.launch.distributed import init_distributed
+    from .devices.selection.inventory import available_backends, device_count, device_info, list_devices
+    from .devices.selection.neutral import (
+        autocast,
+        empty_cache,
+        generator,
+        grad_scaler,
+        peak_memory,
+        synchronize,
+        timer,
+    )
+    from .devices.selection.router import best_device, best_devices, explain, release, resolve
     from .overrides.report import acceleration
     from .overrides.switch import accelerate, fast_fp32
-finally:
-    if _collecting:
-        gc.enable()
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "nn":
+            return importlib.import_module(f"{__name__}.nn")
+        for module, names in _LAZY.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
-    "Backend", "Decision", "DeviceInfo", "HwselError", "HwselWarning", "Machine", "NoDeviceError",
-    "UnknownBackendError", "accelerate", "acceleration", "autocast", "available_backends", "best_device",
-    "best_devices", "device_count", "device_info", "eml", "empty_cache", "explain", "fast_fp32", "generator",
-    "grad_scaler", "init_distributed", "kernel_for", "list_devices", "nn", "peak_memory", "release", "resolve",
-    "synchronize", "timer", "wgpu",
-]  # fmt: skip
+    "Backend",
+    "Decision",
+    "DeviceInfo",
+    "HwselError",
+    "HwselWarning",
+    "Machine",
+    "NoDeviceError",
+    "UnknownBackendError",
+    "accelerate",
+    "acceleration",
+    "autocast",
+    "available_backends",
+    "best_device",
+    "best_devices",
+    "device_count",
+    "device_info",
+    "eml",
+    "empty_cache",
+    "explain",
+    "fast_fp32",
+    "generator",
+    "grad_scaler",
+    "init_distributed",
+    "kernel_for",
+    "list_devices",
+    "nn",
+    "peak_memory",
+    "release",
+    "resolve",
+    "synchronize",
+    "timer",
+    "wgpu",
+]

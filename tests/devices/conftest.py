@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.devices import claims, discovery, router
+from torch_hwsel.devices import discovery
 from torch_hwsel.devices.discovery import child, cuda, sysfs
+from torch_hwsel.devices.selection import router
+from torch_hwsel.devices.sharing import claims
 
 from .lab import Lab
 
@@ -21,7 +23,8 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 CUDA_BUILD = f"""
 import torch, torch_hwsel as hw
 torch.version.cuda, hw._torch_private.cuda_arch_flags = "13.0", lambda: {ARCHS}
-hw.devices.discovery.sysfs.text, hw.devices.discovery.sysfs.names = lambda path: None, lambda pattern: []
+from torch_hwsel.devices.discovery import sysfs
+sysfs.text, sysfs.names = lambda path: None, lambda pattern: []
 """
 
 

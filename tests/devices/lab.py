@@ -13,7 +13,7 @@ import psutil
 
 import torch_hwsel as hw
 from torch_hwsel import cli
-from torch_hwsel.devices import usage
+from torch_hwsel.devices.sharing import usage
 
 
 def until(condition, seconds=60):

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.devices import discovery, usage
+from torch_hwsel.devices import discovery
+from torch_hwsel.devices.sharing import usage
 
 from ..children import python
 from .conftest import CUDA_BUILD, card
@@ -88,18 +89,11 @@ def test_claims_and_the_line_come_back_after_the_directory_is_cleaned(nvidia, la
     assert [p.pid for p in (*people().holders, *people().waiting)] == [holder.pid, first.pid, second.pid]
 
 
-def test_the_first_release_and_this_one_see_each_others_claims(nvidia, lab, tmp_path):
-    """That release locks empty files of these names through filelock."""
+def test_a_claim_without_a_record_still_counts(nvidia, lab, tmp_path):
     nvidia(card(), card())
-    slots = [
-        tmp_path / "claims" / f"{hashlib.sha256(device.uuid.encode()).hexdigest()[:32]}.0"
-        for device in hw.list_devices()[1:]
-    ]
-    with filelock.FileLock(slots[0], preserve_lock_file=True):
+    slot = tmp_path / "claims" / f"{hashlib.sha256(hw.list_devices()[1].uuid.encode()).hexdigest()[:32]}.0"
+    with filelock.FileLock(slot, preserve_lock_file=True):
         assert "got 1." in lab.holds().output and people(0).holders == [usage.Process()]
-    with pytest.raises(TimeoutError):
-        filelock.FileLock(slots[1], preserve_lock_file=True).acquire(blocking=False)
-    assert [path.stat().st_size for path in (*slots, tmp_path / "claims" / "turn")] == [0, 0, 0]
 
 
 def test_the_choice_is_sticky_until_released(nvidia):

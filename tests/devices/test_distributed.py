@@ -3,7 +3,8 @@ import socket
 
 import pytest
 
-from torch_hwsel.devices import distributed, ranks
+from torch_hwsel.devices.launch import distributed
+from torch_hwsel.devices.policy import ranks
 
 from ..children import python
 

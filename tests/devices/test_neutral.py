@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.devices import neutral
+from torch_hwsel.devices.selection import neutral
 
 from ..children import python
 from .conftest import card

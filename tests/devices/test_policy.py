@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import torch_hwsel as hw
 from torch_hwsel import Backend, DeviceInfo, Machine
-from torch_hwsel.devices import policy, request
-from torch_hwsel.devices.machine import TorchBuild
+from torch_hwsel.devices import policy
+from torch_hwsel.devices.policy import request
+from torch_hwsel.devices.policy.machine import TorchBuild
 
 CASES = json.loads(Path(__file__).with_name("machines.json").read_text())
 CPU = DeviceInfo(Backend.CPU, "CPU", total_memory=64 << 30, free_memory=48 << 30)

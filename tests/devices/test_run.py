@@ -8,7 +8,7 @@ import time
 import pytest
 
 from torch_hwsel import Backend, DeviceInfo, cli
-from torch_hwsel.devices import masks
+from torch_hwsel.devices.launch import masks
 
 from .conftest import CUDA_BUILD, card
 from .lab import claims, people, until
@@ -96,10 +96,9 @@ def test_runs_within_runs_make_one_claim_and_never_wait_on_it(nvidia, lab):
 
 def test_a_jobs_processes_share_out_its_cards_and_take_over_its_claims(nvidia, lab, monkeypatch):
     nvidia(card(), card())
-    outer = run(lab, "sh", "-c", "echo $HWSEL_CLAIMED $HWSEL_CLAIMED_SLOTS; sleep 600", flags=["--count=2"])
+    outer = run(lab, "sh", "-c", "echo $HWSEL_CLAIMED; sleep 600", flags=["--count=2"])
     with monkeypatch.context() as inside:
-        for name, value in zip(("HWSEL_CLAIMED", "HWSEL_CLAIMED_SLOTS"), outer.says("\n").split(), strict=True):
-            inside.setenv(name, value)
+        inside.setenv("HWSEL_CLAIMED", outer.says("\n").strip())
         nvidia(card(busy=90), card(busy=90))  # with the job's own work
         workers = [lab.holds(idle=True), lab.holds(idle=True)]
     assert ([worker.output for worker in workers], claims()) == (["got 0.\n", "got 1.\n"], [1, 1])

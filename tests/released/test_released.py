@@ -63,6 +63,13 @@ def test_pickles(machine):
     assert pickle.loads(pickle.dumps(machine)) == machine
 
 
+def test_pickles_from_before_the_devices_were_split_into_folders(machine):
+    stored = pickle.loads((HERE / "objects-2.pickle").read_bytes())
+    assert stored["calls"] == [hw.best_device, hw.list_devices, hw.init_distributed, hw.synchronize, hw.accelerate]
+    assert stored["decision"] == hw.explain(machine=machine) and isinstance(stored["error"], hw.UnknownBackendError)
+    assert not hasattr(hw, "router")
+
+
 def test_facts_in_a_checkpoint_open_with_weights_only(machine):
     with torch.serialization.safe_globals([hw.Backend, hw.DeviceInfo]):
         assert torch.load(HERE / "facts.pt") == {"backend": hw.Backend.CUDA, "device": machine.devices[1]}

@@ -1,25 +1,22 @@
 """The `hwsel` command. Exit status 1 means no device, and 2 bad usage."""
 
 import argparse
-import contextlib
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 
-from ..devices import claims, jobs, masks, policy, request, router, snapshot, usage
-from ..devices.backend import BRIDGED
-from ..devices.machine import Machine, torch_name
+from .._version import __version__
+from ..devices import policy
+from ..devices.launch import jobs, masks
+from ..devices.policy import request, snapshot
+from ..devices.policy.backend import BRIDGED
+from ..devices.policy.machine import Machine, torch_name
+from ..devices.selection import router
+from ..devices.sharing import claims, usage
 from ..errors import NoDeviceError
 from . import kernels, listing
-
-
-def _version() -> str:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return f"torch-hwsel {metadata.version('torch-hwsel')}"
-    return "torch-hwsel, from a source tree that is not installed"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     asking.add_argument("--count", type=int, default=1, metavar="N", help="how many devices (default: 1)")
 
     parser = argparse.ArgumentParser(prog="hwsel", description="Find a PyTorch device that works, fits and is free.")
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=f"torch-hwsel {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, action, parents, purpose in (
         ("list", _list, [replay], "show every device, and who holds it, uses it or waits for it"),
@@ -49,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.choices["list"].add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.choices["tune"].add_argument("--device", metavar="NAME", help="as in cuda:1 (default: the best idle GPU)")
     run = commands.choices["run"]
-    run.add_argument("--wait", type=float, metavar="SECONDS", help="stand in line this long for devices with no load")
+    run.add_argument("--wait", type=float, metavar="SECONDS", help="queue this long for devices with no load")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
@@ -115,7 +112,7 @@ def _run(options: argparse.Namespace) -> int:
         if devices[0].backend in BRIDGED:
             _complain(f"warning: the command will use {devices[0]} only if it calls torch_hwsel.best_device()")
         try:
-            return jobs.run(command, env, claims.Bequest(devices))
+            return jobs.run(command, env, claims.Inherited(devices))
         except OSError as error:
             _complain(f"cannot run {command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126

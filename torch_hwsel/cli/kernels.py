@@ -6,9 +6,9 @@ from importlib import resources
 import torch
 
 from .. import ops
-from ..devices.backend import Backend
 from ..devices.discovery import child
-from ..devices.machine import DeviceInfo, torch_name
+from ..devices.policy.backend import Backend
+from ..devices.policy.machine import DeviceInfo, torch_name
 from ..ops import toolchain
 
 _WITH_TRITON = (Backend.CUDA, Backend.ROCM, Backend.XPU)

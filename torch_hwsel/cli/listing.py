@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from ..devices import policy, rules, snapshot
-from ..devices.machine import DeviceInfo, Machine
-from ..devices.usage import Usage
+from ..devices import policy
+from ..devices.policy import rules, snapshot
+from ..devices.policy.machine import DeviceInfo, Machine
+from ..devices.sharing.usage import Usage
 
 _ROLES = ("holds", "uses", "waits")
 

@@ -21,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @functools.cache
 def _devices(names: str) -> list[Any]:
-    from torch_hwsel.devices.inventory import devices_named
+    from torch_hwsel.devices.selection.inventory import devices_named
 
     try:
         found = devices_named(names)
@@ -50,7 +50,7 @@ class _DeviceBenchmark:
     """pytest-benchmark's fixture, with each timed call ending only when the device has finished."""
 
     def __init__(self, benchmark: Any, device: Any) -> None:
-        from torch_hwsel.devices.neutral import synchronize
+        from torch_hwsel.devices.selection.neutral import synchronize
 
         vars(self).update(_benchmark=benchmark, _device=device, _wait=functools.partial(synchronize, device))
 

@@ -2,8 +2,6 @@
 
 import threading
 
-import torch
-
 from ..errors import NoDeviceError
 from .fallbacks import fallback_counts
 
@@ -19,6 +17,8 @@ def is_active() -> bool:
 
 def obstacle() -> str | None:
     """Why the bridge cannot be registered in this process, if it cannot."""
+    import torch
+
     from . import _private
 
     if _active:

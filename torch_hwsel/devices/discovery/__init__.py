@@ -9,11 +9,9 @@ import importlib.util
 import os
 import sys
 
-import torch
-
-from .. import ranks
-from ..backend import BRIDGED, MASKS, ORDER, Backend
-from ..machine import CLAIMED, DeviceInfo, Machine, TorchBuild, torch_name
+from ..policy import ranks
+from ..policy.backend import BRIDGED, MASKS, ORDER, Backend
+from ..policy.machine import CLAIMED, DeviceInfo, Machine, TorchBuild, torch_name
 from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
 from .probes import kernel
 
@@ -83,6 +81,8 @@ def _broken(backend: Backend, error: Exception) -> DeviceInfo:
 
 
 def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
+    import torch
+
     present = {device.backend for device in devices}
     drives = {
         Backend.CUDA: torch.version.cuda and not torch.version.hip,

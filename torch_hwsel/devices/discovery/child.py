@@ -18,12 +18,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
-import torch
-
-from ... import _torch_private as private
-from .. import snapshot
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy import snapshot
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import probes
 from .probes import __main__ as runner
 
@@ -125,6 +122,8 @@ class Probe(_Asking):
     def __init__(
         self, name: str, *args: str, package: ModuleType = probes, imports_torch: bool = False, repeats: bool = False
     ) -> None:
+        import torch
+
         super().__init__(name, _TORCH_SECONDS if imports_torch else _DRIVER_SECONDS)
 
         def function() -> object:
@@ -140,7 +139,7 @@ class Probe(_Asking):
     def _in_interpreter(self, file: str, args: tuple[str, ...], site: bool, repeats: bool) -> None:
         # Without `site`, Python starts in a few milliseconds. torch may need its .pth files.
         self.repeats = repeats and sys.platform == "linux"
-        options = f"{'site' * site},{'repeat' * self.repeats}"
+        options = ",".join(name for name, wanted in (("site", site), ("repeat", self.repeats)) if wanted)
         command = [sys.executable, "-I", "-S", runner.__file__, _MARK, options, os.pathsep.join(map(str, sys.path))]
         try:
             process = subprocess.Popen(
@@ -201,14 +200,18 @@ def ask(name: str, *args: str) -> Probe:
 def device(backend: Backend, facts: dict[str, Any]) -> DeviceInfo:
     """A driver's numbers get the same checks as a snapshot's."""
     try:
-        return snapshot.read_device({"backend": str(backend), **facts}, "the driver's answer")
+        return DeviceInfo(**snapshot.read_device({"backend": str(backend), **facts}, "the driver's answer"))
     except ValueError as error:
         raise ProbeError(error) from None
 
 
 @functools.cache
 def compiled_architectures() -> tuple[str, ...]:
-    """The architectures in this torch. Asking spoils CUDA for later forks, so a fork does the asking."""
+    """The architectures in this torch. Asking breaks CUDA for later forks, so a fork does the asking."""
+    import torch
+
+    from ... import _torch_private as private
+
     if not hasattr(os, "fork") or torch.cuda.is_initialized():
         return tuple(private.cuda_arch_flags())
     asking = _Asking("architecture", _DRIVER_SECONDS)

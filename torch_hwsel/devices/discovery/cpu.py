@@ -6,10 +6,8 @@ import platform
 import posixpath
 from collections.abc import Iterator
 
-import torch
-
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import sysfs
 
 _VECTOR_PREFIXES = (
@@ -30,6 +28,8 @@ _NATIVE_HALVES = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
+    import torch
+
     first = (sysfs.text("/proc/cpuinfo") or "").partition("\n\n")[0]
     info = {
         key.strip().lower(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())

@@ -7,11 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from ... import _torch_private as private
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import child, sysfs
 
 _VENDOR = 0x10DE
@@ -21,6 +18,8 @@ _numberings: dict[tuple[str | None, ...] | None, dict[str, Any]] = {}
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
+    import torch
+
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu]
     if not (cards or _driver_may_exist()):
         return []
@@ -63,6 +62,8 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
 
 def _prepare_meanwhile() -> None:
     """Work that the rest of selection needs in any case, and that is free while the probes run."""
+    import torch
+
     if torch.version.cuda:
         with contextlib.suppress(child.ProbeError):
             child.compiled_architectures()
@@ -81,6 +82,8 @@ def _driver_may_exist() -> bool:
 
 
 def _numbered_by_torch() -> dict[str, Any]:
+    from ... import _torch_private as private
+
     cards = private.initialised_cuda_devices()
     # torch gives every card the current device's clock rate.
     clocks = {_bare(facts["uuid"]): facts["kilohertz"] for facts in _in_bus_order()} if len(cards) > 1 else None

@@ -3,16 +3,16 @@
 import dataclasses
 import sys
 
-import torch
-
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import child
 
 _answers: list[dict[str, object]] = []
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
+    import torch
+
     if sys.platform != "darwin" or not torch.backends.mps.is_built():
         return []
     import psutil

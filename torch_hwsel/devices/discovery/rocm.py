@@ -4,10 +4,8 @@ import os
 import re
 from typing import Any
 
-import torch
-
-from ..backend import MASKS, Backend
-from ..machine import DeviceInfo
+from ..policy.backend import MASKS, Backend
+from ..policy.machine import DeviceInfo
 from . import child, sysfs
 from .probes import torch_devices
 
@@ -16,6 +14,8 @@ _numberings: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}  # asking i
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
+    import torch
+
     cards = {card.address: card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu}
     listed: list[dict[str, Any]] = []
     if torch.version.hip and (cards or sysfs.any_exists("/dev/kfd", "/dev/dxg") or os.name == "nt"):

@@ -3,10 +3,8 @@
 import importlib.util
 import os
 
-import torch
-
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import sysfs
 
 _VENDOR = 0x1AE0  # its network cards and disks have other product ids
@@ -38,6 +36,8 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
 
 def has_driver() -> bool:
     """Whether torch_xla is there, and is not for another torch: each release loads beside only its own."""
+    import torch
+
     if not importlib.util.find_spec("torch_xla"):
         return False
     from importlib import metadata
@@ -47,6 +47,8 @@ def has_driver() -> bool:
 
 
 def fails_to_load() -> str | None:
+    import torch
+
     try:
         import torch_xla  # noqa: F401
     except (ImportError, OSError) as error:

@@ -7,8 +7,8 @@ import functools
 from typing import Any
 
 from ... import wgpu as bridge
-from ..backend import Backend
-from ..machine import DeviceInfo
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo
 from . import child
 
 activate, is_active = bridge.activate, bridge.is_active

@@ -4,10 +4,8 @@ import os
 import sys
 from typing import Any
 
-import torch
-
-from ..backend import MASKS, Backend
-from ..machine import DeviceInfo
+from ..policy.backend import MASKS, Backend
+from ..policy.machine import DeviceInfo
 from . import child, sysfs
 from .probes import torch_devices
 
@@ -19,6 +17,8 @@ _FAMILIES = (0x0B, 0x56, 0x64, 0x7D, 0xB0, 0xE2)
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
+    import torch
+
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu and card.product >> 8 in _FAMILIES]
     devices: list[dict[str, Any]] = []
     if torch.version.xpu and (cards or sys.platform != "linux" or sysfs.any_exists("/dev/dri/renderD*", "/dev/dxg")):

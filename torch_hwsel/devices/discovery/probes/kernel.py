@@ -2,10 +2,10 @@
 
 import importlib
 
-import torch
-
 
 def probe(name: str) -> bool:
+    import torch
+
     if name.startswith("wgpu"):
         from torch_hwsel.devices.discovery.wgpu import activate
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
-
 
 def _rocm() -> list[dict[str, Any]]:
+    import torch
+
     devices = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card: Any = torch.cuda.get_device_properties(index)
@@ -25,6 +25,8 @@ def _rocm() -> list[dict[str, Any]]:
 
 
 def _xpu() -> list[dict[str, Any]]:
+    import torch
+
     devices = []
     for index in range(torch.xpu.device_count()):
         card = torch.xpu.get_device_properties(index)
@@ -44,6 +46,8 @@ def _xpu() -> list[dict[str, Any]]:
 
 
 def _mps() -> list[dict[str, Any]]:
+    import torch
+
     if not torch.backends.mps.is_available():
         return []
     facts = {"index": 0, "name": torch.backends.mps.get_name(), "kind": "integrated", "vendor": "apple"}

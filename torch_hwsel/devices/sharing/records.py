@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ..policy.decision import printable
 from .leases import Held
-from .policy import printable
 
 _LONGEST_TEXT = 80
 _YEAR_3000 = 32_503_680_000

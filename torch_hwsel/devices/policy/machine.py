@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from . import dtypes
-from .backend import BRIDGED, TORCH_TYPES, Backend
+from . import dtypes, snapshot
+from .backend import TORCH_TYPES, Backend
 
 if TYPE_CHECKING:
     import torch
 
-# `hwsel run` lists here the identities of the devices that it has claimed for its command.
+# `hwsel run` lists here the devices that it has claimed for its command, as IDENTITY=SLOT between commas.
 CLAIMED = "HWSEL_CLAIMED"
+
+
+def inherited_claims(env: Mapping[str, str]) -> dict[str, str]:
+    """The slot of each device that an enclosing `hwsel run` has claimed. It is empty if no claim could be recorded."""
+    pairs = (entry.partition("=") for entry in env.get(CLAIMED, "").split(",") if entry)
+    return {name: slot for name, _, slot in pairs}
 
 
 @dataclass(frozen=True)
@@ -57,15 +63,9 @@ class DeviceInfo:
     @property
     def torch_device(self) -> "torch.device":
         """The device as torch names it. For wgpu this registers the bridge, and for a TPU it imports torch_xla."""
-        import torch
+        from ..selection.inventory import torch_device
 
-        if self.backend in BRIDGED and self.index is not None:
-            from .discovery.wgpu import activate
-
-            activate()
-        elif self.backend is Backend.TPU:
-            import torch_xla  # noqa: F401
-        return torch.device(torch_name(self))
+        return torch_device(self)
 
 
 def torch_name(device: DeviceInfo) -> str:
@@ -105,18 +105,18 @@ class Machine:
 
     @classmethod
     def current(cls) -> "Machine":
-        from . import discovery, line
+        """This machine, now."""
+        from ..selection.inventory import current_machine
 
-        return line.counted(discovery.with_bridge(discovery.native()))
+        return current_machine()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Machine":
         """Read a snapshot. Raises ValueError, naming the cause, if it is malformed, too large or too new."""
-        from . import snapshot
-
-        return snapshot.read(text)
+        fields = snapshot.read(text)
+        devices = tuple(DeviceInfo(**device) for device in fields.devices)
+        return cls(TorchBuild(**fields.torch), devices, fields.env, fields.notes)
 
     def to_json(self) -> str:
-        from . import snapshot
-
+        """A snapshot, which `from_json` reads in every later release."""
         return snapshot.write(self)

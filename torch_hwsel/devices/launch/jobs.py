@@ -10,8 +10,8 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from . import claims
-from .discovery import child
+from ..discovery import child
+from ..sharing import claims
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FORWARDED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -56,11 +56,11 @@ def _has_reached(job: int, number: int, witness: "subprocess.Popen[bytes] | None
     return False
 
 
-def run(command: Sequence[str], env: Mapping[str, str], bequest: claims.Bequest) -> int:
+def run(command: Sequence[str], env: Mapping[str, str], inherited: claims.Inherited) -> int:
     """Returns the command's exit status as a shell would."""
     events: queue.SimpleQueue[int] = queue.SimpleQueue()  # signals, and 0 for the command's end
     with contextlib.ExitStack() as stack:
-        stack.callback(bequest.close)
+        stack.callback(inherited.close)
 
         def catch(numbers: Sequence[int]) -> None:
             for number in numbers:
@@ -68,14 +68,14 @@ def run(command: Sequence[str], env: Mapping[str, str], bequest: claims.Bequest)
 
         ignored = [number for number in _FORWARDED if signal.getsignal(number) == signal.SIG_IGN]  # as by nohup
         catch([number for number in _FORWARDED if number not in ignored])
-        for descriptor in bequest.descriptors:
+        for descriptor in inherited.descriptors:
             os.set_inheritable(descriptor, True)
         # Windows itself would look beside this interpreter first, and so miss a virtual environment's.
         program = shutil.which(command[0], path=env.get("PATH"))
-        process = subprocess.Popen(command, executable=program, env={**env, **bequest.variables}, close_fds=False)
+        process = subprocess.Popen(command, executable=program, env={**env, **inherited.variables}, close_fds=False)
         catch(ignored)
-        bequest.started(process.pid)
-        if witness := _witness(process.pid, bequest.descriptors):
+        inherited.started(process.pid)
+        if witness := _witness(process.pid, inherited.descriptors):
             stack.callback(stack.enter_context(witness).kill)
         threading.Thread(target=lambda: events.put(0 * process.wait()), daemon=True).start()
 

@@ -1,13 +1,12 @@
-"""A Machine's JSON form."""
+"""A machine's JSON form: reading checks it, and gives the fields of the classes in `machine`."""
 
 import dataclasses
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .backend import Backend
-from .machine import DeviceInfo, Machine, TorchBuild
 
 FORMAT = 1
 MOST_BYTES = 1 << 20
@@ -66,47 +65,53 @@ def _fields(source: Any, where: str, checks: dict[str, _Check], required: tuple[
     return fields
 
 
-def read_device(source: Any, where: str) -> DeviceInfo:
-    fields = _fields(source, where, _DEVICE, ("backend", "name"))
-    return DeviceInfo(index=fields.pop("index", None), **fields)
+def read_device(source: Any, where: str) -> dict[str, Any]:
+    return {"index": None} | _fields(source, where, _DEVICE, ("backend", "name"))
 
 
-def read(text: str | bytes) -> Machine:
+class Fields(NamedTuple):
+    torch: dict[str, Any]
+    devices: list[dict[str, Any]]
+    env: dict[str, str]
+    notes: tuple[str, ...]
+
+
+def read(text: str | bytes) -> Fields:
     if len(text) > MOST_BYTES:
         raise ValueError(f"the snapshot is larger than the limit of {MOST_BYTES} bytes")
     try:
-        source = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        # As bytes, which json lets start with a byte order mark.
+        source = json.loads(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
     except RecursionError:
         raise ValueError("the snapshot is nested too deeply to be one") from None
     except ValueError as error:
         raise ValueError(f"the snapshot is not JSON: {error}") from None
     version = _fields(source, "snapshot", {"format": _COUNT}, ("format",))["format"]
     if version != FORMAT:
-        raise ValueError(
-            f"the snapshot has format {version}, and this torch-hwsel reads format {FORMAT}"
-            + ": upgrade torch-hwsel" * (version > FORMAT)
-        )
+        advice = ": upgrade torch-hwsel" if version > FORMAT else ""
+        raise ValueError(f"the snapshot has format {version}, and this torch-hwsel reads format {FORMAT}{advice}")
     top = _fields(source, "snapshot", _TOP, ("torch", "devices"))
     devices = [read_device(entry, f"devices[{i}]") for i, entry in enumerate(top["devices"])]
-    taken = {(device.backend, device.index) for device in devices}
+    taken = {(device["backend"], device["index"]) for device in devices}
     next_index = dict.fromkeys(Backend, 0)
-    for i, (device, entry) in enumerate(zip(devices, top["devices"], strict=True)):
+    for device, entry in zip(devices, top["devices"], strict=True):
         if "index" not in entry:  # unknown, which is not hidden: take the first free ordinal
-            while (device.backend, next_index[device.backend]) in taken:
-                next_index[device.backend] += 1
-            devices[i] = dataclasses.replace(device, index=next_index[device.backend])
-            next_index[device.backend] += 1
-    env = top.get("env", {})
-    build = TorchBuild(**_fields(top["torch"], "torch", _BUILD))
-    return Machine(build, tuple(devices), _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ()))
+            backend = device["backend"]
+            while (backend, next_index[backend]) in taken:
+                next_index[backend] += 1
+            device["index"] = next_index[backend]
+            next_index[backend] += 1
+    build, env = _fields(top["torch"], "torch", _BUILD), top.get("env", {})
+    return Fields(build, devices, _fields(env, "env", dict.fromkeys(env, _TEXT)), top.get("notes", ()))
 
 
-def device_fields(device: DeviceInfo) -> dict[str, Any]:
+def device_fields(device: Any) -> dict[str, Any]:
+    """Of a `DeviceInfo`."""
     fields = dataclasses.asdict(device) | {"backend": str(device.backend)}
     return {key: value for key, value in fields.items() if value is not None or key == "index"}
 
 
-def write(machine: Machine) -> str:
+def write(machine: Any) -> str:
     snapshot = {
         "format": FORMAT,
         "torch": dataclasses.asdict(machine.torch),

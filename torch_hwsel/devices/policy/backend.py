@@ -2,7 +2,7 @@
 
 import enum
 
-from ..errors import UnknownBackendError
+from ...errors import UnknownBackendError
 
 
 class Backend(enum.Enum):
@@ -44,7 +44,7 @@ class Backend(enum.Enum):
 
     def is_available(self) -> bool:
         """Whether this machine has a device of this backend that torch can use."""
-        from .inventory import device_count
+        from ..selection.inventory import device_count
 
         return device_count(self) > 0
 

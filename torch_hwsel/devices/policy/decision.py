@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import dtypes, ranks, rules
 from .backend import BRIDGED, ORDER, Backend
-from .machine import CLAIMED, DeviceInfo, Machine, identity
+from .machine import DeviceInfo, Machine, identity, inherited_claims
 from .request import Request, Selector
 from .rules import Rejection
 
@@ -100,7 +100,7 @@ class _Judge:
     def __init__(self, machine: Machine, request: Request, held: Collection[str]) -> None:
         self.machine, self.request, self.held = machine, request, held
         self.host = next((device for device in machine.devices if device.backend is Backend.CPU), None)
-        self.inherited = set(machine.env.get(CLAIMED, "").split(","))
+        self.inherited = inherited_claims(machine.env)
         self.reached_natively = rules.reached_natively(machine)
         self.ranks = {device: self._rank(device) for device in machine.devices}
 

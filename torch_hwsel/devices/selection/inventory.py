@@ -1,12 +1,34 @@
 """Questions about this machine that choose nothing and claim nothing."""
 
-import torch
+from __future__ import annotations
 
-from ..errors import NoDeviceError
-from . import discovery, line, request, rules
-from .backend import BRIDGED, Backend
-from .machine import DeviceInfo, Machine, torch_name
-from .request import Selector
+from typing import TYPE_CHECKING
+
+from ...errors import NoDeviceError
+from .. import discovery
+from ..policy import request, rules
+from ..policy.backend import BRIDGED, Backend
+from ..policy.machine import DeviceInfo, Machine, torch_name
+from ..policy.request import Selector
+from ..sharing import queue
+
+if TYPE_CHECKING:
+    import torch
+
+
+def current_machine() -> Machine:
+    return queue.counted(discovery.with_bridge(discovery.native()))
+
+
+def torch_device(device: DeviceInfo) -> torch.device:
+    """It first loads whatever makes torch know such a device."""
+    import torch
+
+    if device.backend in BRIDGED and device.index is not None:
+        discovery.wgpu.activate()
+    elif device.backend is Backend.TPU:
+        import torch_xla  # noqa: F401
+    return torch.device(torch_name(device))
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -40,12 +62,14 @@ def device_count(backend: Backend | str) -> int:
     return len({d.index for d in usable(machine) if selector.matches(d, machine.torch)})
 
 
-def device_info(device: "torch.device | str | int | DeviceInfo") -> DeviceInfo:
+def device_info(device: torch.device | str | int | DeviceInfo) -> DeviceInfo:
     """Fresh facts about one device. A backend alone, such as "cuda", means its current device.
 
     >>> device_info("cpu").cores >= 1
     True
     """
+    import torch
+
     selectors = request.parse_selectors(device)
     if len(selectors) != 1:
         raise ValueError(f"device_info needs one device, such as 'cuda:0', not {device!r:.80}")
@@ -66,7 +90,7 @@ def usable(machine: Machine) -> list[DeviceInfo]:
 def _machine_for(selector: Selector) -> Machine:
     if selector.backend is Backend.CPU:
         return discovery.native(only=Backend.CPU)
-    return Machine.current() if selector.backend in BRIDGED else line.counted(discovery.native())
+    return Machine.current() if selector.backend in BRIDGED else queue.counted(discovery.native())
 
 
 def devices_named(names: str) -> list[DeviceInfo | tuple[str, str]]:

@@ -1,7 +1,7 @@
-"""Stand in line, and sleep until something happens that could change the decision.
+"""Join the queue, and sleep until something happens that could change the decision.
 
 Between decisions a waiter looks only at files that it knows to be held. That disturbs nobody and needs
-no turn, so a waiter can be stopped without holding the others up.
+no lock, so a waiter can be stopped without holding the others up.
 """
 
 import dataclasses
@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import claims, leases, line, records, rules
-from .machine import DeviceInfo
-from .request import Request
+from ..policy import rules
+from ..policy.machine import DeviceInfo
+from ..policy.request import Request
+from . import claims, leases, queue, records
 
 _GLANCE_SECONDS = 0.1
-_FRONT = 6  # places further back glance less often: merely waking is most of a waiter's cost
+_FRONT = 6  # places further back look less often: merely waking is most of a waiter's cost
 _GLANCES_A_STOP_CHECK = 5
 _LOAD_SECONDS = 0.6  # between readings of the load on a device that nobody has claimed
 _REVIEW_SECONDS = 5.0
@@ -26,7 +27,8 @@ _log = logging.getLogger("torch_hwsel")
 
 
 def _in_words(asked: Request) -> str:
-    words = f"{asked.count} {'idle ' * asked.idle}device{'s' * (asked.count > 1)}"
+    noun = "devices" if asked.count > 1 else "device"
+    words = f"{asked.count} idle {noun}" if asked.idle else f"{asked.count} {noun}"
     return words + (f" with {rules.gibibytes(asked.min_memory)} free" if asked.min_memory else "")
 
 
@@ -38,22 +40,22 @@ class Wait:
         self._deadline = time.monotonic() + seconds
         self._wants: tuple[DeviceInfo, ...] = ()
         self._place = 0
-        self.ticket: line.Ticket | None = None
+        self.ticket: queue.Ticket | None = None
 
     @property
     def left(self) -> float:
         return self._deadline - time.monotonic()
 
     def join(self, folder: Path | None, wants: tuple[DeviceInfo, ...]) -> None:
-        """Take a place in line, or keep it with what this caller could use now."""
+        """Take a place in the queue, or keep it with what this caller could use now."""
         self._wants = wants
         if self.ticket:
-            self.ticket.record = dataclasses.replace(self.ticket.record, wants=line.keys(wants))
-        elif folder and line.keys(wants):
+            self.ticket.record = dataclasses.replace(self.ticket.record, wants=queue.keys(wants))
+        elif folder and queue.keys(wants):
             record = records.of_this_process(self._program)
             try:
-                self.ticket = line.Ticket(
-                    folder, dataclasses.replace(record, request=_in_words(self._asked), wants=line.keys(wants))
+                self.ticket = queue.Ticket(
+                    folder, dataclasses.replace(record, request=_in_words(self._asked), wants=queue.keys(wants))
                 )
             except OSError as error:
                 claims.warn(error)
@@ -68,15 +70,15 @@ class Wait:
         names = ", ".join(sorted(map(str, self._wants)))
         _log.warning("hwsel: waiting%s for %s, of %s: %s", limit, _in_words(self._asked), names, where)
 
-    def _announce(self, rivals: list[line.Waiter]) -> None:
+    def _announce(self, rivals: list[queue.Waiter]) -> None:
         if len(rivals) + 1 != self._place:
             self._place = len(rivals) + 1
             self.say(f"number {self._place} in line")
 
-    def sleep(self, scene: line.Scene, has_eased: Callable[[], bool]) -> None:
+    def sleep(self, state: queue.State, has_eased: Callable[[], bool]) -> None:
         """Return once it is worth deciding again. `has_eased` reads the devices, which costs more than files do."""
         unbarred = {claims.key(device) for device in self._wants}
-        rivals = [waiter for waiter in scene.ahead if not unbarred.isdisjoint(waiter.record.wants)]
+        rivals = [waiter for waiter in state.ahead if not unbarred.isdisjoint(waiter.record.wants)]
         self._announce(rivals)
         # Of the waiters ahead for a device, the last stands for all: nothing can change until it has left.
         watched = []
@@ -84,8 +86,8 @@ class Wait:
             if not unbarred.isdisjoint(waiter.record.wants):
                 watched.append(waiter)
                 unbarred -= {*waiter.record.wants}
-        slots = [slot for key in unbarred for slot in scene.slots.get(key, ())]
-        reading = _LOAD_SECONDS if any(not scene.slots.get(key) for key in unbarred) else _REVIEW_SECONDS
+        slots = [slot for key in unbarred for slot in state.slots.get(key, ())]
+        reading = _LOAD_SECONDS if any(not state.slots.get(key) for key in unbarred) else _REVIEW_SECONDS
 
         load_check, review = time.monotonic() + reading, time.monotonic() + _REVIEW_SECONDS
         for glance in itertools.count(1):

@@ -5,10 +5,10 @@ import datetime
 import os
 from typing import NamedTuple
 
-from . import claims, leases, line, records
-from .backend import Backend
-from .discovery import cuda
-from .machine import DeviceInfo, Machine
+from ..discovery import cuda
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo, Machine
+from . import claims, leases, queue, records
 from .records import Record
 
 
@@ -20,7 +20,7 @@ class Process(NamedTuple):
     program: str | None = None
     since: str | None = None  # ISO 8601
     memory: int | None = None  # bytes on the device
-    place: int | None = None  # a waiter's, in line for this device
+    place: int | None = None  # a waiter's, in the queue for this device
     request: str | None = None
 
 
@@ -65,9 +65,9 @@ def current(machine: Machine) -> dict[DeviceInfo, Usage]:
     found = {device: Usage([], [], []) for device in machine.devices}
     keys = {device: claims.machine_wide_key(device) for device in machine.devices}
     if folder := claims.folder_for(machine):
-        with claims.turn(folder, seconds=2):
+        with claims.locked(folder, seconds=2):
             names = leases.names(folder)
-            slots, waiters = claims.taken(folder, names, keys.values()), line.waiters(folder, names)
+            slots, waiters = claims.taken(folder, names, keys.values()), queue.waiters(folder, names)
             for device, key in keys.items():
                 found[device].holders.extend(_recorded(claims.holder(slot, names)) for slot in slots.get(key, ()))
                 queued = (waiter.record for waiter in waiters if key in waiter.record.wants)

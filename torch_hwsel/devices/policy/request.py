@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from ..errors import UnknownBackendError
+from ...errors import UnknownBackendError
 from . import dtypes
 from .backend import Backend
 from .machine import DeviceInfo, TorchBuild

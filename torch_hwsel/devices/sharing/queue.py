@@ -1,4 +1,4 @@
-"""The line of waiters. Each has a lease on a record, and they are served in the order of their arrival times."""
+"""The queue of waiters. Each has a lease on a record, and they are served in the order of their arrival times."""
 
 import dataclasses
 import re
@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from ..policy.backend import Backend
+from ..policy.machine import DeviceInfo, Machine, identity
 from . import claims, leases, records
-from .backend import Backend
-from .machine import DeviceInfo, Machine, identity
 from .records import Record
 
 _MOST_WAITERS = 1000  # of one user
@@ -46,7 +46,7 @@ def _is_fresh(file: leases.Held) -> bool:
 
 
 def waiters(folder: Path, names: Iterable[str]) -> list[Waiter]:
-    """Those in line, first first. A stopped one is left out, and has its place again when it goes on."""
+    """Those in the queue, in order. A stopped one is left out, and has its place again when it goes on."""
     found = []
     for name in names:
         if re.fullmatch(r"wait\.\d+\.\d+", name) and (file := leases.look(folder / name)) and _is_fresh(file):
@@ -57,7 +57,7 @@ def waiters(folder: Path, names: Iterable[str]) -> list[Waiter]:
 
 
 class Ticket:
-    """This caller's place in line."""
+    """This caller's place in the queue."""
 
     def __init__(self, folder: Path, record: Record) -> None:
         self.record = record
@@ -69,13 +69,13 @@ class Ticket:
         self._lease.release()
 
 
-class Scene(NamedTuple):
+class State(NamedTuple):
     """What other processes hold and wait for, at one moment."""
 
     slots: dict[str, list[Path]]
     ahead: list[Waiter]
 
-    def upon(self, machine: Machine) -> Machine:
+    def counted_on(self, machine: Machine) -> Machine:
         def counted(device: DeviceInfo) -> DeviceInfo:
             if device.backend is Backend.CPU:
                 return device
@@ -86,16 +86,16 @@ class Scene(NamedTuple):
         return dataclasses.replace(machine, devices=tuple(map(counted, machine.devices)))
 
 
-def scene(folder: Path | None, machine: Machine, ticket: Ticket | None = None) -> Scene:
+def state(folder: Path | None, machine: Machine, ticket: Ticket | None = None) -> State:
     """To a caller without a ticket, every waiter is ahead."""
     if folder is None:
-        return Scene({}, [])
+        return State({}, [])
     try:
         names = leases.names(folder)
     except FileNotFoundError:
         names = []
     ahead = [waiter for waiter in waiters(folder, names) if ticket is None or waiter.order < ticket.order]
-    return Scene(claims.taken(folder, names, map(claims.key, machine.devices)), ahead)
+    return State(claims.taken(folder, names, map(claims.key, machine.devices)), ahead)
 
 
 def keys(devices: Collection[DeviceInfo]) -> tuple[str, ...]:
@@ -107,5 +107,5 @@ def counted(machine: Machine) -> Machine:
     """`machine`, with each device's counts of other processes' claims and of waiters."""
     if (folder := claims.folder_for(machine)) is None:
         return machine
-    with claims.turn(folder, seconds=2):
-        return scene(folder, machine).upon(machine)
+    with claims.locked(folder, seconds=2):
+        return state(folder, machine).counted_on(machine)

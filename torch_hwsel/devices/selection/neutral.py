@@ -1,23 +1,29 @@
 """Calls that mean the same on every backend, the CPU included. Each takes a device or its name."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
+from ..policy import dtypes, request
+from ..policy.machine import DeviceInfo
+from . import inventory, router
 
-from . import dtypes, inventory, request, router
-from .machine import DeviceInfo
+if TYPE_CHECKING:
+    import torch
 
-Device = torch.device | str | int | DeviceInfo
-_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}  # best first
+Device: TypeAlias = "torch.device | str | int | DeviceInfo"
+_HALVES = ("bfloat16", "float16")  # best first
 
 
 def _device(device: Device) -> torch.device:
     """A backend alone means its current device. Only "auto" and "gpu" set off a choice."""
+    import torch
+
     if isinstance(device, torch.device):
         return device
     selectors = request.parse_selectors(device)
@@ -33,6 +39,8 @@ def _device(device: Device) -> torch.device:
 
 def _call(name: str, device: torch.device) -> Any:
     """`torch.<backend>.name(device)`, or None for a backend that has no such function."""
+    import torch
+
     function = getattr(getattr(torch, device.type, None), name, None)
     return function and (function() if device.type == "mps" else function(device))
 
@@ -55,6 +63,8 @@ def empty_cache(device: Device) -> None:
 
     >>> empty_cache("cpu")
     """
+    import torch
+
     if function := getattr(getattr(torch, _device(device).type, None), "empty_cache", None):
         function()
 
@@ -77,22 +87,28 @@ def generator(device: Device, seed: int) -> torch.Generator:
     >>> torch.rand(1, generator=generator("cpu", 0))
     tensor([0.4963])
     """
+    import torch
+
     device = _device(device)
     return torch.Generator("cpu" if device.type in ("wgpu", "xla", "meta") else device).manual_seed(seed)
 
 
 @functools.cache
 def _native_half(device: torch.device) -> torch.dtype | None:
+    import torch
+
     natives = () if device.type == "meta" else inventory.device_info(device).dtypes
-    return next((dtype for name, dtype in _HALVES.items() if name in natives), None)
+    return next((getattr(torch, name) for name in _HALVES if name in natives), None)
 
 
 def _half(device: torch.device, dtype: torch.dtype | str | None) -> torch.dtype | None:
+    import torch
+
     if dtype is None:
         return _native_half(device)
     if (name := dtypes.parse(dtype)) not in (*_HALVES, "float32"):
         raise ValueError(f"mixed precision takes bfloat16 or float16, or float32 for none, not {name}")
-    return _HALVES.get(name)
+    return getattr(torch, name) if name in _HALVES else None
 
 
 def autocast(device: Device, dtype: torch.dtype | str | None = None) -> contextlib.AbstractContextManager[Any]:
@@ -102,6 +118,8 @@ def autocast(device: Device, dtype: torch.dtype | str | None = None) -> contextl
     ...     (torch.eye(2) @ torch.eye(2)).dtype
     torch.bfloat16
     """
+    import torch
+
     half = _half(device := _device(device), dtype)
     return torch.autocast("cpu" if device.type == "meta" else device.type, half, enabled=half is not None)
 
@@ -112,6 +130,8 @@ def grad_scaler(device: Device, dtype: torch.dtype | str | None = None) -> torch
     >>> grad_scaler("cpu", torch.float16).is_enabled(), grad_scaler("cpu", torch.bfloat16).is_enabled()
     (True, False)
     """
+    import torch
+
     half = _half(device := _device(device), dtype)
     return torch.amp.GradScaler(device.type, enabled=half is torch.float16)
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from .backend import MASKS, Backend
-from .discovery import cuda
-from .machine import DeviceInfo, identity
+from ..discovery import cuda
+from ..policy.backend import MASKS, Backend
+from ..policy.machine import DeviceInfo, identity
 
 Env = Mapping[str, str]
 Changes = Mapping[str, str | None]  # None unsets

@@ -1,8 +1,8 @@
 """Which devices other live processes have taken.
 
 A claim is a lease on one of a device's numbered slot files, and claims are counted and made under a
-lease on the file `turn`. Every release uses those names, and expects those files to be empty. A record
-beside the slot says who has it.
+lease on the file `lock`. Those files are empty, since any user may take them. A record beside the slot, which is
+one user's own, says who has it.
 """
 
 import collections
@@ -16,15 +16,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..errors import HwselWarning
+from ...errors import HwselWarning
+from ..policy.backend import Backend
+from ..policy.machine import CLAIMED, DeviceInfo, Machine, identity, inherited_claims
 from . import leases, records
-from .backend import Backend
 from .leases import Lease
-from .machine import CLAIMED, DeviceInfo, Machine, identity
 from .records import Record
 
-# `hwsel run` lists here the slot of each device in HWSEL_CLAIMED.
-SLOTS = "HWSEL_CLAIMED_SLOTS"
 _SLOT = re.compile(r"((?:in-)?[0-9a-f]{32})\.\d{1,3}")
 _MOST_SLOTS = 1000
 _SETTLING_SECONDS = 3 * leases.TENDING_SECONDS
@@ -60,19 +58,13 @@ def release(identities: Iterable[str]) -> None:
             lease.release()
 
 
-def _inherited() -> dict[str, str]:
-    """The devices that `hwsel run` has claimed for this job, each with its slot if that is known."""
-    names, slots = (os.environ.get(variable, "").split(",") for variable in (CLAIMED, SLOTS))
-    return dict(zip(names, slots if len(slots) == len(names) else [""] * len(names), strict=True))
-
-
 def key(device: DeviceInfo) -> str:
     """What a device's files are named by.
 
     Inside `hwsel run` a device has another key. The job's processes then share out its devices among
     themselves, never wait for the claim that was made for them, and count as one claim outside.
     """
-    outer = _inherited().get(identity(device))
+    outer = inherited_claims(os.environ).get(identity(device))
     return machine_wide_key(device) if outer is None else f"in-{_digest(identity(device) + outer)}"
 
 
@@ -95,7 +87,7 @@ def taken(folder: Path, names: Iterable[str], keys: Iterable[str]) -> dict[str, 
 
 
 def holder(slot: Path, names: Iterable[str]) -> Record | None:
-    """None if the holder left no record, as jobs of the first release do not."""
+    """None if the holder could not write its record."""
     beside = (leases.look(slot.with_name(name)) for name in names if name.startswith(f"{slot.name}.user"))
     return next((records.read(file) for file in beside if file), None)
 
@@ -109,7 +101,7 @@ def claim(folder: Path | None, device: DeviceInfo, program: str | None) -> None:
     try:
         mine.leases.append(leases.first_free(folder / f"{key(device)}.{n}" for n in range(_MOST_SLOTS)))
         mine.slot = mine.leases[0].path.name
-        outer = _inherited().get(identity(device), "")
+        outer = inherited_claims(os.environ).get(identity(device), "")
         if _SLOT.fullmatch(outer):  # should all who have the outer claim die first, this process takes it over
             mine.leases.append(Lease(folder / outer).keep())
         described = Lease(
@@ -122,12 +114,12 @@ def claim(folder: Path | None, device: DeviceInfo, program: str | None) -> None:
         warn(error)
 
 
-class Bequest:
+class Inherited:
     """This process's claims on `devices`, to be shared with a command."""
 
     def __init__(self, devices: Iterable[DeviceInfo]) -> None:
         self._claims = {name: _claims[name] for name in map(identity, devices) if name in _claims}
-        self.variables = {CLAIMED: ",".join(self._claims), SLOTS: ",".join(c.slot for c in self._claims.values())}
+        self.variables = {CLAIMED: ",".join(f"{name}={claim.slot}" for name, claim in self._claims.items())}
         held = (lease.descriptor for claim in self._claims.values() for lease in claim.leases)
         self.descriptors = [descriptor for descriptor in held if descriptor is not None]
 
@@ -168,16 +160,16 @@ def folder_for(machine: Machine) -> Path | None:
 
 
 @contextlib.contextmanager
-def turn(folder: Path | None, seconds: float, settled: bool = False) -> Iterator[bool]:
+def locked(folder: Path | None, seconds: float, settled: bool = False) -> Iterator[bool]:
     """The right to count and to claim, which one process has at a time. Gives False if `seconds` pass first.
 
-    A new `turn` file may mean that the directory was cleaned. With `settled`, wait for claims to come back.
+    A new `lock` file may mean that the directory was cleaned. With `settled`, wait for claims to come back.
     """
     with contextlib.ExitStack() as stack:
         had, deadline = True, time.monotonic() + seconds
         try:
             if folder is not None:
-                lease = Lease(folder / "turn", lasting=False)
+                lease = Lease(folder / "lock", lasting=False)
                 stack.callback(lease.release)
                 while not (had := lease.take()) and time.monotonic() < deadline:
                     time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""The line of waiters, over the fake driver."""
+"""The queue of waiters, over the fake driver."""
 
 import itertools
 import json
@@ -13,7 +13,9 @@ import filelock
 import pytest
 
 import torch_hwsel as hw
-from torch_hwsel.devices import discovery, leases, line, router
+from torch_hwsel.devices import discovery
+from torch_hwsel.devices.selection import router
+from torch_hwsel.devices.sharing import leases, queue
 
 from .conftest import card
 from .lab import claims, people, until
@@ -73,8 +75,8 @@ def test_a_later_waiter_goes_first_onto_a_card_that_no_earlier_one_could_use(cho
 @pytest.mark.parametrize("visible", [True, False])
 def test_a_killed_or_stopped_waiter_blocks_nobody_and_a_resumed_one_has_its_place(visible, nvidia, lab, monkeypatch):
     if not visible:  # as from another container
-        monkeypatch.setattr(line.Waiter, "is_stopped", lambda self: False)
-        monkeypatch.setattr(line, "_SILENT_SECONDS", 2.5)
+        monkeypatch.setattr(queue.Waiter, "is_stopped", lambda self: False)
+        monkeypatch.setattr(queue, "_SILENT_SECONDS", 2.5)
     nvidia(card())
     holder, killed, stopped, third, fourth = lab.holds(), *(lab.waits() for _ in range(4))
     os.kill(stopped.pid, signal.SIGSTOP)
@@ -90,7 +92,7 @@ def test_a_killed_or_stopped_waiter_blocks_nobody_and_a_resumed_one_has_its_plac
 def test_a_waiter_outlasts_a_stall_on_the_lock(nvidia, lab, tmp_path, monkeypatch):
     nvidia(card())
     monkeypatch.setattr(router, "_PATIENCE", 0)
-    with filelock.FileLock(tmp_path / "claims" / "turn", preserve_lock_file=True):
+    with filelock.FileLock(tmp_path / "claims" / "lock", preserve_lock_file=True):
         waiter = lab.picks(wait=600)
         with pytest.raises(hw.NoDeviceError, match="stalled"):
             hw.best_device(idle=True)
@@ -112,7 +114,7 @@ def test_a_waiter_outlasts_a_stall_on_the_lock(nvidia, lab, tmp_path, monkeypatc
 def test_a_malformed_record_is_ignored(text, tmp_path):
     lease = leases.Lease(tmp_path / "wait.7.0", lambda: text)
     assert lease.take()
-    assert line.waiters(tmp_path, leases.names(tmp_path)) == []
+    assert queue.waiters(tmp_path, leases.names(tmp_path)) == []
     lease.release()
 
 
@@ -120,7 +122,7 @@ def test_a_record_cannot_steer_the_terminal_fill_it_or_name_another_user(tmp_pat
     fields = {"pid": 1, "program": "\x1b[2J" + "x" * 9000, "since": 1.0, "request": "\n", "wants": [], "user": 7}
     lease = leases.Lease(tmp_path / "wait.7.0", lambda: json.dumps(fields).encode())
     assert lease.take()
-    (waiter,) = line.waiters(tmp_path, leases.names(tmp_path))
+    (waiter,) = queue.waiters(tmp_path, leases.names(tmp_path))
     lease.release()
     assert (waiter.record.program, waiter.record.request) == (" [2J" + "x" * 76, " ")
     assert waiter.record.user == os.getuid()
@@ -160,7 +162,7 @@ def test_40_jobs_of_mixed_sizes_under_random_kills(seed, nvidia, lab, tmp_path):
         cards = hw.best_devices(count, wait=600, idle=True)
         # The test's own locks: taking one fails if another job is on that card.
         locks = [filelock.FileLock(tmp_path / f"card-{d.index}").acquire(0.02) for d in cards]
-        waiting = line.scene(leases.directory(), hw.Machine(None, ())).ahead
+        waiting = queue.state(leases.directory(), hw.Machine(None, ())).ahead
         with open(tmp_path / "started", "a") as log:
             log.write(json.dumps([os.getpid(), [waiter.record.pid for waiter in waiting]]) + "\n")
         time.sleep(0.1)

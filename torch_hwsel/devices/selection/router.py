@@ -1,5 +1,7 @@
 """Discover, decide, claim, and return a torch.device."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import dataclasses
@@ -8,19 +10,22 @@ import threading
 import time
 import warnings
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+from ...errors import HwselWarning, NoDeviceError, UnknownBackendError
+from .. import discovery, policy
+from ..policy import request
+from ..policy.backend import BRIDGED, Backend
+from ..policy.decision import Decision
+from ..policy.machine import DeviceInfo, Machine, identity
+from ..policy.request import Request, Selector
+from ..sharing import claims, queue
+from ..sharing.waiting import Wait
 
-from ..errors import HwselWarning, NoDeviceError, UnknownBackendError
-from . import claims, discovery, line, policy, request
-from .backend import BRIDGED, Backend
-from .machine import DeviceInfo, Machine, identity
-from .policy import Decision
-from .request import Request, Selector
-from .waiting import Wait
+if TYPE_CHECKING:
+    import torch
 
-_PATIENCE = 20.0  # the least seconds to wait for another process's turn to end
+_PATIENCE = 20.0  # the least seconds to wait for another process to let go of the directory's lock
 
 _lock = threading.RLock()
 _choices: dict[Request, tuple[DeviceInfo, ...]] = {}
@@ -48,7 +53,7 @@ def best_device(
     `prefer` is a backend, a device such as "cuda:1", or a sequence of them; `HWSEL_DEVICE` overrides it.
     With `fallback=False` only those will do, or without them any device but the CPU. `min_memory` is
     bytes, or text such as "8GB". `verify` tries a kernel in a child process first. `wait` is how many
-    seconds to stand in line for a device that fits and has no load; after that the best there is will
+    seconds to queue for a device that fits and has no load; after that the best there is will
     do, unless `idle` is set. Raises `NoDeviceError` if none will do.
 
     >>> model = torch.nn.Linear(4, 2).to(best_device(min_memory="1MB"))
@@ -89,7 +94,7 @@ class _NoDeviceError(NoDeviceError, argparse.ArgumentTypeError):
     pass
 
 
-def resolve(device: "str | int | torch.device | Backend | DeviceInfo") -> torch.device:
+def resolve(device: str | int | torch.device | Backend | DeviceInfo) -> torch.device:
     """The device that a name such as "auto", "gpu", "rocm:1" or 0 stands for. It serves as an argparse `type=`.
 
     >>> resolve(" CPU ")
@@ -135,7 +140,7 @@ def decide(asked: Request, machine: Machine | None, verify: bool) -> Decision:
     with _lock:
         machine = _discover(asked)
         while True:
-            decision = policy.decide(line.counted(machine), asked, _held(asked))
+            decision = policy.decide(queue.counted(machine), asked, _held(asked))
             if not (faults := _faults(decision, verify, opening=False)):
                 return decision
             machine = _without(faults, machine, asked)
@@ -186,7 +191,7 @@ class _Attempts:
         self._asked, self._verify, self._program, self._queues = asked, verify, program, wait > 0
         self._given_up = time.monotonic() + max(wait, _PATIENCE)
         self._faults: dict[str, str] = {}
-        self._scene: line.Scene | None = None
+        self._state: queue.State | None = None
         self._stalled = False
         self.wait = Wait(asked, wait, program)
 
@@ -200,20 +205,20 @@ class _Attempts:
             folder, before = claims.folder_for(machine), claims.held()
             if self.wait.left > 0:
                 self.wait.join(folder, policy.decide(machine, asked, _held(asked))._wants)
-            # The wait for the turn is short, so that the facts are still fresh when it comes.
-            with claims.turn(folder, seconds=2, settled=self._queues or asked.idle) as had:
-                if not had and not self._goes_on_without_the_turn():
-                    self._scene = None
+            # The wait for the directory's lock is short, so that the facts are still fresh when it comes.
+            with claims.locked(folder, seconds=2, settled=self._queues or asked.idle) as had:
+                if not had and not self._goes_on_without_the_lock():
+                    self._state = None
                     return None
-                self._scene = line.scene(folder, machine, self.wait.ticket)
-                decision = policy.decide(self._scene.upon(machine) if folder else machine, asked, _held(asked))
+                self._state = queue.state(folder, machine, self.wait.ticket)
+                decision = policy.decide(self._state.counted_on(machine) if folder else machine, asked, _held(asked))
                 if decision._worth_waiting and self.wait.left > 0:
                     return None
                 for device in decision._devices:
                     claims.claim(folder, device, self._program)
                 if not self._verify:
                     self.wait.leave()
-            # Verifying takes seconds, so it happens under the claim and outside the turn.
+            # Verifying takes seconds, so it happens under the claim and outside the directory's lock.
             if not (faults := _faults(decision, self._verify, opening=self._program is None)):
                 if decision._devices:
                     _choices[asked] = decision._devices
@@ -223,7 +228,7 @@ class _Attempts:
             self._faults |= faults
             machine = _without(faults, machine, asked)
 
-    def _goes_on_without_the_turn(self) -> bool:
+    def _goes_on_without_the_lock(self) -> bool:
         problem = "another process has stalled while it holds the lock in the claim directory"
         if time.monotonic() < self._given_up:
             if self._queues and not self._stalled:
@@ -238,10 +243,11 @@ class _Attempts:
     def sleep(self) -> None:
         def has_eased() -> bool:
             with _lock:
-                return not policy.decide(scene.upon(self._machine()), self._asked, _held(self._asked))._worth_waiting
+                machine = state.counted_on(self._machine())
+                return not policy.decide(machine, self._asked, _held(self._asked))._worth_waiting
 
-        if self._scene:
-            self.wait.sleep(scene := self._scene, has_eased)
+        if self._state:
+            self.wait.sleep(state := self._state, has_eased)
 
 
 def _held(asked: Request) -> frozenset[str]:

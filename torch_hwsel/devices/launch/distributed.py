@@ -1,18 +1,21 @@
 """Start torch.distributed on the right device, under any launcher."""
 
+from __future__ import annotations
+
 import datetime
 import os
 import re
 import tempfile
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-import torch.distributed as dist
+from ..policy import ranks
+from ..selection.router import best_device
 
-from . import ranks
-from .router import best_device
+if TYPE_CHECKING:
+    import torch
+    import torch.distributed as dist
 
 _COLLECTIVES = {"cuda": "nccl", "xpu": "xccl", "xla": "xla"}
 
@@ -27,6 +30,9 @@ def init_distributed(
 
     >>> device = init_distributed()  # doctest: +SKIP
     """
+    import torch
+    import torch.distributed as dist
+
     device = best_device(**request)
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device).set_device(device)
@@ -54,6 +60,8 @@ def init_distributed(
 
 
 def _private_store() -> dist.Store:
+    import torch.distributed as dist
+
     if hasattr(dist, "HashStore"):
         return dist.HashStore()
     return dist.FileStore(os.path.join(tempfile.mkdtemp(), "store"), 1)  # Windows

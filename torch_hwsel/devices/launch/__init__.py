@@ -1,0 +1,1 @@
+"""Starting work on chosen devices: `hwsel run`, visibility masks and process groups."""
