@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install --quiet --no-compile
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick unpinned lint bench
+.PHONY: demo test quick unpinned lint bench reference
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -30,6 +30,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/reference.py > docs/api.md
 
 bench: $(VENV)/.dev
 	mkdir -p results

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,12 @@ def test_the_ray_recipe(request):
     env = environment(HOME=home.name, RAY_TMPDIR=home.name, HWSEL_DEVICE="cpu", **settings)
     done = subprocess.run([*apart, sys.executable, "-c", RECIPES["Ray"]], env=env, capture_output=True, timeout=300)
     assert b"ran on cpu cpu" in done.stdout, done.stderr[-3000:]
+
+
+def test_the_api_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]() == (ROOT / "docs" / "api.md").read_text(
+        "utf-8"
+    )
 
 
 def test_signatures_in_the_docs_mark_keyword_only_arguments():
