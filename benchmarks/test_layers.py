@@ -93,17 +93,27 @@ _dice = random.Random(20)
 SEEDED_ATTENTION = [_seeded_attention(_dice) for _ in range(12)]
 
 
+@contextlib.contextmanager
+def without_room():
+    """As at a program's peak of memory, where the lean plans run."""
+    torch.cuda.reset_peak_memory_stats()
+    with hw.accelerate():
+        yield
+
+
+@pytest.mark.parametrize("has_room", [True, False], ids=["with room", "without room"])
 @pytest.mark.parametrize(("shape", "causal"), SEEDED_ATTENTION, ids=label)
-def test_seeded_attention(shape, causal, cuda, race):
-    """Through torch's own op."""
+def test_seeded_attention(shape, causal, has_room, cuda, race):
+    """Through torch's own op. The float64 reference leaves a peak of memory below which there is room."""
     step = with_backward(functools.partial(F.scaled_dot_product_attention, is_causal=causal))
-    args, modes = randn(cuda, torch.float32, *[shape] * 4), {"hwsel": hw.accelerate, "torch": contextlib.nullcontext}
-    peaks = peak_memory(step, args, modes)
-    with taking("attention_backward"):
+    args = randn(cuda, torch.float32, *[shape] * 4)
+    modes = {"hwsel": hw.accelerate if has_room else without_room, "torch": contextlib.nullcontext}
+    peaks = None if has_room else peak_memory(step, args, modes)
+    group = f"float32 attention with accelerate, seeded shapes, {'with' if has_room else 'without'} room for its halves"
+    with taking("attention_backward", peaks):
         race(
-            "float32 attention with accelerate, seeded shapes, forward and backward", label(shape) + " causal" * causal,
-            step, {"torch": step}, args, under=modes, exact=step(*(a.double() for a in args)),
-            within=WITHIN[torch.float32], rounds=5, peaks=peaks,
+            group, label(shape) + " causal" * causal, step, {"torch": step}, args, under=modes,
+            exact=step(*(a.double() for a in args)), within=WITHIN[torch.float32], rounds=5, peaks=peaks,
         )  # fmt: skip
 
 

@@ -85,16 +85,16 @@ def peak_memory(step, batch, modes):
         with modes[name]():
             step(*batch)
         peaks[name] = torch.cuda.max_memory_allocated()
-    assert peaks["hwsel"] <= 1.1 * peaks["torch"]
     return peaks
 
 
 @contextlib.contextmanager
-def taking(expected):
+def taking(expected, peaks=None):
     """On Hopper, the block must take an op with each `expected` word in its name. With no word, it must take none."""
     before = hw.acceleration().ops
     yield
     taken = [op for op, calls in hw.acceleration().ops.items() if calls.taken > getattr(before.get(op), "taken", 0)]
+    assert peaks is None or peaks["hwsel"] <= 1.1 * peaks["torch"]
     if on_hopper():
         assert [word for word in expected.split() if not any(word in op for op in taken)] == [], taken
         assert expected or not taken
@@ -107,7 +107,7 @@ def race_steps(race, group, case, job, switch, expected, with_tf32=True):
     step = models.stepper(job.model, job.loss)
     peaks = peak_memory(step, job.batch, modes)
     contenders = dict.fromkeys(modes, lambda: step(*job.batch))
-    with taking(expected):
+    with taking(expected, peaks):
         race(
             group, case, contenders.pop("hwsel"), contenders, under=modes, replay=False, rounds=7, errors=errors,
             peaks=peaks, first_call=first_call,
@@ -137,7 +137,7 @@ def test_checkpointed(case, cuda, race):
     models.checkpointed(job.model)
     step = models.stepper(job.model, job.loss)
     peaks, run = peak_memory(step, job.batch, modes), lambda: step(*job.batch)
-    with taking(TAKEN[build].float32.partition(" ")[0]):
+    with taking(TAKEN[build].float32.partition(" ")[0], peaks):
         group = "checkpointed float32 training step with accelerate"
         race(group, case, run, {"torch": run}, under=modes, replay=False, rounds=3, peaks=peaks)
 

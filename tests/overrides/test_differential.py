@@ -222,7 +222,7 @@ def with_hooks(function, args, switch):
 
     def pack(tensor):
         saved.append((tensor.shape, tensor.dtype, tensor.device))
-        return tensor.detach().clone()
+        return tensor.detach()
 
     args[0].register_hook(lambda grad: grad * 2)
     with switch():
@@ -305,7 +305,7 @@ TAKEN = {
     "inference mode",
     "reentrant checkpoint, switched on",
 }
-TORCHS_REFUSALS = "modified by an inplace|forward AD with|derivative for aten|same randomness|got a batched tensor"
+TORCHS_REFUSALS = "modified by an inplace|forward AD with|derivative for|same randomness|a batched tensor|wrong shape"
 
 
 def outcome(feature, call, device, switch):

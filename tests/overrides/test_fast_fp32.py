@@ -130,6 +130,7 @@ def products(device, m=130, n=67, k=700):
         "long, transposed": (torch.mm, (new(1300, 8).T, new(1300, 12)), {}),
         "narrow": (torch.baddbmm, (new(9), new(3, 6000 if "cuda" in str(device) else 180, 68), new(3, 68, 9)), {}),
         "long": (torch.mm, (new(4, 5000), new(5000, 9)), {}),
+        "long, in rounds": (torch.mm, (new(130, 2100), new(2100, 260)), {}),
         "addmm": (torch.addmm, (new(n), new(m, k), new(k, n)), {}),
         "scaled": (torch.addmm, (new(m, n), new(m, k), new(k, n)), {"alpha": 0.5, "beta": -2}),
         "column bias": (torch.addmm, (new(m, 1), new(m, k), new(k, n)), {}),

@@ -90,7 +90,7 @@ bool has_room(const Verdict& verdict, const c10::IValue& operand) {
   if (!verdict.workspace) return true;
   auto bytes = at::accelerator::getDeviceStats(operand.toTensor().get_device()).allocated_bytes[0];
   int64_t torchs = bytes.current + verdict.result;
-  return torchs + verdict.workspace <= std::max(bytes.peak, torchs + torchs / 10);
+  return torchs + verdict.workspace <= std::max(bytes.peak, torchs + torchs / 20);
 }
 
 // False, with nothing launched, if there is no memory.

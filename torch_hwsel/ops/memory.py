@@ -11,12 +11,15 @@ import torch
 
 
 def has_room(device: torch.device, workspace: int, result: int) -> bool:
-    """Whether it fits below the peak so far, or within a tenth more than torch would now hold. As in front.cpp."""
+    """Whether it fits below the peak so far, or within a twentieth more than torch would now hold.
+
+    The rest of the tenth is for what a lean plan needs too. front.cpp decides alike.
+    """
     if device.type != "cuda":
         return True
     allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
     torchs = allocated["current"] + result
-    return bool(torchs + workspace <= max(allocated["peak"], torchs + torchs // 10))
+    return bool(torchs + workspace <= max(allocated["peak"], torchs + torchs // 20))
 
 
 def by_room(

@@ -67,7 +67,20 @@ def _odd_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) ->
 def _plan_odd(call: Linear) -> "epilogue.Plan | str":
     if call.x.shape[1] != call.weight.shape[1] or any(t.dtype != call.x.dtype for t in call.tensors()):
         return NO_KERNEL
-    return objection(call, "odd product") or call.plan()
+    if reason := objection(call, "odd product"):
+        return reason
+    from hwsel_kernels import matmul
+    from hwsel_kernels.matmul import tma
+    from hwsel_kernels.runtime import target, tuning
+
+    a, b, finish, chip = call.x, call.weight.T, call.epilogue(), target.of(call.x.device)
+    problem = matmul.describe(a, b)
+    kind = matmul.kind_of(problem, finish, "ieee")
+    tile = tuning.tile_for(chip, kind, problem.work, a.itemsize, tma.suits(problem))
+    # Each part of a split K has a float32 result, and together they must stay within a tenth of torch's memory.
+    entries = math.prod(problem.shape)
+    most = (problem.work.read + entries * a.itemsize) // 11 // (4 * entries)
+    return matmul.plan(a, b, finish, False, tile._replace(splits=max(1, min(tile.splits, most))))
 
 
 def _split_product(
@@ -117,7 +130,7 @@ def _plan(
     out_strides = None if out is None else (0, *out.stride())[-3:]  # compiled code pads its rows
     fastest, lean = (split.plan(problem, Epilogue(), strides, out_strides, lean=lean) for lean in (False, True))
     result = 0 if out is not None else math.prod(shape) * a.itemsize
-    return memory.by_room(fastest, lean, a.device, split.halves_bytes(problem), result)
+    return memory.by_room(fastest, lean, a.device, split.saved_by_lean(problem), result)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

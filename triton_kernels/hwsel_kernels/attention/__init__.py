@@ -77,6 +77,18 @@ def _in_rows(*all_strides: Sequence[int], widths: Sequence[int]) -> tuple[tuple[
     return tuple(tuple(step // width for step in own[:3]) for own, width in zip(all_strides, widths, strict=True))
 
 
+def _tiles_for(x: Inputs) -> AttentionTiles:
+    """The card's for this width, adjusted where the call needs less shared memory than the tuner's did, or more."""
+    chip, width = target.of(x.query.device), max(x.query.shape[3], x.value.shape[3])
+    full = layout.power_of_two(width, 64)
+    tiles = tuning.of(chip).attention.get(full, ATTENTION[full][-1])
+    if full == 128 and width <= 96 and x.mask is None and chip.shared_memory >= 200 << 10:
+        return AttentionTiles(*[tiles.forward] * 3)  # the backward too then has room to load a step ahead
+    if full == 64 and x.mask is not None and x.seed is not None:  # so that two programs still share a multiprocessor
+        return tiles._replace(key_gradients=tiles.key_gradients._replace(step=32))
+    return tiles
+
+
 class _Shared:
     """What the forward and the backward work out alike."""
 
@@ -91,8 +103,7 @@ class _Shared:
             self.mask_strides = layout.broadcast_strides(x.mask.shape, x.mask.stride(), (batch, heads, queries, keys))
         self.causal, self.widths = x.causal, (x.query.shape[3], x.value.shape[3])
         self.types = (None if x.mask is None else x.mask.dtype, isinstance(x.seed, torch.Tensor), x.seed is None)
-        width = layout.power_of_two(max(self.widths), 64)
-        self.tiles = tiles or tuning.of(target.of(self.device)).attention.get(width, ATTENTION[width][-1])
+        self.tiles = tiles or _tiles_for(x)
         self.new_key_notes = self.notes_allocator(self.key_heads, keys, 2)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Callable[[], torch.Tensor]:

@@ -164,7 +164,7 @@ class AttentionTile(NamedTuple):
 class AttentionTiles(NamedTuple):
     forward: AttentionTile
     query_gradient: AttentionTile
-    key_gradients: AttentionTile  # its step is at most the forward's own, which is how far the stats are written
+    key_gradients: AttentionTile
 
 
 def _attention(forward: tuple[int, int, int, int], backward: tuple[int, int, int, int]) -> AttentionTiles:
@@ -175,6 +175,7 @@ def _attention(forward: tuple[int, int, int, int], backward: tuple[int, int, int
 ATTENTION = {
     64: [_attention((64, 64, 4, 2), (64, 64, 4, 2)), _attention((64, 32, 4, 1), (64, 32, 4, 1))],
     128: [
+        AttentionTiles(AttentionTile(128, 64, 8, 2), AttentionTile(128, 64, 8, 1), AttentionTile(128, 32, 8, 2)),
         _attention((128, 64, 8, 2), (128, 64, 8, 1)),
         _attention((64, 32, 4, 1), (64, 32, 4, 1)),
         _attention((32, 16, 4, 1), (32, 16, 4, 1)),

@@ -88,13 +88,15 @@ def wins(chip: Target, p: Problem, rival: float | None = None) -> bool:
     return Cut.of(p, measured, chip.multiprocessors).duration < rival
 
 
-def halves_bytes(p: Problem) -> int:
-    """The memory that a lean plan saves."""
+def saved_by_lean(p: Problem) -> int:
+    """In bytes."""
     chip = target.of(p.device)
     measured = tuning.of(chip).split
     assert measured, "a split that was not measured never wins"
-    narrow = Cut.of(p, measured, chip.multiprocessors).narrow
-    return (p.bytes_of(p.b) + (0 if narrow else p.bytes_of(p.a))) // p.k * layout.cdiv(p.k, DEPTH.value) * DEPTH.value
+    cut = Cut.of(p, measured, chip.multiprocessors)
+    operands = p.bytes_of(p.b) + (0 if cut.narrow else p.bytes_of(p.a))
+    partial_tiles = max(cut.tiles * cut.splits - chip.multiprocessors, 0) if cut.splits > 1 else 0
+    return operands // p.k * layout.cdiv(p.k, DEPTH.value) * DEPTH.value + partial_tiles * cut.height * _SIDE * 4
 
 
 def plan(
@@ -117,7 +119,9 @@ def plan(
     # B's rows come first, so that those with halves are the first in every case.
     all_rows, pitch = a_job.all_rows + b_job.all_rows, 2 * DEPTH.value * blocks
     halved_rows = 0 if lean else b_job.all_rows if narrow else all_rows
-    slabs, partial = tiles * height // kernels.PATCH.value, (splits > 1) * splits * tiles * height * _SIDE
+    # A lean plan has the partial sums of one wave of programs at a time.
+    at_once = min(tiles, max(1, chip.multiprocessors // splits)) if lean and splits > 1 else tiles
+    slabs, partial = tiles * height // kernels.PATCH.value, splits * at_once * height * _SIDE if splits > 1 else 0
     regions = halved_rows * pitch // 2, 2 * all_rows, slabs, a_job.ranges, b_job.ranges, partial
     notes, flags, a_ranges, b_ranges, parts, words = itertools.accumulate(layout.cdiv(n, 32) * 32 for n in regions)
     new, new_work = allocator(p.device, p.shape, p.dtype), allocator(p.device, (2 * words,), torch.float16, (1,))
@@ -163,15 +167,18 @@ def plan(
         a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None,
         alpha: float = 1.0, beta: float = 1.0, out: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, ...]:  # fmt: skip
-        work, out, pre = new_work(), new() if out is None else out, new() if keeps_input else None
+        out, pre = new() if out is None else out, new() if keeps_input else None
+        work = new_work()  # last, so that it takes no gap in memory that a result needs
         if measuring:
             halve(measurers, work, a, b, *measuring)
         halve(writers, work, a, b, *writing)
         result = (out, pre, out if bias is None else bias, alpha, beta, work)
         sources = halves(work) if by_tma else None, a if inside[0] else None, b if inside[1] else None
-        product(tiles * splits, *result, *sources, *for_product)
-        if splits > 1:
-            join(slabs, *result, *numbers, measured.truncation)
+        for first in range(0, tiles, at_once):
+            count = min(at_once, tiles - first)
+            product(count * splits, *result, *sources, *for_product, first)
+            if splits > 1:
+                join(count * height // kernels.PATCH.value, *result, *numbers, measured.truncation, first)
         repair(repairers, *result, a, b, *for_repair)
         return (out,) if pre is None else (out, pre)
 

@@ -71,16 +71,27 @@ def measure(
     zero, whose fraction is that value's position.
     """
     BR: tl.constexpr = row.shape[0]
-    PART: tl.constexpr = min(BK, 2048 // BR)  # so that the four fit in registers
+    # A large block is folded as soon as it is loaded, so that the four fit in registers beside all of its loads.
+    PART: tl.constexpr = min(BK, 512 // BR) if not ALONG_K else BK
     tops, bottoms = tl.zeros((BR, PART), tl.int32), tl.full((BR, PART), _NONE, tl.int32)
-    unions, positions = tl.zeros((BR, PART), tl.int32), tl.zeros((BR, PART), tl.float32)
+    roughs, positions = tl.zeros((BR, PART), tl.int32), tl.zeros((BR, PART), tl.float32)
     for step in range(steps):
-        for part in tl.static_range(BK // PART):
-            k = first + step * BK + part * PART + tl.arange(0, PART)
-            bits = load(x, view, row, k, ALONG_K, RUN).to(tl.int32, bitcast=True) & _NONE
-            tops, bottoms, unions = tl.maximum(tops, bits), tl.minimum(bottoms, (bits - 1) & _NONE), unions | bits
-            positions += tl.where(bits != 0, (k | _ONE).to(tl.float32, bitcast=True)[None, :], 0.0)
-    return tl.max(tops, 1), tl.min(bottoms, 1), tl.max(unions & 1, 1), tl.sum(positions, 1)
+        k = first + step * BK + tl.arange(0, BK)
+        bits = load(x, view, row, k, ALONG_K, RUN).to(tl.int32, bitcast=True) & _NONE
+        terms = tl.where(bits != 0, (k | _ONE).to(tl.float32, bitcast=True)[None, :], 0.0)
+        if PART < BK:
+            bits, terms = bits.reshape(BR, BK // PART, PART), terms.reshape(BR, BK // PART, PART)
+            top, bottom, rough = tl.max(bits, 1), tl.min((bits - 1) & _NONE, 1), tl.max(bits & 1, 1)
+            terms = tl.sum(terms, 1)
+        else:
+            top, bottom, rough = bits, (bits - 1) & _NONE, bits
+        tops, bottoms, roughs, positions = (
+            tl.maximum(tops, top),
+            tl.minimum(bottoms, bottom),
+            roughs | rough,
+            positions + terms,
+        )
+    return tl.max(tops, 1), tl.min(bottoms, 1), tl.max(roughs & 1, 1), tl.sum(positions, 1)
 
 
 @triton.jit

@@ -112,21 +112,22 @@ def hwsel_split_matmul(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
     halves: tl.tensor_descriptor, a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple,
     strides: tl.tuple, truncation: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
-    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
+    first_tile: tl.tensor, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
     NARROW: tl.constexpr, SQUARE: tl.constexpr,
     A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile, or one part of it. It halves `a` and `b` itself if they are given, which changes no bit of the result.
 
-    If `NARROW`, it also measures A, and K has one part.
+    If `NARROW`, it also measures A, and K has one part. A launch has every part of some tiles, from `first_tile` on.
     """
-    M, N, K, matrices, splits, steps = indexing.narrowed(sizes)
+    M, N, K, _, splits, steps = indexing.narrowed(sizes)
     a_step, b_step, a_first, last = indexing.narrowed(rows)
-    tile, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
-    layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
-    matrix, m, columns = layer % matrices, row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
+    count, words = tl.num_programs(0) // splits, work.to(tl.pointer_type(tl.int32))
+    tile, part = first_tile.to(tl.int32) + tl.program_id(0) % count, tl.program_id(0) // count
+    matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
+    m, columns = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
     notes, top, left = words + places[0], a_first + matrix * a_step + row * BM, matrix * b_step + column * BN
-    source, first = (halves, work, tl.cdiv(K, DEPTH), last), layer // matrices * steps
+    source, first = (halves, work, tl.cdiv(K, DEPTH), last), part * steps
     if a is not None:
         a, a_view = _start(a, a_strides, matrix, batch_sizes, A_RUN), (M, K) + a_strides[:2]
     if b is not None:
@@ -167,7 +168,9 @@ def hwsel_split_matmul(
         total += correction * (1 / 2048)
 
     if splits > 1:
-        parts = work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + tile.to(tl.int64) * (BM * BN)
+        parts = (
+            work.to(tl.pointer_type(tl.float32)) + multiple(places[2], 4) + tl.program_id(0).to(tl.int64) * (BM * BN)
+        )
         tl.store(parts + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :], total)
     else:
         pieces, flags, result = epilogue.slices(total, 2), tl.zeros((BM,), tl.int32), (out, pre, bias, alpha, beta)
@@ -190,12 +193,12 @@ def hwsel_split_matmul(
 def hwsel_split_join(
     out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
     sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple, truncation: tl.tensor,
-    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
+    first_tile: tl.tensor, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add the parts of `PATCH` rows of a tile, in a fixed order."""
     M, N, K, _, splits, _ = indexing.narrowed(sizes)
     a_step, b_step, a_first, _ = indexing.narrowed(rows)
-    slab, words = tl.program_id(0), work.to(tl.pointer_type(tl.int32))
+    slab, words = first_tile.to(tl.int32) * (BM // PATCH) + tl.program_id(0), work.to(tl.pointer_type(tl.int32))
     matrix, row, column = indexing.tile_position(slab // (BM // PATCH), tl.cdiv(M, BM), tl.cdiv(N, BN))
     m, n = row * BM + slab % (BM // PATCH) * PATCH + tl.arange(0, PATCH), column * BN + tl.arange(0, BN)
     row_notes = tl.load(words + places[0] + 2 * (a_first + matrix * a_step + m), m < M, 1)
@@ -204,7 +207,7 @@ def hwsel_split_join(
     parts += tl.arange(0, PATCH)[:, None] * BN + tl.arange(0, BN)[None, :]
     total = tl.zeros((PATCH, BN), tl.float32)
     for part in tl.range(splits, loop_unroll_factor=2):
-        total += tl.load(parts + (tl.num_programs(0) * part + slab).to(tl.int64) * (PATCH * BN))
+        total += tl.load(parts + (tl.num_programs(0) * part + tl.program_id(0)).to(tl.int64) * (PATCH * BN))
     total = _rescale(_made_up(total, row_notes, column_notes, truncation), row_notes, column_notes, K)
     result = (out, pre, bias, alpha, beta)
     _write(total, matrix, m, n, _inside(m, n, M, N, RUN), result, strides, ACTIVATION, ROW_BIAS, RUN)
