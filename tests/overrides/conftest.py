@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
+from torch_hwsel.ops import front
 from torch_hwsel.overrides import cards, conv, fused_attention, matmul, norm, override, switch
 
 from . import efficient_on_cpu
@@ -15,6 +16,10 @@ from . import efficient_on_cpu
 def overridden(hopper, monkeypatch):
     """A device on which accelerate() acts, with an empty report. The size limits hold."""
     monkeypatch.setattr(override, "COUNTS", collections.defaultdict(collections.Counter))
+    # The front still knows the calls of earlier tests, and repeats them without Python's count seeing it.
+    for op, counts in front._repeats.items():
+        for reason, count in counts.items():
+            override.COUNTS[op.removeprefix("aten::")][reason] = count.value = 0
     if hopper.type == "cpu":
         efficient_on_cpu.register()
         monkeypatch.setattr(switch, "_backends", lambda: ["CPU"])

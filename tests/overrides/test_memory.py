@@ -50,7 +50,7 @@ def test_peak(name, part, device, taken):
     torchs = peak(step, call, args, grad, part) - others
     with hw.accelerate():
         ours = peak(step, call, args, grad, part) - others
-    print(f"peak memory of {name}, {part}: {ours / torchs:.3f}")
+    print(f"peak memory of {name}, {part}: {ours / torchs:.3f}, beside {others} bytes of other tensors")
     assert call.op in taken() and ours <= 1.1 * torchs
 
 
