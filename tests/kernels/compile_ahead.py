@@ -170,6 +170,7 @@ def narrow_attention(chip):
 def many_sizes(chip):
     for size in (61, 64, 130):
         run_attention(size, 32, torch.bool)
+        run_attention(4 * size, 32, torch.bool)
         run_norms(torch.float32, size, torch.contiguous_format)
         run_loss(torch.float32, size, 3000 + size)
         x, weight = new(torch.float32, 33 * size, 768), new(torch.float32, 3072, 768)

@@ -57,5 +57,8 @@ def test_sizes_given_at_the_call_compile_nothing_new():
     assert counts["hwsel_split_join"] == 1
     # These have a form for the forward and one for the backward, or a lean one, or one for a square result.
     names = "hwsel_attention_split", "hwsel_attention", "hwsel_norm_sums", "hwsel_halve", "hwsel_split_repair"
-    twice = dict.fromkeys([*names, "hwsel_split_matmul"], 2)
-    assert {name: n for name, n in counts.items() if n > 1} == twice
+    forms = dict.fromkeys([*names, "hwsel_split_matmul"], 2)
+    # Those that read a mask have each form twice, since they load it in vectors if its rows are aligned.
+    for name in ("hwsel_attention", "hwsel_attention_query_gradient", "hwsel_attention_key_gradients"):
+        forms[name] = 2 * forms.get(name, 1)
+    assert {name: n for name, n in counts.items() if n > 1} == forms
