@@ -144,6 +144,7 @@ class Layer(Op):
             found = layer.gradients(needs, inner)
             return found.get("x"), found.get("weight"), bias, None
 
-        first, results = "Tensor grad, Tensor? of_input, Tensor? saved, bool[] wanted", "Tensor?, " * 3 + "Tensor?"
+        first = "Tensor grad, Tensor? of_input, Tensor? saved, bool[] wanted"
+        results = "Tensor?, Tensor?, Tensor?, Tensor?"
         schema = f"_{cls.name}_gradients({first}, {arguments.replace('Tensor ', 'Tensor? ')}) -> ({results})"
         registry.define_for_front(schema, gradients)

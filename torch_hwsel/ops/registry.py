@@ -72,9 +72,8 @@ def _plan(key: Any, call: Op, is_covered: bool = False) -> Any:
         return plans.CACHE[key]
     except KeyError:
         plan = call.plan() if is_covered or call.uses_triton() else None
-        return (
-            plan if plan is None and private.forward_ad_active() else plans.keep(key, plan)
-        )  # that mode alone made it None
+        # Forward-mode AD sends every call to ATen, so a None from under it is not kept.
+        return plan if plan is None and private.forward_ad_active() else plans.keep(key, plan)
 
 
 def _is_opaque(call: Op) -> bool:

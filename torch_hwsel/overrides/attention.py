@@ -21,7 +21,7 @@ _DROPOUT = "with dropout, whose numbers in torch's math backend we cannot repeat
 
 
 def objection_to_size(query: torch.Tensor, key: torch.Tensor, share: float = 1.0) -> str | None:
-    """Those that are quick to find. It lets through a call that has `share` of the smallest size."""
+    """Why the dtype or shape rules the call out. It lets through a call that has `share` of the smallest size."""
     if query.dtype is not torch.float32:
         return _HALF if query.itemsize == 2 else NO_KERNEL
     if not (query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]):

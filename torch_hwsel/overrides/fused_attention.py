@@ -110,15 +110,13 @@ def _draws_as_torch(like: torch.Tensor) -> bool:
     from hwsel_kernels.attention import dropout
 
     query, key = like.new_zeros(2, 3, 5, 8), like.new_zeros(2, 3, 7, 8)
-    value = torch.eye(7, 8, dtype=like.dtype, device=like.device).repeat(
-        2, 3, 1, 1
-    )  # so that the result is the weights
+    # With the identity for values, the result is the weights.
+    value = torch.eye(7, 8, dtype=like.dtype, device=like.device).repeat(2, 3, 1, 1)
     with _generator_lock:
         generator = _generator(like.device)
         before = generator.get_offset()
-        out, _, seed, offset = getattr(torch.ops.aten, FUSED_OP)(
-            query, key, value, None, False, 0.5
-        )  # too small for us
+        # The call is too small for our kernel, so it reaches torch's.
+        out, _, seed, offset = getattr(torch.ops.aten, FUSED_OP)(query, key, value, None, False, 0.5)
         used = generator.get_offset() - before
         generator.set_offset(before)
     if (int(seed) % 2**64, int(offset), used) != (generator.initial_seed(), before, _numbers_used(query, key)):

@@ -1,14 +1,14 @@
 """Record what a plan allocates and launches, so that it can be repeated without Python. It needs no Triton.
 
-A tape is 64-bit words. Tensors are numbered: the call's arguments, then those allocated. It has five lists, each
+A tape is 64-bit words. Tensors are numbered: the call's arguments, then those allocated. It has four lists, each
 after its length:
 
 - allocations: the type, the rank, the sizes and the strides;
 - results: a tensor's number, or -1 for none;
 - scalars: which word of the launches takes a float argument's value, and that argument's number;
-- the launches' words, which are the last list;
-- launches: the kernel, its programs, and three more lists. The first has a slot for each parameter. The second
-  says which slots hold the numbers of tensors, and the third which are descriptors, each with its map.
+- launches, after their length in words too: the kernel, its programs, and three more lists. The first has a slot
+  for each parameter. The second says which slots hold the numbers of tensors, and the third which are descriptors,
+  each with its map.
 
 A tape serves every value of a float argument, other than 0, 1 and negative ones. So a plan must hand floats to its
 launches as they are, or `spoil` the tape.
