@@ -95,7 +95,7 @@ SEEDED_ATTENTION = [_seeded_attention(_dice) for _ in range(12)]
 
 @contextlib.contextmanager
 def without_room():
-    """As at a program's peak of memory, where the lean plans run."""
+    """As at a program's peak of memory. A call whose halves are small beside all that is allocated still has room."""
     torch.cuda.reset_peak_memory_stats()
     with hw.accelerate():
         yield
