@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.ops import front
+from torch_hwsel._dispatch import cpp
 
 from . import timing
 
@@ -19,11 +19,7 @@ _STARTS_COLD = "TRITON_CACHE_DIR" not in os.environ
 
 
 def _devices():
-    native = (
-        "cuda",
-        "xpu",
-        "mps",
-    )  # counting, unlike is_available(), leaves the driver cold for test_cold_start
+    native = ("cuda", "xpu", "mps")  # counting, unlike is_available(), leaves the driver cold for test_cold_start
     return [torch.device("cpu")] + [torch.device(k, i) for k in native for i in range(getattr(torch, k).device_count())]
 
 
@@ -48,7 +44,7 @@ def device(request):
 def cuda(device):
     if device.type != "cuda":
         pytest.skip("a CUDA workload")
-    front.load(waits=True)  # as a longer run, or any but the first, would have it
+    cpp.load(waits=True)  # as a longer run, or any but the first, would have it
     return device
 
 

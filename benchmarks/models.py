@@ -86,9 +86,13 @@ def gpt2() -> Job:
 
 def llama() -> Job:
     config = transformers.LlamaConfig(
-        hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16, num_key_value_heads=4,
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_hidden_layers=8,
+        num_attention_heads=16,
+        num_key_value_heads=4,
         use_cache=False,
-    )  # fmt: skip
+    )
     return Job(transformers.LlamaForCausalLM(config), language_loss, [torch.randint(config.vocab_size, (4, 2049))])
 
 
@@ -104,9 +108,15 @@ def bert() -> Job:
 
 def whisper() -> Job:
     config = transformers.WhisperConfig(
-        d_model=512, encoder_layers=6, decoder_layers=6, encoder_attention_heads=8, decoder_attention_heads=8,
-        encoder_ffn_dim=2048, decoder_ffn_dim=2048, use_cache=False,
-    )  # fmt: skip
+        d_model=512,
+        encoder_layers=6,
+        decoder_layers=6,
+        encoder_attention_heads=8,
+        decoder_attention_heads=8,
+        encoder_ffn_dim=2048,
+        decoder_ffn_dim=2048,
+        use_cache=False,
+    )
     return Job(
         transformers.WhisperForConditionalGeneration(config),
         lambda model, features, labels: model(_like(model, features), labels=labels).loss,

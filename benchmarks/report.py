@@ -69,8 +69,7 @@ def table(results: list[Result]) -> list[str]:
     if len(rows) > 3 and means(results):
         rows.append({"case": "geometric mean"} | means(results))
     columns = sorted(
-        {name: None for cells in rows for name in cells},
-        key=lambda n: (n not in ("case", "time"), n[:3] != "vs "),
+        {name: None for cells in rows for name in cells}, key=lambda n: (n not in ("case", "time"), n[:3] != "vs ")
     )
     lines = [columns, ["---"] * len(columns), *([cells.get(name, "") for name in columns] for cells in rows)]
     return ["| " + " | ".join(line) + " |" for line in lines]
@@ -81,10 +80,7 @@ def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 0.36 * len(groups) + 1.2), layout="constrained")
     axes, labels = figure.subplots(), []
     for height, (group, results) in enumerate(reversed(groups.items())):
-        peer, values = (
-            next(iter(ratios(results[0]))),
-            [next(iter(ratios(result).values())) for result in results],
-        )
+        peer, values = (next(iter(ratios(results[0]))), [next(iter(ratios(result).values())) for result in results])
         axes.scatter(values, [height] * len(values), c=["#1b6ca8" if v >= 1 else "#c8553d" for v in values], zorder=2)
         labels.append(f"{group} (vs {peer})")
     axes.axvline(1, color="0.3", linewidth=1)

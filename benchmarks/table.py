@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from hwsel_kernels.runtime import tuning
+from hwsel_kernels import tuning
 
 
 def main(file: str) -> None:

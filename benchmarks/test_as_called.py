@@ -19,9 +19,12 @@ from .test_training import built
 CONVOLUTIONS = [(3, 64, 224, 7, 2, 1), (96, 96, 40, 3, 1, 1), (320, 320, 32, 3, 1, 1), (512, 128, 28, 1, 1, 1)]
 CONVOLUTIONS += [(192, 192, 28, 7, 1, 192)]
 OTHERS = {
-    "strided": (160, 224, 44, 3, 2, 1), "strided 1x1": (384, 768, 30, 1, 2, 1), "patches": (3, 768, 224, 16, 16, 1),
-    "strided depthwise": (144, 144, 56, 3, 2, 144), "32 groups": (256, 256, 28, 3, 1, 32),
-}  # fmt: skip
+    "strided": (160, 224, 44, 3, 2, 1),
+    "strided 1x1": (384, 768, 30, 1, 2, 1),
+    "patches": (3, 768, 224, 16, 16, 1),
+    "strided depthwise": (144, 144, 56, 3, 2, 144),
+    "32 groups": (256, 256, 28, 3, 1, 32),
+}
 LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008, 4096)]
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
@@ -47,9 +50,15 @@ def race_layer(race):
             rounded = args[0], in_tf32(x), in_tf32(weight), bias
             error = max(error, relative_error(peer(*(t.double() for t in rounded)), exact))
         race(
-            "layers at torch's defaults, forward and backward", case, with_backward(ours), {"eager": peer},
-            args, exact=exact, within=2 * error + 1e-6, rounds=5,
-        )  # fmt: skip
+            "layers at torch's defaults, forward and backward",
+            case,
+            with_backward(ours),
+            {"eager": peer},
+            args,
+            exact=exact,
+            within=2 * error + 1e-6,
+            rounds=5,
+        )
 
     return run
 
@@ -77,9 +86,10 @@ def test_convolution(layer, dtype, cuda, race_layer):
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_convolution(case, dtype, cuda, race_layer):
     race_layer(
-        label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda),
+        label(case, dtype, OTHERS[case][:4]),
+        *convolution(OTHERS[case], dtype, cuda),
         rounds_alone=(case, dtype) == ("patches", torch.float32),
-    )  # fmt: skip
+    )
 
 
 @both_dtypes
@@ -89,9 +99,11 @@ def test_linear(shape, dtype, cuda, race_layer):
     x, weight, bias = randn(cuda, dtype, (m, k), (n, k), n)
     assert hw.kernel_for("linear", x, weight, bias) == "triton"
     race_layer(
-        label("linear", dtype, shape), lambda *tensors: hwsel.linear(*tensors, "gelu"),
-        lambda *tensors: F.gelu(F.linear(*tensors)), [x, weight / k**0.5, bias],
-    )  # fmt: skip
+        label("linear", dtype, shape),
+        lambda *tensors: hwsel.linear(*tensors, "gelu"),
+        lambda *tensors: F.gelu(F.linear(*tensors)),
+        [x, weight / k**0.5, bias],
+    )
 
 
 @pytest.mark.parametrize("shape", LARGE + STRADDLING, ids=label)
@@ -101,9 +113,15 @@ def test_large_bfloat16_matmul(shape, cuda, race):
     assert hw.kernel_for("matmul", a, b) == "triton"
     group = "bfloat16 matmul, " + ("seeded shapes" if shape in LARGE else "sides that are odd multiples of 8")
     race(
-        group, label(shape), hwsel.matmul, {"cuBLAS": torch.matmul}, [a, b],
-        exact=a.double() @ b.double(), within=4e-3, work={"flops": 2 * m * n * k},
-    )  # fmt: skip
+        group,
+        label(shape),
+        hwsel.matmul,
+        {"cuBLAS": torch.matmul},
+        [a, b],
+        exact=a.double() @ b.double(),
+        within=4e-3,
+        work={"flops": 2 * m * n * k},
+    )
 
 
 def linear_gelu(x, weight, bias):
@@ -123,9 +141,15 @@ def test_linear_gelu(shape, cuda, race):
     if shape in AUTOTUNED:
         peers["max-autotune"] = torch.compile(linear_gelu, dynamic=False, mode="max-autotune-no-cudagraphs")
     race(
-        "bfloat16 linear + bias + gelu, seeded shapes", label(shape), lambda *args: hwsel.linear(*args, "gelu"),
-        peers, args, exact=linear_gelu(*(t.double() for t in args)), within=4e-3, work={"flops": 2 * m * n * k},
-    )  # fmt: skip
+        "bfloat16 linear + bias + gelu, seeded shapes",
+        label(shape),
+        lambda *args: hwsel.linear(*args, "gelu"),
+        peers,
+        args,
+        exact=linear_gelu(*(t.double() for t in args)),
+        within=4e-3,
+        work={"flops": 2 * m * n * k},
+    )
 
 
 def test_resnet50_from_our_layers(cuda, race):
@@ -137,6 +161,10 @@ def test_resnet50_from_our_layers(cuda, race):
     assert job.loss(ours, *job.batch).item() == pytest.approx(job.loss(job.model, *job.batch).item(), rel=1e-2)
     steps = [models.stepper(model, job.loss) for model in (ours, job.model)]
     race(
-        "training step from hw.nn", "ResNet-50, batch 64", lambda: steps[0](*job.batch),
-        {"torch": lambda: steps[1](*job.batch)}, replay=False, rounds=7,
-    )  # fmt: skip
+        "training step from hw.nn",
+        "ResNet-50, batch 64",
+        lambda: steps[0](*job.batch),
+        {"torch": lambda: steps[1](*job.batch)},
+        replay=False,
+        rounds=7,
+    )

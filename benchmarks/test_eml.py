@@ -91,10 +91,7 @@ def test_ragged_trees_and_scale(cuda, benchmark):
 
     x, y = data(16384, cuda)
     rates = []
-    for forest in (
-        Forest.random(2048, FEATURES, 4, full=True).to(cuda),
-        Forest.random(4096, FEATURES, 8).to(cuda),
-    ):
+    for forest in (Forest.random(2048, FEATURES, 4, full=True).to(cuda), Forest.random(4096, FEATURES, 8).to(cuda)):
         forward = torch.no_grad()(lambda forest=forest: forest(x))
         rates.append([operators(forest) * len(x) / seconds(f) for f in (forward, step(forest, x, y))])
     (forward, backward), ragged = rates

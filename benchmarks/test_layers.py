@@ -52,21 +52,27 @@ class _Swap(torch.autograd.Function):
 @pytest.fixture
 def race_both_ways(race):
     def run(name, group, case, apply, tensors, passes=None):
-        """`apply(function, *tensors)` calls the op or its twin. The limit is `passes` over the first tensor."""
-        twin = getattr(F, "scaled_dot_product_attention" if name == "attention" else name)
+        """`apply(function, *tensors)` calls the op or its reference. The limit is `passes` over the first tensor."""
+        reference = getattr(F, "scaled_dot_product_attention" if name == "attention" else name)
         assert apply(lambda *args: hw.kernel_for(name, *args), *tensors) == "triton"
 
         def both_ways(function):
             return with_backward(functools.partial(apply, function))
 
-        args = [torch.randn_like(apply(twin, *tensors)), *tensors]
-        peers = {"torch": twin, "Liger": liger(name, tensors[0])}
+        args = [torch.randn_like(apply(reference, *tensors)), *tensors]
+        peers = {"torch": reference, "Liger": liger(name, tensors[0])}
         race(
-            f"{group}, forward and backward", case, both_ways(getattr(torch.ops.hwsel, name)),
-            {peer: both_ways(function) for peer, function in peers.items() if function}, args,
-            exact=both_ways(twin)(*(a.double() for a in args)), waiting=["Liger"] * (name == "cross_entropy"),
-            within=WITHIN[tensors[0].dtype], work=passes and {"bytes": passes * tensors[0].nbytes}, rounds=5,
-        )  # fmt: skip
+            f"{group}, forward and backward",
+            case,
+            both_ways(getattr(torch.ops.hwsel, name)),
+            {peer: both_ways(function) for peer, function in peers.items() if function},
+            args,
+            exact=both_ways(reference)(*(a.double() for a in args)),
+            waiting=["Liger"] * (name == "cross_entropy"),
+            within=WITHIN[tensors[0].dtype],
+            work=passes and {"bytes": passes * tensors[0].nbytes},
+            rounds=5,
+        )
 
     return run
 
@@ -78,9 +84,12 @@ def race_both_ways(race):
 )
 def test_attention(shape, causal, cuda, race_both_ways):
     race_both_ways(
-        "attention", "float32 attention", label(shape) + " causal" * causal,
-        lambda function, *tensors: function(*tensors, None, 0.0, causal), randn(cuda, torch.float32, *[shape] * 3),
-    )  # fmt: skip
+        "attention",
+        "float32 attention",
+        label(shape) + " causal" * causal,
+        lambda function, *tensors: function(*tensors, None, 0.0, causal),
+        randn(cuda, torch.float32, *[shape] * 3),
+    )
 
 
 def _seeded_attention(dice):
@@ -112,27 +121,43 @@ def test_seeded_attention(shape, causal, has_room, cuda, race):
     group = f"float32 attention with accelerate, seeded shapes, {'with' if has_room else 'without'} room for its halves"
     with taking("attention_backward", peaks):
         race(
-            group, label(shape) + " causal" * causal, step, {"torch": step}, args, under=modes,
-            exact=step(*(a.double() for a in args)), within=WITHIN[torch.float32], rounds=5, peaks=peaks,
-        )  # fmt: skip
+            group,
+            label(shape) + " causal" * causal,
+            step,
+            {"torch": step},
+            args,
+            under=modes,
+            exact=step(*(a.double() for a in args)),
+            within=WITHIN[torch.float32],
+            rounds=5,
+            peaks=peaks,
+        )
 
 
 @both_dtypes
 @pytest.mark.parametrize("shape", [(401408, 96), (65536, 768)], ids=label)
 def test_layer_norm(shape, dtype, cuda, race_both_ways):
     race_both_ways(
-        "layer_norm", "norms and the loss", label("layer norm", dtype, shape),
-        lambda function, x, *affine: function(x, shape[1:], *affine), randn(cuda, dtype, shape, *[shape[1:]] * 2), 5,
-    )  # fmt: skip
+        "layer_norm",
+        "norms and the loss",
+        label("layer norm", dtype, shape),
+        lambda function, x, *affine: function(x, shape[1:], *affine),
+        randn(cuda, dtype, shape, *[shape[1:]] * 2),
+        5,
+    )
 
 
 @both_dtypes
 def test_group_norm(dtype, cuda, race_both_ways):
     shape = (32, 320, 64, 64)
     race_both_ways(
-        "group_norm", "norms and the loss", label("group norm", dtype, shape),
-        lambda function, x, *affine: function(x, 32, *affine), randn(cuda, dtype, shape, 320, 320), 5,
-    )  # fmt: skip
+        "group_norm",
+        "norms and the loss",
+        label("group norm", dtype, shape),
+        lambda function, x, *affine: function(x, 32, *affine),
+        randn(cuda, dtype, shape, 320, 320),
+        5,
+    )
 
 
 @both_dtypes
@@ -144,19 +169,26 @@ def test_group_norm(dtype, cuda, race_both_ways):
 def test_batch_norm(shape, order, dtype, cuda, race_both_ways):
     x = randn(cuda, dtype, shape)[0].to(memory_format=ORDERS[order])
     race_both_ways(
-        "batch_norm", "norms and the loss", label("batch norm", dtype, shape, order),
+        "batch_norm",
+        "norms and the loss",
+        label("batch norm", dtype, shape, order),
         lambda function, x, *affine: function(x, None, None, *affine, True),
-        [x, *randn(cuda, torch.float32, shape[1], shape[1])], 5,
-    )  # fmt: skip
+        [x, *randn(cuda, torch.float32, shape[1], shape[1])],
+        5,
+    )
 
 
 @both_dtypes
 def test_cross_entropy(dtype, cuda, race_both_ways):
     shape, target = (8192, 50257), torch.randint(50257, (8192,), device=cuda)
     race_both_ways(
-        "cross_entropy", "norms and the loss", label("cross entropy", dtype, shape),
-        lambda function, x: function(x, target), randn(cuda, dtype, shape), 3,
-    )  # fmt: skip
+        "cross_entropy",
+        "norms and the loss",
+        label("cross entropy", dtype, shape),
+        lambda function, x: function(x, target),
+        randn(cuda, dtype, shape),
+        3,
+    )
 
 
 @both_dtypes
@@ -165,6 +197,10 @@ def test_depthwise(order, dtype, cuda, race_both_ways):
     torch.backends.cudnn.benchmark = False
     x, weight, bias = randn(cuda, dtype, shape := (64, 96, 56, 56), (96, 1, 7, 7), 96)
     race_both_ways(
-        "conv2d", "depthwise 7x7", label(dtype, shape, order), lambda function, *args: function(*args, 1, 3, 1, 96),
-        [x.to(memory_format=ORDERS[order]), weight, bias], 5,
-    )  # fmt: skip
+        "conv2d",
+        "depthwise 7x7",
+        label(dtype, shape, order),
+        lambda function, *args: function(*args, 1, 3, 1, 96),
+        [x.to(memory_format=ORDERS[order]), weight, bias],
+        5,
+    )

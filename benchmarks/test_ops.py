@@ -14,15 +14,27 @@ WITHIN = {torch.float32: 2e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 FIVE = [(2048, 2048, 2048), (4096, 4096, 4096), (8192, 8192, 8192), (8192, 3072, 768), (8192, 768, 3072)]
 AWKWARD = [
     *[(1, m, 4096, 4096) for m in (1, 16, 128)],
-    (32, 512, 512, 512), (96, 1024, 1024, 64), (96, 1024, 64, 1024),
-    (1, 1000, 1000, 1000), (1, 1023, 1025, 1027), (1, 4097, 4095, 4099), (1, 2048, 50257, 768),
-    (1, 3856, 1232, 6064), (1, 96, 160, 50000),
-]  # fmt: skip
+    (32, 512, 512, 512),
+    (96, 1024, 1024, 64),
+    (96, 1024, 64, 1024),
+    (1, 1000, 1000, 1000),
+    (1, 1023, 1025, 1027),
+    (1, 4097, 4095, 4099),
+    (1, 2048, 50257, 768),
+    (1, 3856, 1232, 6064),
+    (1, 96, 160, 50000),
+]
 UNEVEN = [
-    ("plain", 4096, 768, 768), ("plain", 5000, 640, 384), ("plain", 200000, 128, 128), ("plain", 90000, 160, 640),
-    ("plain", 200704, 384, 96), ("weight gradient", 768, 768, 4096), ("weight gradient", 320, 1280, 30000),
-    ("weight gradient", 192, 768, 50176), ("weight gradient", 128, 128, 200000),
-]  # fmt: skip
+    ("plain", 4096, 768, 768),
+    ("plain", 5000, 640, 384),
+    ("plain", 200000, 128, 128),
+    ("plain", 90000, 160, 640),
+    ("plain", 200704, 384, 96),
+    ("weight gradient", 768, 768, 4096),
+    ("weight gradient", 320, 1280, 30000),
+    ("weight gradient", 192, 768, 50176),
+    ("weight gradient", 128, 128, 200000),
+]
 LAYERS = [(64, 64, 56, 3), (128, 128, 28, 3), (256, 256, 14, 3), (64, 256, 56, 1), (1024, 256, 14, 1)]
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 
@@ -74,13 +86,7 @@ def test_pointwise(name, dtype, device, race_op):
 def test_strided_add(form, dtype, cuda, race_op):
     a, b = randn(cuda, dtype, (8192, 8192), (8192, 8192))
     peers = {"ATen": torch.add, **flag_gems("add", cuda)}
-    race_op(
-        "add",
-        "strided add",
-        label(form, dtype, (8192, 8192)),
-        peers,
-        [a, b.T if form == "transposed" else b[0]],
-    )
+    race_op("add", "strided add", label(form, dtype, (8192, 8192)), peers, [a, b.T if form == "transposed" else b[0]])
 
 
 def test_host_time(device, race, kernel):
@@ -139,10 +145,16 @@ def test_uneven_float32_matmul(shape, cuda, race):
     a, b = randn(cuda, torch.float32, (k, m) if form == "weight gradient" else (m, k), (k, n))
     product = (lambda a, b: a.T @ b) if form == "weight gradient" else torch.mm
     race(
-        "float32 products with accelerate: mid-sized, narrow, long", label(form, (m, n, k)), product,
-        {"cuBLAS": product}, [a, b], under={"hwsel": hw.accelerate}, exact=product(*doubles([a, b])), within=2e-6,
+        "float32 products with accelerate: mid-sized, narrow, long",
+        label(form, (m, n, k)),
+        product,
+        {"cuBLAS": product},
+        [a, b],
+        under={"hwsel": hw.accelerate},
+        exact=product(*doubles([a, b])),
+        within=2e-6,
         rounds=5,
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.parametrize("data", ["all positive", "scaled rows", "opposed 2^12", "opposed 2^40"])
@@ -156,14 +168,7 @@ def test_float32_matmul_on_hard_data(data, cuda, race_op):
         reach = int(data.partition("^")[2])
         scale = 2.0 ** torch.randint(-reach, reach + 1, (4096,), device=cuda)
         a, b = a * scale, b / scale[:, None]
-    race_op(
-        "matmul",
-        "float32 matmul on hard data, 4096x4096x4096",
-        data,
-        {"cuBLAS": torch.matmul},
-        [a, b],
-        rounds=3,
-    )
+    race_op("matmul", "float32 matmul on hard data, 4096x4096x4096", data, {"cuBLAS": torch.matmul}, [a, b], rounds=3)
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=label)
@@ -176,10 +181,14 @@ def test_conv_relu(layer, cuda, race_op):
         "cuDNN fused": lambda x, w, b: torch.cudnn_convolution_relu(x, w, b, (1, 1), (pad, pad), (1, 1), 1),
     }
     race_op(
-        "conv2d", "float16 channels-last conv + bias + relu", label(layer), peers,
-        [*(t.to(memory_format=torch.channels_last) for t in images), bias], {"padding": pad, "activation": "relu"},
+        "conv2d",
+        "float16 channels-last conv + bias + relu",
+        label(layer),
+        peers,
+        [*(t.to(memory_format=torch.channels_last) for t in images), bias],
+        {"padding": pad, "activation": "relu"},
         flops=2 * 128 * side**2 * inputs * outputs * taps**2,
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.parametrize("case", ["linear", "conv2d NCHW", "conv2d depthwise"])
@@ -188,11 +197,7 @@ def test_float32_layers(case, device, race_op):
     name, shapes, kwargs = {
         "linear": ("linear", [(1024, 1024), (1024, 1024), (1024,)], {}),
         "conv2d NCHW": ("conv2d", [(32, 128, 28, 28), (128, 128, 3, 3), (128,)], {"padding": 1}),
-        "conv2d depthwise": (
-            "conv2d",
-            [(32, 128, 28, 28), (128, 1, 3, 3), (128,)],
-            {"padding": 1, "groups": 128},
-        ),
+        "conv2d depthwise": ("conv2d", [(32, 128, 28, 28), (128, 1, 3, 3), (128,)], {"padding": 1, "groups": 128}),
     }[case]
     peers = {"eager": lambda *args: F.relu(getattr(F, name)(*args, **kwargs))}
     args = randn(device, torch.float32, *shapes)

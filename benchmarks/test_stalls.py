@@ -61,6 +61,8 @@ def test_host_time_of_a_product(case, cuda, benchmark):
     benchmark.pedantic(turn, rounds=15)
     assert (taken() > before) == (case != "left to torch" and on_hopper())
     benchmark.extra_info.update(
-        device=f"{torch.cuda.get_device_name(cuda)} (cuda)", group="host time of a float32 product with accelerate",
-        case=case, eager={name: statistics.median(times) for name, times in samples.items()},
-    )  # fmt: skip
+        device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
+        group="host time of a float32 product with accelerate",
+        case=case,
+        eager={name: statistics.median(times) for name, times in samples.items()},
+    )

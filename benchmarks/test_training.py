@@ -109,9 +109,17 @@ def race_steps(race, group, case, job, switch, expected, with_tf32=True):
     contenders = dict.fromkeys(modes, lambda: step(*job.batch))
     with taking(expected, peaks):
         race(
-            group, case, contenders.pop("hwsel"), contenders, under=modes, replay=False, rounds=7, errors=errors,
-            peaks=peaks, first_call=first_call,
-        )  # fmt: skip
+            group,
+            case,
+            contenders.pop("hwsel"),
+            contenders,
+            under=modes,
+            replay=False,
+            rounds=7,
+            errors=errors,
+            peaks=peaks,
+            first_call=first_call,
+        )
 
 
 @pytest.mark.parametrize("form", ["eager", "compiled"])

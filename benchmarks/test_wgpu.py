@@ -62,12 +62,17 @@ def test_wgpu(case, card, worker, benchmark):
     turns, peers = [], {name: [] for name in names}
     benchmark.pedantic(
         lambda: turns.append(worker.submit(bridge.turn, ADAPTER).result()),
-        setup=lambda: peers[names[0]].append(bridge.turn(names[0])[0]), rounds=9,
-    )  # fmt: skip
+        setup=lambda: peers[names[0]].append(bridge.turn(names[0])[0]),
+        rounds=9,
+    )
     for name in names[1:]:  # afterwards, since the card would go idle during its turns
         peers[name] = [bridge.turn(name)[0] for _ in range(3)]
     seconds, host = map(statistics.median, zip(*turns, strict=True))
     benchmark.extra_info.update(
-        device=card, group="wgpu, float32", case=case, first_call=ours["first_call"], host=host,
+        device=card,
+        group="wgpu, float32",
+        case=case,
+        first_call=ours["first_call"],
+        host=host,
         eager={"hwsel": seconds} | {name.upper(): statistics.median(times) for name, times in peers.items()},
-    )  # fmt: skip
+    )

@@ -35,11 +35,7 @@ def rotation(args: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 def batch(
-    function: Callable[..., Any],
-    sets: Sequence[Sequence[Any]],
-    device: torch.device,
-    seconds: float,
-    graph: bool,
+    function: Callable[..., Any], sets: Sequence[Sequence[Any]], device: torch.device, seconds: float, graph: bool
 ) -> Batch:
     """About `seconds` of calls. With `graph` they replay from a CUDA graph, which leaves out host time."""
 

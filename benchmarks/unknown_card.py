@@ -15,7 +15,8 @@ import psutil
 import torch
 
 import torch_hwsel as hw
-from hwsel_kernels.runtime import target, tuning
+from hwsel_kernels import tuning
+from hwsel_kernels.tuning import target
 from torch_hwsel import tuner
 
 from . import timing

@@ -65,10 +65,7 @@ def main() -> int:
             schedule.step()
         with torch.no_grad():
             accuracy = (model(test_x).argmax(1) == test_y).float().mean().item()
-        print(
-            f"epoch {epoch:2}/{options.epochs}  loss {loss.item():.4f}  held-out accuracy {accuracy:.1%}",
-            flush=True,
-        )
+        print(f"epoch {epoch:2}/{options.epochs}  loss {loss.item():.4f}  held-out accuracy {accuracy:.1%}", flush=True)
     if options.profile:
         show_kernels(model, train_x[:batch_size])
     return 0 if accuracy >= TARGET else 1

@@ -1,8 +1,13 @@
-"""One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU."""
+"""One suite runs on every device present. Without a GPU, "interpreter" runs the real kernels on the CPU.
+
+Calls go through the C++ dispatch cache, as they do for users of NVIDIA cards. With HWSEL_TEST_DISPATCH=python, they all
+go through Python, as they do until that library is built.
+"""
 
 import dataclasses
 import importlib.util
 import os
+import shutil
 from typing import NamedTuple
 
 import hypothesis
@@ -18,18 +23,20 @@ if not HAS_GPU:
         from . import interpreter
 
         interpreter.speed_up()
-        interpreter.insist_on_fixed_types()
 
-from torch_hwsel.ops import (  # noqa: E402
-    front,
-    plans,
-    toolchain,
-)
+from torch_hwsel._dispatch import cache, cpp, toolchain  # noqa: E402
+
+CAN_USE_CPP = importlib.util.find_spec("triton") and shutil.which("c++") and (torch.version.cuda or not HAS_GPU)
+USES_CPP = bool(CAN_USE_CPP) and os.environ.get("HWSEL_TEST_DISPATCH", "c++") == "c++"
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=20,
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=20,
     suppress_health_check=list(hypothesis.HealthCheck),
-)  # fmt: skip
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -62,18 +69,29 @@ def _full_float32():
     torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
-@pytest.fixture(autouse=True)
-def _no_front(monkeypatch):
-    """It would remember calls from one test to the next. test_front.py runs it in processes of its own."""
-    if os.environ.get("HWSEL_TEST_FRONT"):
-        front.load(waits=True)
-        assert not front.failure
-    monkeypatch.setattr(front, "_serves", lambda tensor: False)
+@pytest.fixture(autouse=True, scope="session")
+def _dispatch():
+    if not USES_CPP or "wgpu" in PLACES:
+        cpp.load_for = lambda tensor: None
+        return
+    if not HAS_GPU:
+        from . import cpp_on_interpreter
+
+        cpp_on_interpreter.install()
+    cpp.load(waits=True)
+    assert not cpp.failure
+
+
+@pytest.fixture
+def in_python(monkeypatch):
+    """For a test that patches what C++ does for itself."""
+    monkeypatch.setattr(cpp, "take_key", lambda: None)
+    cache.clear()
 
 
 def forget():
     """Drop every cached choice of kernel, and read the environment again."""
-    plans.CACHE.clear()
+    cache.clear()
     for cached in vars(toolchain).values():
         if hasattr(cached, "cache_clear"):
             cached.cache_clear()
@@ -105,7 +123,8 @@ def triton_device(triton_place):
 @pytest.fixture
 def hopper(triton_device, monkeypatch):
     """A device on which the Hopper kernels run: a real one, or the interpreter posing as a small one."""
-    from hwsel_kernels.runtime import target, tuning
+    from hwsel_kernels import tuning
+    from hwsel_kernels.tuning import target
 
     if triton_device.type == "cpu":
         chip = target.Target("sm_90", 4, "interpreter", 227 << 10, has_tma=True)
@@ -119,17 +138,27 @@ def hopper(triton_device, monkeypatch):
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """Lists the name of each kernel that is launched."""
-    from hwsel_kernels.runtime.launch import Launch
+def launches(request, monkeypatch):
+    """Lists the name of each kernel that is launched. On a GPU, only Python's launches can be seen."""
+    from triton.runtime.interpreter import GridExecutor
 
-    names, call = [], Launch.__call__
+    from hwsel_kernels.runtime.executor import Executor
 
-    def listed(self, *args):
-        names.extend([self.kernel.__name__] * (self.device.type != "meta"))
-        call(self, *args)
+    names, interpret, run = [], GridExecutor.__call__, Executor._run
 
-    monkeypatch.setattr(Launch, "__call__", listed)
+    def interpreted(self, *args, **kwargs):
+        names.append(self.fn.__name__)
+        return interpret(self, *args, **kwargs)
+
+    def listed(self, values):
+        names.extend(launch.kernel.__name__ for launch in self.plan.launches)
+        return run(self, values)
+
+    if HAS_GPU:
+        request.getfixturevalue("in_python")
+        monkeypatch.setattr(Executor, "_run", listed)
+    else:
+        monkeypatch.setattr(GridExecutor, "__call__", interpreted)
     return names
 
 

@@ -30,18 +30,3 @@ def multiply_symmetrically(monkeypatch):
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
-
-
-def insist_on_fixed_types():
-    """A GPU keeps the kernel that a `Launch` first compiled, where the interpreter would take any arguments."""
-    from hwsel_kernels.runtime.launch import Launch
-
-    through = Launch._through_triton
-
-    def checked(self, programs, args):
-        if self.device.type == "cpu":
-            types = self._variant(args)[1:]
-            assert vars(self).setdefault("first_types", types) == types, self.kernel.__name__
-        through(self, programs, args)
-
-    Launch._through_triton = checked

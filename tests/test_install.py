@@ -9,10 +9,7 @@ import pytest
 
 from .children import ROOT, environment
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")]
 
 JOB = """
 import sys

@@ -33,11 +33,7 @@ PARTS = {
 # The package's own front door, which may import anything.
 TOP = {"torch_hwsel", "__main__", "_moved"}
 # The one place where each other part meets wgpu.
-MEETINGS = {
-    ("devices.discovery.wgpu", "wgpu"),
-    ("ops.bridge", "wgpu.for_ops"),
-    ("eml.wgsl", "wgpu.shaders.pointwise"),
-}
+MEETINGS = {("devices.discovery.wgpu", "wgpu"), ("ops.bridge", "wgpu.for_ops"), ("eml.wgsl", "wgpu.shaders.pointwise")}
 # Public conveniences that need something above them, and import it when they are called.
 LATE = {
     ("devices.policy.backend", "devices.selection.inventory"),  # Backend.is_available

@@ -32,23 +32,25 @@ def test_key_sets():
     assert not private.goes_straight_to_backend(keys.add(torch._C.DispatchKey.Python))
 
 
-def test_only_plain_calls_skip_the_dispatcher():
-    x, skips = torch.nn.Parameter(torch.ones(2)), lambda t: private.needs_no_dispatch([t], True)
-    assert not skips(x)
-    with torch.no_grad():
-        assert skips(x) and not (skips(x.to("meta")) or skips(x.to_sparse()) or skips(x._neg_view()))
-        assert not torch.vmap(lambda row: row * 0 + skips(row))(x).any()
-        for context in (torch.autocast("cpu"), FlopCounterMode(display=False), forward_ad.dual_level()):
-            with context:
-                assert not skips(x)
+def test_the_key_sees_each_precision_switch(monkeypatch):
+    seen = {private.precision_switches()}
+    for switches in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+        switches.fp32_precision = "tf32"
+        seen.add(private.precision_switches())
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert len(seen | {private.precision_switches()}) == 4
 
 
 def test_schemas_and_transforms():
-    arguments = private.arguments("op(Tensor(a!)? x, SymInt[] shape, *, Scalar alpha=1, float p=0.5) -> ()")
+    arguments = private.parse_schema(
+        "op(Tensor(a!)? x, SymInt[] shape, *, Scalar alpha=1, float p=0.5) -> ()"
+    ).arguments
     assert [(a.name, str(a.type), a.is_write, a.kwarg_only) for a in arguments] == [
-        ("x", "Optional[Tensor]", True, False), ("shape", "List[int]", False, False),
-        ("alpha", "number", False, True), ("p", "float", False, True),
-    ]  # fmt: skip
+        ("x", "Optional[Tensor]", True, False),
+        ("shape", "List[int]", False, False),
+        ("alpha", "number", False, True),
+        ("p", "float", False, True),
+    ]
 
     def reads_a_new_tensor(x):
         with private.outside_transforms():
@@ -76,19 +78,13 @@ def test_what_the_bridge_needs():
     assert bridge.schema(torch.ops.aten.add.out).arguments[-1].is_out
 
 
-def test_what_a_cached_launch_needs():
-    triton = pytest.importorskip("triton")
-    from hwsel_kernels.runtime import _private, launch
+def test_tritons_hash():
+    """tests/kernels/on_fake_cuda.py pins what the launcher reads of a compiled kernel."""
+    pytest.importorskip("triton")
+    from hwsel_kernels.runtime import _private
 
     _private.hash_triton()
-    source = " ".join(inspect.getsource(triton.compiler.CompiledKernel.__getitem__).split())
-    assert "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata," in source
-    base = torch.empty(64, 64)
-    descriptor = launch.describer((64, 64), (64, 1), (16, 16), base.dtype)(base)
-    assert vars(descriptor) == vars(type(descriptor).from_tensor(base, [16, 16])) | {
-        "shape": [64, 64],
-        "strides": [64, 1],
-    }
+    assert _private.cache.triton_key.cache_info().currsize == 1
 
 
 @pytest.mark.gpu

@@ -34,12 +34,15 @@ def plain_keys(backend: str) -> int:
     return int(_keys(backend, "ADInplaceOrView", f"Autograd{backend}", f"Autocast{backend}").raw_repr())
 
 
-_PLAIN_KEYS = {plain_keys(name) for name in ("CPU", "CUDA", "XPU")}
+_is_straight: dict[int, bool] = {}  # by key set, of which a program has a handful
 
 
 def goes_straight_to_backend(keyset: Any) -> bool:
     """Whether no subclass, mode or transform stands between autograd and a dense backend."""
-    return (keyset & _AFTER_AUTOGRAD).remove(_c.DispatchKey.BackendSelect).highestPriorityTypeId() in _DENSE_BACKENDS
+    if (bits := keyset.raw_repr()) not in _is_straight:
+        below = (keyset & _AFTER_AUTOGRAD).remove(_c.DispatchKey.BackendSelect)
+        _is_straight[bits] = below.highestPriorityTypeId() in _DENSE_BACKENDS
+    return _is_straight[bits]
 
 
 def is_plain_eager(keyset: Any) -> bool:
@@ -64,22 +67,13 @@ def tracers_kernel(overload: Any) -> Callable[..., Any] | None:
     return overload.py_kernels.get(_c.DispatchKey.CompositeImplicitAutograd)
 
 
-def needs_no_dispatch(tensors: list[torch.Tensor], autocasts: bool) -> bool:
-    """Whether the dispatcher would hand a call of these straight to a dense backend, with nothing to record."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return False
-    if _c._dispatch_tls_local_include_set().raw_repr() != ALWAYS_ON or (autocasts and _c._is_any_autocast_enabled()):
-        return False
-    return all(type(t) in PLAIN_TYPES and _c._dispatch_keys(t).raw_repr() in _PLAIN_KEYS for t in tensors)
-
-
 def redispatch(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
     """Go on to the kernels below autograd."""
     return overload.redispatch(keyset & _AFTER_AUTOGRAD, *args, **kwargs)
 
 
-def arguments(schema: str) -> list[Any]:
-    return list(_c.parse_schema(schema).arguments)
+def parse_schema(schema: str) -> Any:
+    return _c.parse_schema(schema)
 
 
 def forward_ad_active() -> bool:
@@ -100,6 +94,12 @@ def outside_transforms() -> Iterator[None]:
 def matmul_precision() -> str:
     """`torch.backends.cuda.matmul.fp32_precision`, which the older switches also set, read quickly."""
     return str(_c._get_fp32_precision_getter("cuda", "matmul"))
+
+
+def precision_switches() -> tuple[str, str, bool]:
+    """All that `matmul_precision` and `conv_allows_tf32` read."""
+    precision = _c._get_fp32_precision_getter
+    return precision("cuda", "matmul"), precision("cuda", "conv"), _c._get_cudnn_enabled()
 
 
 def matmul_allows_tf32() -> bool:
@@ -136,11 +136,6 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def argument_names(overload: str) -> list[str]:
-    name, _, form = overload.partition(".")
-    return [argument.name for argument in _c._get_schema(name, form).arguments]
 
 
 def current_stream_in_c() -> Any:

@@ -175,21 +175,17 @@ def test_what_others_leave_in_a_shared_directory_harms_nothing(plant, nvidia, tm
 def test_resolve(nvidia, monkeypatch, capsys):
     nvidia(card(busy=90), card())
     assert [str(hw.resolve(name)) for name in ("auto", "GPU", 0, "nvidia:1", torch.device("cpu"))] == [
-        "cuda:1", "cuda:1", "cuda:0", "cuda:1", "cpu",
-    ]  # fmt: skip
-    monkeypatch.setenv("HWSEL_DEVICE", "cuda:0")
-    assert [str(hw.resolve(name)) for name in ("auto", "gpu", "cuda:1", "cpu")] == [
-        "cuda:0",
+        "cuda:1",
+        "cuda:1",
         "cuda:0",
         "cuda:1",
         "cpu",
     ]
+    monkeypatch.setenv("HWSEL_DEVICE", "cuda:0")
+    assert [str(hw.resolve(name)) for name in ("auto", "gpu", "cuda:1", "cpu")] == ["cuda:0", "cuda:0", "cuda:1", "cpu"]
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", type=hw.resolve)
-    for name, words in (
-        ("cuda:7", "No device meets the request for cuda:7"),
-        ("cdua", "unknown backend 'cdua'"),
-    ):
+    for name, words in (("cuda:7", "No device meets the request for cuda:7"), ("cdua", "unknown backend 'cdua'")):
         with pytest.raises(SystemExit):
             parser.parse_args(["--device", name])
         assert words in capsys.readouterr().err

@@ -51,25 +51,29 @@ def test_a_snapshot_as_any_shell_saves_it(encoding, hwsel):
 
 
 def with_device(**facts):
-    return {
-        "format": 1,
-        "torch": {"backends": ["cuda"]},
-        "devices": [{"backend": "cuda", "name": "x"} | facts],
-    }
+    return {"format": 1, "torch": {"backends": ["cuda"]}, "devices": [{"backend": "cuda", "name": "x"} | facts]}
 
 
 @pytest.mark.parametrize(
     ("machine", "words"),
     [
-        (b"", "not JSON"), (b"\xff\x00\x01", "not JSON"), (b"[" * 100000, "nested"), (b" " * 2**21, "larger"),
-        ([], "must be an object"), ({}, "no 'format'"), ({"format": 2}, "upgrade"), ({"format": 1}, "no 'torch'"),
-        (with_device(name=None), "devices[0] has no 'name'"), (with_device(backend="tpu9"), "unknown backend"),
+        (b"", "not JSON"),
+        (b"\xff\x00\x01", "not JSON"),
+        (b"[" * 100000, "nested"),
+        (b" " * 2**21, "larger"),
+        ([], "must be an object"),
+        ({}, "no 'format'"),
+        ({"format": 2}, "upgrade"),
+        ({"format": 1}, "no 'torch'"),
+        (with_device(name=None), "devices[0] has no 'name'"),
+        (with_device(backend="tpu9"), "unknown backend"),
         (with_device(free_memory="8GB"), "devices[0].free_memory must be a whole number"),
-        (with_device(peak_flops=float("nan")), "peak_flops"), (with_device(kind=[]), "kind"),
+        (with_device(peak_flops=float("nan")), "peak_flops"),
+        (with_device(kind=[]), "kind"),
         (with_device() | {"env": {"LOCAL_RANK": 1}}, "env.LOCAL_RANK must be text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_a_bad_snapshot_names_its_fault(machine, words, hwsel):
     status, out, err = hwsel("doctor", machine=machine)
     assert (status, out) == (2, "") and words in err
@@ -104,9 +108,12 @@ def test_a_closed_pipe_is_quiet():
     readable, writable = os.pipe()
     os.close(readable)
     done = subprocess.run(
-        [sys.executable, "-m", "torch_hwsel", "list", "--machine", "-"], input=json.dumps(sample("TPU")).encode(),
-        stdout=writable, stderr=subprocess.PIPE, env=environment(),
-    )  # fmt: skip
+        [sys.executable, "-m", "torch_hwsel", "list", "--machine", "-"],
+        input=json.dumps(sample("TPU")).encode(),
+        stdout=writable,
+        stderr=subprocess.PIPE,
+        env=environment(),
+    )
     os.close(writable)
     assert (done.returncode, done.stderr) == (141, b"")
 

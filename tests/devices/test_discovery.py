@@ -24,13 +24,7 @@ def listed():
 def test_the_driver_numbers_cards_and_load_follows_the_uuid(nvidia):
     nvidia(card("T4", 75, 40, 16), card("H100", 90, 132, 80, free=2, busy=98, processes=2))
     fast, slow = listed().values()
-    assert (fast.name, fast.index, fast.free_memory, fast.utilization, fast.processes) == (
-        "H100",
-        0,
-        2 << 30,
-        98,
-        2,
-    )
+    assert (fast.name, fast.index, fast.free_memory, fast.utilization, fast.processes) == ("H100", 0, 2 << 30, 98, 2)
     assert (slow.name, slow.arch, slow.driver, slow.threads_per_block) == ("T4", "sm_75", "13.0", 1024)
     assert "bfloat16" in fast.dtypes and "bfloat16" not in slow.dtypes
     assert fast.peak_flops == 2 * 128 * 132 * 1.5e9
@@ -200,13 +194,7 @@ def test_selection_leaves_no_trace_in_a_script_without_a_main_guard(nvidia, tmp_
 
 
 def pci(write, address, vendor, product, kind=0x030000, **more):
-    write(
-        f"sys/bus/pci/devices/{address}",
-        vendor=hex(vendor),
-        device=hex(product),
-        **{"class": hex(kind)},
-        **more,
-    )
+    write(f"sys/bus/pci/devices/{address}", vendor=hex(vendor), device=hex(product), **{"class": hex(kind)}, **more)
 
 
 @pytest.fixture
@@ -343,11 +331,7 @@ def test_the_cpu_within_a_containers_limits(version, bare):
         bare("sys/fs/cgroup/pod", **files)
     else:
         bare("proc/self", cgroup="4:memory:/docker/x\n3:cpu,cpuacct:/docker/x")
-        files = {
-            "memory.limit_in_bytes": 1000,
-            "memory.usage_in_bytes": 700,
-            "memory.stat": "total_inactive_file 200",
-        }
+        files = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 200"}
         bare("sys/fs/cgroup/memory", **files)
         bare("sys/fs/cgroup/cpu", **{"cpu.cfs_quota_us": 50000, "cpu.cfs_period_us": 100000})
     cpu = hw.device_info("cpu")

@@ -43,12 +43,20 @@ def test_sample_machines(case):
 @pytest.mark.parametrize(
     ("code", "arch", "runs"),
     [
-        ("sm_80", "sm_89", True), ("sm_86", "sm_80", False), ("sm_80", "sm_90", False),
-        ("compute_80", "sm_120", True), ("compute_90", "sm_89", False), ("sm_90a", "sm_90", True),
-        ("sm_100a", "sm_103", False), ("compute_90a", "sm_100", False), ("sm_100f", "sm_103", True),
-        ("sm_80", "sm_87", False), ("sm_87", "sm_87", True), ("sm_87", "sm_89", False),
+        ("sm_80", "sm_89", True),
+        ("sm_86", "sm_80", False),
+        ("sm_80", "sm_90", False),
+        ("compute_80", "sm_120", True),
+        ("compute_90", "sm_89", False),
+        ("sm_90a", "sm_90", True),
+        ("sm_100a", "sm_103", False),
+        ("compute_90a", "sm_100", False),
+        ("sm_100f", "sm_103", True),
+        ("sm_80", "sm_87", False),
+        ("sm_87", "sm_87", True),
+        ("sm_87", "sm_89", False),
     ],
-)  # fmt: skip
+)
 def test_which_code_runs_on_which_chip(code, arch, runs):
     assert str(explain(gpu(0, arch=arch), archs=(code,)).chosen) == ("cuda:0" if runs else "cpu")
 
@@ -61,9 +69,18 @@ def test_amd_feature_suffixes(code, runs):
 
 @pytest.mark.parametrize(
     ("mask", "warns"),
-    [("", False), ("-1", False), ("none", False), ("NoDevFiles", False), ("GPU-1a", False), ("cuda:0", True),
-     ("[0]", True), ('"0"', True), ("all", True)],
-)  # fmt: skip
+    [
+        ("", False),
+        ("-1", False),
+        ("none", False),
+        ("NoDevFiles", False),
+        ("GPU-1a", False),
+        ("cuda:0", True),
+        ("[0]", True),
+        ('"0"', True),
+        ("all", True),
+    ],
+)
 def test_a_mistyped_mask_warns_and_a_deliberate_one_does_not(mask, warns):
     assert bool(explain(gpu(None), env={"CUDA_VISIBLE_DEVICES": mask}).warnings) == warns
 
@@ -118,11 +135,14 @@ def test_several_cards_match_where_they_can():
 @pytest.mark.parametrize(
     ("arch", "driver", "said", "unsaid"),
     [
-        ("sm_70", "13.0", "CUDA 12.6 build of torch 2.14", "CUDA 13"), ("sm_80", "12.4", "torch 2.14", "Jet"),
-        ("sm_80", "11.8", "update the driver", "CUDA 11 build"), ("sm_120", "12.8", "update the driver", "12.6"),
-        ("sm_35", "11.4", "wgpu", "build"), ("sm_87", "12.6", "CUDA 13.2", "wgpu"),
+        ("sm_70", "13.0", "CUDA 12.6 build of torch 2.14", "CUDA 13"),
+        ("sm_80", "12.4", "torch 2.14", "Jet"),
+        ("sm_80", "11.8", "update the driver", "CUDA 11 build"),
+        ("sm_120", "12.8", "update the driver", "12.6"),
+        ("sm_35", "11.4", "wgpu", "build"),
+        ("sm_87", "12.6", "CUDA 13.2", "wgpu"),
     ],
-)  # fmt: skip
+)
 def test_advice_names_a_torch_that_exists(arch, driver, said, unsaid):
     (warning,) = explain(gpu(0, arch=arch, driver=driver), archs=("sm_80", "sm_120")).warnings
     assert said in warning.partition("Fix:")[2] and unsaid not in warning.partition("Fix:")[2]
@@ -165,9 +185,18 @@ def test_a_misspelt_pin_is_an_error(pin):
 
 @pytest.mark.parametrize(
     ("typed", "size"),
-    [("8GB", 8 * 10**9), ("8 GiB", 8 << 30), ("1.5g", 15 * 10**8), ("512MiB", 512 << 20), (" 1,5 gb ", 15 * 10**8),
-     ("1e9", 10**9), (2e9, 2 * 10**9), ("100 bytes", 100), ("2Gi", 2 << 30)],
-)  # fmt: skip
+    [
+        ("8GB", 8 * 10**9),
+        ("8 GiB", 8 << 30),
+        ("1.5g", 15 * 10**8),
+        ("512MiB", 512 << 20),
+        (" 1,5 gb ", 15 * 10**8),
+        ("1e9", 10**9),
+        (2e9, 2 * 10**9),
+        ("100 bytes", 100),
+        ("2Gi", 2 << 30),
+    ],
+)
 def test_memory_as_typed(typed, size):
     assert request.parse_bytes(typed) == size
 
@@ -175,11 +204,7 @@ def test_memory_as_typed(typed, size):
 @pytest.mark.parametrize(
     ("asked", "words"),
     [({"min_memory": bad}, "memory size") for bad in ("lots", -1, float("nan"), True, "8 PB", "")]
-    + [
-        ({"min_memory": "1,024MB"}, "decimals or thousands"),
-        ({"dtype": "float31"}, "float31"),
-        ({"wait": -1}, "wait"),
-    ],
+    + [({"min_memory": "1,024MB"}, "decimals or thousands"), ({"dtype": "float31"}, "float31"), ({"wait": -1}, "wait")],
 )
 def test_bad_requests(asked, words):
     with pytest.raises(ValueError, match=words):
@@ -188,9 +213,15 @@ def test_bad_requests(asked, words):
 
 def test_every_name_and_alias():
     names = {
-        "cuda": "nvidia oxicuda", "rocm": "hip amd", "tpu": "xla", "xpu": "levelzero level_zero level-zero intel",
-        "mps": "metal apple", "vulkan": "", "wgpu": "webgpu", "cpu": "scirs",
-    }  # fmt: skip
+        "cuda": "nvidia oxicuda",
+        "rocm": "hip amd",
+        "tpu": "xla",
+        "xpu": "levelzero level_zero level-zero intel",
+        "mps": "metal apple",
+        "vulkan": "",
+        "wgpu": "webgpu",
+        "cpu": "scirs",
+    }
     assert list(map(str, Backend)) == list(names)
     for name, aliases in names.items():
         assert {Backend.parse(f" {alias.upper()} ") for alias in [name, *aliases.split()]} == {Backend(name)}

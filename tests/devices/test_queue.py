@@ -103,14 +103,18 @@ def test_a_waiter_outlasts_a_stall_on_the_lock(nvidia, lab, tmp_path, monkeypatc
 @pytest.mark.parametrize(
     "text",
     [
-        b"\xff", b"[" * 20000, b"[]", b"{}", b"null",
+        b"\xff",
+        b"[" * 20000,
+        b"[]",
+        b"{}",
+        b"null",
         *(
             json.dumps({"pid": 1, "program": "x", "since": 1.0, "request": "", "wants": []} | change).encode()
             for change in ({"pid": 10**30}, {"since": float("nan")}, {"since": 1e300}, {"wants": [1]}, {"program": 1})
         ),
     ],
     ids=itertools.count(),
-)  # fmt: skip
+)
 def test_a_malformed_record_is_ignored(text, tmp_path):
     lease = leases.Lease(tmp_path / "wait.7.0", lambda: text)
     assert lease.take()

@@ -13,9 +13,33 @@ from ..children import environment, python
 pytestmark = pytest.mark.gpu
 
 MASKS = [
-    "0", " 0", "0 ", "0,", "0,1", "0,-1", "0,abc", "0abc", "+0", "00", "{uuid}", "{prefix}", "", "-1", ",0", "1,0",
-    '"0"', "[0]", "cuda:0", "all", "none", "NoDevFiles", "{lower}", "{bare}", "0,0", "{uuid},{uuid}",
-]  # fmt: skip
+    "0",
+    " 0",
+    "0 ",
+    "0,",
+    "0,1",
+    "0,-1",
+    "0,abc",
+    "0abc",
+    "+0",
+    "00",
+    "{uuid}",
+    "{prefix}",
+    "",
+    "-1",
+    ",0",
+    "1,0",
+    '"0"',
+    "[0]",
+    "cuda:0",
+    "all",
+    "none",
+    "NoDevFiles",
+    "{lower}",
+    "{bare}",
+    "0,0",
+    "{uuid},{uuid}",
+]
 PRELUDE = """
 import multiprocessing, os, sys, torch, torch_hwsel as hw
 

@@ -125,14 +125,16 @@ SELECTOR, AFFINITY = "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK"
         ("xpu", {SELECTOR: "level_zero:3,2"}, {AFFINITY: "3", SELECTOR: "level_zero:*"}),
         ("xpu", {SELECTOR: "*:gpu;!level_zero:0", AFFINITY: "4,5,6"}, {AFFINITY: "6", SELECTOR: "level_zero:*"}),
         (
-            "tpu", {"TPU_VISIBLE_CHIPS": "3,2"},
-            {"TPU_VISIBLE_CHIPS": "3"} | dict.fromkeys(
+            "tpu",
+            {"TPU_VISIBLE_CHIPS": "3,2"},
+            {"TPU_VISIBLE_CHIPS": "3"}
+            | dict.fromkeys(
                 ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS"),
                 "1,1,1",
             ),
         ),
     ],
-)  # fmt: skip
+)
 def test_an_index_counts_through_the_masks_in_force(backend, env, expected):
     assert masks.confined(env, [DeviceInfo(Backend(backend), "", 1)]) == expected | {"HWSEL_DEVICE": backend}
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_hwsel as hw
+from torch_hwsel._dispatch import cache
 from torch_hwsel.eml import Forest, program
-from torch_hwsel.ops import plans
 
-from ..ops.twins import DTYPES, assert_near
+from ..ops.references import DTYPES, assert_near
 
 hwsel = torch.ops.hwsel
 LN = "eml(1, eml(eml(1, x0), 1))"
@@ -105,16 +105,7 @@ def tame(depth):
 
 @pytest.mark.parametrize("rows", [1, 300])
 def test_gradients_match_autograd(rows, place):
-    trees = [
-        tame(4),
-        LN,
-        "eml(x0, x1)",
-        "0.5",
-        "x1",
-        "eml(60, -1)",
-        "eml(eml(5, 1), eml(-3, 9))",
-        "eml(0.5, 2)",
-    ]
+    trees = [tame(4), LN, "eml(x0, x1)", "0.5", "x1", "eml(60, -1)", "eml(eml(5, 1), eml(-3, 9))", "eml(0.5, 2)"]
     for dtype in floats(place):
         forest = Forest.parse(trees, dtype=dtype).to(place.device)
         x, y = (torch.rand(2, rows).T + 0.5).to(dtype), torch.randn(rows).to(dtype)
@@ -189,13 +180,18 @@ def test_a_changed_program_is_read_again(place):
 @pytest.mark.parametrize(
     ("tokens", "offsets", "count", "words"),
     [
-        ([0, -1], [0, 2], 0, "tree 0 is not one whole"), ([0, 0, 0], [0, 1, 3], 0, "tree 1 is not one whole"),
-        ([-1, 0, 0], [0, 3], 0, "not one whole"), ([0], [0, 5], 0, "offsets"), ([0], [], 0, "offsets"),
-        ([0, 0], [0, 2, 1, 2], 0, "offsets"), ([-7], [0, 1], 0, "token 0 is -7"),
+        ([0, -1], [0, 2], 0, "tree 0 is not one whole"),
+        ([0, 0, 0], [0, 1, 3], 0, "tree 1 is not one whole"),
+        ([-1, 0, 0], [0, 3], 0, "not one whole"),
+        ([0], [0, 5], 0, "offsets"),
+        ([0], [], 0, "offsets"),
+        ([0, 0], [0, 2, 1, 2], 0, "offsets"),
+        ([-7], [0, 1], 0, "token 0 is -7"),
         ([-2], [0, 1], 0, "reads 1 constants"),
-        ([2], [0, 1], 0, "reads x2, but the data has only 2"), ([0] + [0, -1] * 65, [0, 131], 0, "limit of 64"),
+        ([2], [0, 1], 0, "reads x2, but the data has only 2"),
+        ([0] + [0, -1] * 65, [0, 131], 0, "limit of 64"),
     ],
-)  # fmt: skip
+)
 def test_malformed_programs(tokens, offsets, count, words, place):
     args = [torch.tensor(part, dtype=torch.int32, device=place.device) for part in (tokens, offsets)]
     with pytest.raises((ValueError, RuntimeError), match=words):
@@ -205,13 +201,18 @@ def test_malformed_programs(tokens, offsets, count, words, place):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("eml(x0 1)", "column 8: expected a comma"), ("eml(x0, 1", "column 10: expected a closing bracket, at the end"),
-        ("eml(x0, y)", "column 9: expected eml"), ("eml(1,5, x0)", "column 8: expected a closing"),
-        ("eml(x0, 1e39)", "column 9: too large for torch.float32"), ("-1e999", "column 1: too large"),
-        ("x0 x1", "column 4: expected the end"), ("", "column 1"), ("eml(" * 10**6, "column 257: past the limit of 64"),
+        ("eml(x0 1)", "column 8: expected a comma"),
+        ("eml(x0, 1", "column 10: expected a closing bracket, at the end"),
+        ("eml(x0, y)", "column 9: expected eml"),
+        ("eml(1,5, x0)", "column 8: expected a closing"),
+        ("eml(x0, 1e39)", "column 9: too large for torch.float32"),
+        ("-1e999", "column 1: too large"),
+        ("x0 x1", "column 4: expected the end"),
+        ("", "column 1"),
+        ("eml(" * 10**6, "column 257: past the limit of 64"),
     ],
     ids=range(9),
-)  # fmt: skip
+)
 def test_syntax_errors_give_their_position(text, words):
     with pytest.raises(ValueError, match=f"tree 1, {words}"):
         Forest.parse(["x0", text])
@@ -323,11 +324,15 @@ def test_torch_func_differentiates_the_constants(place):
     assert_near(slope, expected.sum(), slack=50)
 
 
-def test_one_plan_serves_every_generation(triton_device):
+def test_every_generation_runs_the_same_compiled_kernels(triton_device):
+    from hwsel_kernels.runtime import compiler
+
     x = torch.rand(9, 3, device=triton_device)
     for trees, depth in ((4, 3), (1, 1), (7, 2)):
         Forest.random(trees, 3, depth).to(triton_device).mse(x, x[:, 0]).sum().backward()
-    assert len(plans.CACHE) == 2  # the loss and its gradient
+    launches = [launch for found in cache.DECISIONS.values() if found for launch in found.plan.launches]
+    variants = {compiler._variant(launch, triton_device) for launch in launches}
+    assert len(launches) == 12 and len(variants) == 3  # the leaves, the loss and its gradient
 
 
 @pytest.mark.gpu

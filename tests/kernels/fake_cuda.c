@@ -1,4 +1,4 @@
-/* A driver that runs nothing, and records the last launch. */
+/* A driver that runs nothing. It records the last launch, or else passes each one to `on_launch`. */
 
 #include <stdint.h>
 #include <string.h>
@@ -7,12 +7,13 @@ int sizes[256];               /* of the next launch's parameters, up to a zero: 
 char parameters[256][128];
 uint64_t launched[5];         /* function, programs, threads, shared memory, stream */
 int launches, failure, allowed_shared;
+int (*on_launch)(void *function, unsigned programs, void **parameters);
 static __thread void *context;
 
 int cuGetErrorString(int code, const char **text) { return *text = "out of luck", 0; }
 int cuCtxGetCurrent(void **found) { return *found = context, 0; }
 int cuCtxSetCurrent(void *chosen) { return context = chosen, 0; }
-int cuDevicePrimaryCtxRetain(void **found, int device) { return *found = (void *)(intptr_t)(device + 1), 0; }
+int cuDevicePrimaryCtxRetain(void **found, int device) { return *found = (void *)(intptr_t)(device + 1 ?: 1), 0; }
 int cuModuleLoadData(void **module, const char *image) { return *module = context, !context || memcmp(image, "\177ELF", 4); }
 int cuModuleGetFunction(void **function, void *module, const char *name) { return *function = module, 0; }
 int cuFuncSetAttribute(void *function, int attribute, int value) { return allowed_shared = value, attribute != 8; }
@@ -22,6 +23,7 @@ int current_stream(int device, void **stream) { return *stream = (void *)99, 0; 
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
                    unsigned shared, void *stream, void **given, void **extra) {
   if (failure || !context || y * z * ty * tz != 1) return 1;
+  if (on_launch) return on_launch(function, x, given);
   uint64_t facts[] = {(uint64_t)function, x, threads, shared, (uint64_t)stream};
   memcpy(launched, facts, sizeof facts);
   for (int at = 0; sizes[at]; at++) memcpy(parameters[at], given[at], sizes[at]);

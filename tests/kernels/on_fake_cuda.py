@@ -1,11 +1,11 @@
 """Real kernels, compiled for Hopper and launched on fake_cuda.c. test_launch.py runs these in a new process."""
 
+import contextlib
 import ctypes
 import re
 import struct
 import threading
-import uuid
-from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import torch
@@ -13,14 +13,18 @@ import triton
 import triton.language as tl
 
 import torch_hwsel as hw
-from hwsel_kernels.runtime import _private, launch, rehearsal, tape
+from hwsel_kernels.runtime import _private, compiler, native
+from hwsel_kernels.runtime.builder import as_float, build
+from hwsel_kernels.runtime.executor import Executor
 from torch_hwsel import _torch_private as torch_private
-from torch_hwsel.ops import front
-from torch_hwsel.overrides.override import Override
+from torch_hwsel._dispatch import cache, cpp
+from torch_hwsel.overrides.override import Override, override
 
+from ..cpp_on_interpreter import fake_driver
 from .compile_ahead import AbsentDriver
 
-DRIVER, CARD = ctypes.CDLL("libcuda.so.1"), torch.device("cuda:1")
+DRIVER, CARD = fake_driver(), torch.device("cuda:1")
+OUT, BASE = torch.ones(32), torch.ones(20, 72, dtype=torch.float16)
 
 
 @triton.jit
@@ -29,47 +33,41 @@ def mixed(out, absent, source, scale, count, sizes, one, wide, ratio, steps, FLA
     tl.store(out + tl.arange(0, 16), tl.sum(total, 1))
 
 
+def plan(builder, out, base, scale=0.5, programs=5):
+    args = out, None, builder.descriptor(base, (20, 64), (72, 1), (16, 64)), as_float(scale), -7, (2**35, (9,))
+    builder.launch(mixed, programs, *args, constants=(1, 2**40, 0.25, (1, 48), True), warps=2)
+    return out
+
+
+def executor(*args):
+    return Executor(build(plan, *args, device=CARD))
+
+
 def variable(kind, name):
     return kind.in_dll(DRIVER, name)
 
 
-@pytest.fixture
-def host(monkeypatch):
-    """CUDA's current device, whose stream is 70 more than its index."""
-    host = SimpleNamespace(current=1)
+def launches():
+    return variable(ctypes.c_int, "launches").value
 
-    class device:
-        def __init__(self, which):
-            self.index = getattr(which, "index", which)
 
-        def __enter__(self):
-            self.before, host.current = host.current, self.index
-
-        def __exit__(self, *exception):
-            host.current = self.before
-
+@pytest.fixture(autouse=True)
+def _host(monkeypatch):
+    """A device's stream is 70 more than its index."""
     triton.runtime.driver.set_active(AbsentDriver("sm_90"))
-    monkeypatch.setattr(torch.cuda, "device", device)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: host.current)
-    monkeypatch.setattr(_private, "cuda_shortcuts", lambda: (lambda: host.current, lambda index: 70 + index, None))
-    return host
+    monkeypatch.setattr(compiler, "on", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(_private, "current_stream", lambda index: 70 + index)
 
 
-def prepared(device=CARD):
-    return launch.Launch(mixed, device, 1, 2**40, 0.25, (1, 48), True, warps=2)
+def compiled(*args):
+    return compiler.compile(executor(*args).plan.launches[0], CARD)
 
 
-def arguments(out, base, scale=0.5):
-    return out, None, launch.describer((20, 64), (72, 1), (16, 64), base.dtype)(base), scale, -7, (2**35, (9,))
-
-
-OUT, BASE = torch.ones(32), torch.ones(20, 72, dtype=torch.float16)
-
-
-def watch(run):
+def watch():
     """Returns a function that gives the last launch's parameters, at the sizes that the kernel's PTX declares."""
-    ptx = run.compile(*arguments(OUT, BASE)).asm["ptx"]
-    declared = re.findall(r"\.param .*?\.[a-z](\d+) .*?mixed_param_\d+(?:\[(\d+)\])?[,\n]", ptx)
+    declared = re.findall(
+        r"\.param .*?\.[a-z](\d+) .*?mixed_param_\d+(?:\[(\d+)\])?[,\n]", compiled(OUT, BASE).asm["ptx"]
+    )
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
     variable(ctypes.c_int * 256, "sizes")[: len(sizes)] = sizes
     return lambda: [bytes(variable(ctypes.c_char * 128 * 256, "parameters")[i])[:n] for i, n in enumerate(sizes)]
@@ -82,75 +80,75 @@ def parameters(out, base, scale=0.5):
     return [struct.pack("Q", out.data_ptr()), tensor_map, *(struct.pack(*pair) for pair in numbers)]
 
 
-def test_the_driver_gets_each_parameter(host):
-    run = prepared()
-    run(1, *arguments(torch.ones(16), BASE.clone(), 3.0))
-    seen, shared, run._through_triton = watch(run), run.compile(*arguments(OUT, BASE)).metadata.shared, None
-    worker = threading.Thread(target=run, args=(5, *arguments(OUT, BASE)))  # which has no context yet
+def test_the_driver_gets_each_parameter():
+    run, seen, shared = executor(OUT, BASE, 3.0), watch(), compiled(OUT, BASE).metadata.shared
+    run(torch.ones(32), BASE.clone(), 3.0)
+    worker = threading.Thread(target=run, args=(OUT, BASE, 0.5))  # It has no context yet.
     worker.start(), worker.join()
     assert seen() == parameters(OUT, BASE)
     assert list(variable(ctypes.c_uint64 * 5, "launched")) == [2, 5, 64, shared, 71]
     assert variable(ctypes.c_int, "allowed_shared").value == shared
 
 
-def test_a_misaligned_tensor_or_another_current_device_goes_the_long_way(host, monkeypatch):
-    run, slow, through = prepared(), [], launch.Launch._through_triton
-    monkeypatch.setattr(launch.Launch, "_through_triton", lambda *args: (slow.append(turn), through(*args)))
-    before = variable(ctypes.c_int, "launches").value
-    for turn, (out, host.current) in enumerate([(OUT[1:], 1), (OUT, 1), (OUT, 1), (OUT[1:], 1), (OUT, 0), (OUT, 1)]):  # noqa: B007
-        run(1, *arguments(out, BASE))
-    run(0, *arguments(OUT, BASE))
-    assert slow == [0, 1, 3, 4] and variable(ctypes.c_int, "launches").value == before + 6
+def test_only_types_and_alignment_cause_a_compile():
+    aligned = compiled(OUT, BASE)
+    assert compiled(OUT[4:], BASE.clone(), 1.0, 16) is aligned and compiled(OUT[1:], BASE) is not aligned
+    assert aligned.asm["ttir"].count("divisibility") == compiled(OUT[1:], BASE).asm["ttir"].count("divisibility") + 1
 
 
-def test_faults_raise(host):
-    run, args = prepared(), arguments(OUT, BASE)
-    run(1, *args)
-    for wrong in (args[:-1], (*args, 1), (OUT, OUT, *args[2:]), (*args[:4], 0.5, args[5]), (None, *args[1:])):
-        with pytest.raises((TypeError, AttributeError)):
-            run(1, *wrong)
+def test_a_failed_launch_raises():
     variable(ctypes.c_int, "failure").value = 1
     with pytest.raises(RuntimeError, match="out of luck"):
-        run(1, *args)
+        executor(OUT, BASE)(OUT, BASE)
     variable(ctypes.c_int, "failure").value = 0
 
 
-def test_a_rehearsal_compiles_in_a_thread_and_launches_nothing(host, monkeypatch):
-    threads, before = [], variable(ctypes.c_int, "launches").value
+def test_precompiling_runs_in_a_thread_and_launches_nothing(monkeypatch):
+    threads, before = [], launches()
     monkeypatch.setattr(
         triton.knobs.compilation, "listener", lambda **facts: threads.append(threading.current_thread())
     )
-    base = BASE.bfloat16()  # a form that no other test compiles
-    with rehearsal.on(CARD):
-        prepared(rehearsal.META)(1, *arguments(rehearsal.like(OUT), rehearsal.like(base)))
-    assert variable(ctypes.c_int, "launches").value == before
-    prepared()(1, *arguments(OUT, base))
-    assert len(threads) == 1 and threads[0] is not threading.current_thread()
-    assert variable(ctypes.c_int, "launches").value == before + 1
+    base = BASE.bfloat16()  # No other test compiles this form.
+    compiler.precompile(executor(OUT, base).plan, waits=True)
+    assert launches() == before
+    executor(OUT, base)(OUT, base)
+    assert len(threads) == 1 and threads[0] is not threading.current_thread() and launches() == before + 1
 
 
 @pytest.fixture
-def fronted(host, monkeypatch):
-    """Overrides the CPU's addmm with `take`, behind the front. Returns the calls that reach Python."""
-    monkeypatch.setattr(torch_private, "current_stream_in_c", lambda: DRIVER.current_stream)
-    front.load(waits=True)
-    assert not front.failure
-    aten = torch.library.Library("aten", "IMPL")
+def install(monkeypatch):
+    """Overrides the CPU's addmm, with C++ before it. Returns a list of the calls that reach Python."""
+    cpp.load(waits=True)
+    assert not cpp.failure
+    load, aten, reached = native.load, torch.library.Library("aten", "IMPL"), []
+    monkeypatch.setattr(native, "load", lambda launch, device: load(launch, CARD))
+    cache.clear()
 
-    def install(take, overload="addmm"):
-        reached = []
-        listed = lambda keyset, *args, **kwargs: (reached.append(args), take(*args, **kwargs))[1]  # noqa: E731
+    @override("addmm")
+    class Addmm(Override):
+        bias: torch.Tensor
+        a: torch.Tensor
+        b: torch.Tensor
+        beta: Any = 1
+        alpha: Any = 1
+        out: torch.Tensor | None = None
+
+        def unsupported_now(self, keyset):
+            reached.append(self.a.shape)
+            return "overlaps" if self.out is not None and self.out.data_ptr() == self.bias.data_ptr() else None
+
+    def install(overload="addmm", **methods):
         with torch_private.overriding_kernels():
-            Override(overload, listed, repeats_as=str(uuid.uuid4())).install(aten, "CPU")
+            type("Test", (Addmm,), {"overload": overload, **methods}).install(aten, "CPU")
         return reached
 
     yield install
-    front.uninstall()
+    cpp.uninstall()
     torch_private.unregister(aten)
 
 
-def test_the_front_repeats_a_refusal_until_something_differs(fronted):
-    reached, x = fronted(lambda *args, **kwargs: "no"), torch.ones(5, 4)
+def test_cpp_repeats_a_refusal_until_something_differs(install):
+    reached, x = install(unsupported=lambda self: "no"), torch.ones(5, 4)
     a, variants = x[:4], [x[:4].T, x[:4].double(), x.flatten()[1:17].view(4, 4), torch.ones(2, 2)]
     for _ in range(3):
         assert torch.addmm(a, a, a).unique() == 5 and torch.addmm(a, a, a, beta=0.5).unique() == 4.5
@@ -158,45 +156,35 @@ def test_the_front_repeats_a_refusal_until_something_differs(fronted):
             torch.addmm(other, other, other)
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         torch.addmm(a, a, a)
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        torch.backends.cuda.matmul.fp32_precision = "none"
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             torch.addmm(a, a, x)
     assert len(reached) == 8 and hw.acceleration().ops["addmm"].reasons == {"no": 24}
 
 
 @pytest.mark.parametrize("overload", ["addmm", "addmm.out"])
-def test_the_front_plays_a_tape_on_new_tensors(overload, fronted):
-    run, new = prepared(), launch.allocator(torch.device("cpu"), (4, 8), torch.float32, (1, 4))
+def test_cpp_runs_a_plan_on_new_tensors(overload, install):
+    def twice(self, builder):
+        plan(builder, builder.empty((32,), torch.float32), self.a, programs=2)
+        out = builder.empty((4, 8), torch.float32, (1, 4)) if self.out is None else self.out
+        return plan(builder, out, self.b, self.alpha, programs=3)
 
-    def take(bias, a, b, *, alpha=1, out=None):
-        run(2, *arguments(new(), a))
-        run(3, *arguments(out := new() if out is None else out, b, alpha))
-        return out
-
-    reached, seen = fronted(take, overload), watch(run)
-    for alpha in (2.5, 0.1, 1 / 3):  # a float may change at each call, as a batch norm's momentum can
-        a, b, before = BASE.clone(), BASE.clone(), variable(ctypes.c_int, "launches").value
-        given = {"out": new()} if "." in overload else {}
-        out = torch.addmm(OUT, a, b, alpha=alpha, **given)
-        assert seen() == parameters(out, b, alpha) and variable(ctypes.c_int, "launches").value == before + 2
+    reached, seen = install(overload, plan=twice), watch()
+    for alpha in (0.5, 0.1, 1 / 3):  # A float may change at each call, as a batch norm's momentum can.
+        a, b, before = BASE.clone(), BASE.clone(), launches()
+        given = {"out": torch.empty(8, 4).T} if "." in overload else {}
+        out = torch.addmm(OUT, a, a if alpha == 0.5 else b, alpha=alpha, **given)  # At first, two share an address.
+        assert seen() == parameters(out, a if alpha == 0.5 else b, alpha) and launches() == before + 2
         assert out is given.get("out", out) and (out.shape, out.stride(), out.dtype) == ((4, 8), (1, 4), torch.float32)
     assert len(reached) == 1 and list(variable(ctypes.c_uint64 * 5, "launched"))[1::3] == [3, 99]
     if given:
-        torch.addmm(torch.empty(0).set_(out.untyped_storage(), 0, (32,)), a, b, alpha=2.5, out=out)
+        with pytest.raises(RuntimeError):  # torch refuses these shapes.
+            torch.addmm(torch.empty(0).set_(out.untyped_storage(), 0, (32,)), a, b, alpha=0.5, out=out)
         assert len(reached) == 2
 
 
-@pytest.mark.parametrize("fault", ["copies", "spoils", "shares"])
-def test_a_call_that_no_tape_can_hold_stays_in_python(fault, fronted):
-    run, new = prepared(), launch.allocator(torch.device("cpu"), (32,), torch.float32)
-
-    def take(bias, a, b):
-        run(1, *arguments(out := new(), b.clone() if fault == "copies" else b))
-        if fault == "spoils":
-            tape.spoil()
-        return out
-
-    reached = fronted(take)
+def test_a_call_without_a_plan_stays_in_python(install):
+    reached = install(run=lambda self: self.bias + 1)
     for _ in range(3):
-        torch.addmm(OUT, BASE, BASE if fault == "shares" else BASE.clone())
+        assert torch.addmm(OUT, BASE, BASE).unique() == 2
     assert len(reached) == 3

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from .compile_ahead import SHARED_MEMORY
 
 TMA = {name for name in KERNELS if "_tma" in name}
-SPLIT = {name for name in KERNELS if re.search("_split_|_halve", name)}
+SPLIT = {name for name in KERNELS if re.search("_split_", name)}
 ATTENTION = {name for name in KERNELS if "attention" in name}
 PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d", name)}
 
@@ -56,7 +56,7 @@ def test_sizes_given_at_the_call_compile_nothing_new():
     assert {"hwsel_eml_forest", "hwsel_layer_norm", "hwsel_norm", "hwsel_cross_entropy", *ATTENTION} <= counts.keys()
     assert counts["hwsel_split_join"] == 1
     # These have a form for the forward and one for the backward, or a lean one, or one for a square result.
-    names = "hwsel_attention_split", "hwsel_attention", "hwsel_norm_sums", "hwsel_halve", "hwsel_split_repair"
+    names = "hwsel_attention_split", "hwsel_attention", "hwsel_norm_sums", "hwsel_split_operands", "hwsel_split_repair"
     forms = dict.fromkeys([*names, "hwsel_split_matmul"], 2)
     # Those that read a mask have each form twice, since they load it in vectors if its rows are aligned.
     for name in ("hwsel_attention", "hwsel_attention_query_gradient", "hwsel_attention_key_gradients"):

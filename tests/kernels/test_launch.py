@@ -1,7 +1,6 @@
-"""The kept launch, which the interpreter never takes: on a fake driver here, and for real on a GPU."""
+"""Launches of compiled kernels, which the interpreter never makes: on fakes here, and for real on a GPU."""
 
 import contextlib
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,24 +11,22 @@ from ..children import python
 
 triton = pytest.importorskip("triton")
 
-from hwsel_kernels.runtime import _private, launch  # noqa: E402
+from hwsel_kernels.runtime import compiler, executor, native  # noqa: E402
+from hwsel_kernels.runtime.builder import build  # noqa: E402
 
 
 class Recorder:
-    """Stands for a kernel that needs Triton's launcher, as AMD's do, and for the current device and stream."""
-
-    function, packed_metadata = "function", "metadata"
+    """Stands for a kernel that needs Triton's launcher, as AMD's do, and for the current device."""
 
     def __init__(self):
-        self.compiles, self.calls, self.current = [], [], 1
+        self.compiles, self.calls, self.current = [], [], 0
 
     def warmup(self, *args, grid, **options):
-        self.compiles.append((args, options))
-        self.compiled_on = self.current
+        self.compiles.append((self.current, args, options))
         return self
 
-    def run(self, *args):
-        self.calls.append(args)
+    def __getitem__(self, grid):
+        return lambda *args: self.calls.append((self.current, grid, args))
 
     @contextlib.contextmanager
     def device(self, device):
@@ -38,57 +35,35 @@ class Recorder:
         self.current = before
 
 
-@pytest.fixture
-def kernel(monkeypatch):
-    recorder = Recorder()
-    monkeypatch.setattr(launch, "triton", SimpleNamespace(knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=0))))
-    monkeypatch.setattr(torch, "get_device_module", lambda device: recorder)
-    monkeypatch.setattr(_private, "cuda_shortcuts", lambda: (lambda: recorder.current, "stream {}".format, None))
-    monkeypatch.setattr(_private, "plain_cubin", lambda compiled: None)
-    return recorder
-
-
 @pytest.mark.slow
 @pytest.mark.versions
-def test_our_launcher_and_the_front_on_a_fake_driver(tmp_path):
-    here = Path(__file__).parent
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", here / "fake_cuda.c"], check=True)
-    assert (
-        " passed"
-        in python(
-            "-m", "pytest", "--noconftest", here / "on_fake_cuda.py", LD_LIBRARY_PATH=tmp_path, HWSEL_CACHE_DIR=tmp_path
-        ).stdout
+def test_our_launcher_and_the_cpp_cache_on_a_fake_driver():
+    assert " passed" in python("-m", "pytest", "--noconftest", Path(__file__).with_name("on_fake_cuda.py")).stdout
+
+
+def test_tritons_launcher_gets_each_calls_values_on_the_plans_own_device(monkeypatch):
+    kernel, x, y = Recorder(), torch.ones(8), torch.ones(8)
+    monkeypatch.setattr(
+        executor, "triton", SimpleNamespace(knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=0)))
     )
+    monkeypatch.setattr(torch, "get_device_module", lambda device: kernel)
+    monkeypatch.setattr(compiler, "can_precompile", lambda device: False)
+    monkeypatch.setattr(native, "load", lambda launch, device: None)
 
+    def plan(builder, x, scale):
+        builder.launch(kernel, 3, x, None, scale, 16, (1, 2), constants=("fixed",), warps=2)
+        return x
 
-def test_later_calls_pass_addresses_and_new_values_straight_on(kernel):
-    run, x, y = launch.Launch(kernel, torch.device("cuda:1"), "fixed", warps=2), torch.ones(8), torch.ones(8)
-    run(3, x, None, 0.5, 16, (1, 2))
-    run(5, y, None, 2.5, 7, (3, 4))
-    handles = ("function", "metadata", None, None, None)
-    assert kernel.calls[1] == (5, 1, 1, "stream 1", *handles, y.data_ptr(), None, 2.5, 7, (3, 4), "fixed")
-    ((args, options),) = kernel.compiles
-    assert args[3] == args[4][0] > 2**31 and args[3] % 16
+    run = executor.Executor(build(plan, x, 0.5, device=torch.device("cuda:1")))
+    assert run(x, 0.5) is x and run(y, 2.5) is y
+    assert kernel.calls[1] == (1, (3, 1, 1), (y, None, 2.5, 16, (1, 2), "fixed")) and kernel.current == 0
+    ((device, args, options),) = kernel.compiles
+    assert device == 1 and args[3] == args[4][0] > 2**31 and args[3] % 16
     assert options == {"num_warps": 2, "num_stages": 1, "enable_fp_fusion": True}
 
 
-def test_a_misaligned_tensor_neither_uses_nor_becomes_the_kept_kernel(kernel):
-    run, x = launch.Launch(kernel, torch.device("cuda:1")), torch.ones(8)
-    compiles = [(run(1, x, second), len(kernel.compiles))[1] for second in (x[1:], x, x, x[1:], x)]
-    assert compiles == [1, 2, 2, 3, 3] and len(kernel.calls) == 5
-
-
-def test_it_launches_on_its_own_device_whichever_is_current(kernel):
-    run, x = launch.Launch(kernel, torch.device("cuda:1")), torch.ones(8)
-    run(1, x)
-    kernel.current = 0
-    run(1, x)
-    assert (len(kernel.compiles), kernel.compiled_on, kernel.calls[1][3], kernel.current) == (2, 1, "stream 1", 0)
-
-
 @pytest.mark.gpu
-def test_a_gpu_takes_the_kept_launch(monkeypatch):
+def test_an_nvidia_gpu_takes_our_launcher(in_python, monkeypatch):
     x = torch.randn(1001, device="cuda")
-    torch.ops.hwsel.add(x, x, alpha=2.0)
-    monkeypatch.delattr(launch.Launch, "_through_triton")
+    monkeypatch.delattr(executor.Executor, "_launch_through_triton")
     assert torch.equal(torch.ops.hwsel.add(x, x, alpha=-1.0), x * 0)

@@ -12,16 +12,19 @@ from ..children import ROOT, environment
 from ..sources import KERNELS
 
 RAGGED = """
-import functools, torch, torch_hwsel as hw
+import torch, torch_hwsel as hw
+from hwsel_kernels import tuning
 from hwsel_kernels.matmul import split
-from hwsel_kernels.runtime import launch, toolchain, tuning
+from hwsel_kernels.runtime import executor, toolchain
+from tests.ops.test_integration import CASES, case
+from torch_hwsel._dispatch import cpp
 
-hw.ops.front.failure = 'it would launch behind the spy'
-call = launch.Launch.__call__
-def announced(self, *args):
-    print("rehearsed" if self.device.type == "meta" else "launched", self.kernel.__name__)
-    call(self, *args)
-launch.Launch.__call__ = announced
+cpp.failure = "its launches could not be listed"
+def announced(self, values, run=executor.Executor._run):
+    for launch in self.plan.launches:
+        print("launched", launch.kernel.__name__)
+    return run(self, values)
+executor.Executor._run = announced
 
 def run(name, dtype, *shapes, view=lambda t: t, grad=False, **kwargs):
     args = [view(torch.randn(s, device="cuda", dtype=dtype)).requires_grad_(grad or name != "conv2d") for s in shapes]
@@ -30,6 +33,9 @@ def run(name, dtype, *shapes, view=lambda t: t, grad=False, **kwargs):
     if out.requires_grad:
         out.backward(torch.ones_like(out))
 
+for name in CASES:
+    args, ours, _ = case(name, torch.device("cuda"), grad=True)
+    ours(*args).sum().backward()
 half, single = torch.float16, torch.float32
 run("add", half, (4099, 67), (67,), alpha=2)
 run("mul", single, (3, 65, 131), (3, 65, 1), view=lambda t: t.mT)
@@ -59,13 +65,14 @@ run("cross_entropy", half, (9, 4099), target=torch.arange(9, device="cuda"))
 split.wins = lambda chip, *sizes: bool(tuning.of(chip).split)
 run("linear", single, (131, 4099), (67, 4099), (67,), view=lambda t: t ** 31)
 run("linear", single, (17001, 68), (67, 68), (67,), view=lambda t: t ** 31)
-split.plan = functools.partial(split.plan, lean=True)
+split.plan = lambda *args, plan=split.plan, lean=False, **options: plan(*args, lean=True, **options)
 run("linear", single, (133, 4099), (133, 4099), (133,), view=lambda t: t * (t > 3.4))
 forest, x = hw.eml.Forest.random(7, 3, 9).cuda(), torch.rand(301, 3, device="cuda")
 (forest(x).sum() + forest.mse(x, x[:, 0]).sum()).backward()
 torch.cuda.synchronize()
 # Last, a fault on purpose, to show that the sanitizer is watching.
-launch.Launch(toolchain.hwsel_trial, x.device)(1, x.new_empty(0))
+print("launched hwsel_trial")
+toolchain.hwsel_trial[(1,)](x.new_empty(0))
 torch.cuda.synchronize()
 """
 

@@ -5,23 +5,35 @@ import random
 import pytest
 import torch
 
-from ..ops.twins import TWINS, assert_near
+from ..ops.references import REFERENCES, assert_near
 
 pytest.importorskip("triton")
 
-from hwsel_kernels import conv, matmul, pointwise
+from hwsel_kernels import conv, matmul, pointwise, tuning
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
-from hwsel_kernels.matmul import straddling
-from hwsel_kernels.runtime import tiles, tuning
-from hwsel_kernels.runtime.tiles import Tile
+from hwsel_kernels.matmul import misaligned
+from hwsel_kernels.runtime.builder import build
+from hwsel_kernels.runtime.executor import Executor
+from hwsel_kernels.tuning import tiles
+from hwsel_kernels.tuning.tiles import Tile
 
 TMA_TILES = [Tile(64, 64, 64, 4, 3, tma=True), Tile(64, 128, 64, 4, 3, tma=True, resident=1, pieces=2)]
 
 
-def calls(device):
-    """On a GPU, a second call takes the kept launch. The interpreter has none."""
-    return range(1 if device.type == "cpu" else 2)
+def run(function, *args):
+    """Build the plan of `function(builder, *args)`, and run it."""
+    return Executor(build(function, *args))(*args)
+
+
+def multiply(a, b, bias=None, finish=Epilogue(), tf32=False, **options):  # noqa: B008
+    return run(lambda builder, *args: matmul.plan(builder, matmul.Tensors(*args), finish, tf32, **options), a, b, bias)
+
+
+def convolve_as(kind, tile, problem, finish, precision, *tensors):
+    return run(
+        lambda builder, *t: conv.plan_as(builder, kind, tile, problem, conv.Tensors(*t), finish, precision), *tensors
+    )
 
 
 def operand(shape, form, device):
@@ -41,32 +53,27 @@ def operand(shape, form, device):
 def test_matmul(a, b, forms, tile, hopper, launches):
     a, b = operand(a, forms[0], hopper), operand(b, forms[1], hopper)
     bias = torch.randn(b.shape[-1], device=hopper).half()
-    run = matmul.plan(a, b, Epilogue(1, "silu", keep_input=True), False, tile)
     exact = a.double() @ b.double() + bias.double()
-    for _ in calls(hopper):
-        out, before = run(a, b, bias)
-        assert_near(before, exact)
-        assert_near(out, torch.nn.functional.silu(exact))
+    out, before = multiply(a, b, bias, Epilogue(1, "silu", keep_input=True), tile=tile)
+    assert_near(before, exact)
+    assert_near(out, torch.nn.functional.silu(exact))
     assert launches[-1] == ("hwsel_matmul_tma" if tile.splits == 1 else "hwsel_matmul_join")
 
 
 @pytest.mark.parametrize("copies", [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("form", ["plain", "transposed"])
-def test_a_straddling_operand_is_copied_if_that_was_chosen(form, copies, hopper, launches, monkeypatch):
-    monkeypatch.setattr(straddling, "choose", lambda chip, kind, p: (TMA_TILES[1], copies))
+def test_a_misaligned_operand_is_copied_if_that_was_chosen(form, copies, hopper, launches, monkeypatch):
+    monkeypatch.setattr(misaligned, "choose", lambda chip, kind, p: (TMA_TILES[1], copies))
     a, b = operand((3, 72, 136), form, hopper), operand((3, 136, 200), form, hopper)
-    run = matmul.plan(a, b, Epilogue(), False)
-    for _ in calls(hopper):
-        launches.clear()
-        assert_near(run(a, b, None)[0], a.double() @ b.double())
-        assert launches == ["hwsel_pointwise"] * sum(copies) + ["hwsel_matmul_tma"]
+    assert_near(multiply(a, b)[0], a.double() @ b.double())
+    assert launches == ["hwsel_pointwise"] * sum(copies) + ["hwsel_matmul_tma"]
 
 
 @pytest.mark.parametrize(("width", "pitch"), [(24, 32), (32, 40), (24, 28), (20, 24), (2056, 2064)])
 def test_pointwise_rows_in_vectors_of_eight_or_not(width, pitch, triton_device):
     a = torch.randn(3, 6, pitch, device=triton_device).half()[:, :5, :width]
     for b in (a[0, 0], a[..., :1], a.contiguous()):
-        torch.testing.assert_close(pointwise.plan(formulas.mul, a, b)(a, b), a * b, rtol=0, atol=0)
+        torch.testing.assert_close(run(pointwise.plan, formulas.mul, a, b), a * b, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("tile", TMA_TILES, ids=["tma", "persistent"])
@@ -79,10 +86,12 @@ def test_conv2d(form, taps, padding, dilation, tile, hopper, launches, monkeypat
     bias = torch.randn(72, device=hopper).half()
     problem = conv.describe(x, weight, (1, 1), padding, dilation, 1)
     assert conv.tma.suits(problem)
-    run = conv.plan(problem, Epilogue(1, "relu"), False)
-    exact = TWINS["conv2d"](x.double(), weight.double(), bias.double(), 1, padding, dilation, activation="relu")
-    for _ in calls(hopper):
-        assert_near(run(x, weight, bias)[0], exact)
+
+    def plan(builder, *tensors):
+        return conv.plan(builder, problem, conv.Tensors(*tensors), Epilogue(1, "relu"), False)
+
+    exact = REFERENCES["conv2d"](x.double(), weight.double(), bias.double(), 1, padding, dilation, activation="relu")
+    assert_near(run(plan, x, weight, bias)[0], exact)
     assert set(launches) == {"hwsel_conv2d_tma" if form == "plain" else "hwsel_conv2d"}
 
 
@@ -99,23 +108,20 @@ def test_packed_conv2d(seed, hopper):
     bias, problem = torch.randn_like(weight[:, 0, 0, 0]), conv.describe(x, weight, stride, padding, dilation, 1)
     name = "tf32" if dtype == torch.float32 else "half"
     kind = f"conv {name} {'in place' if conv.packed.reads_in_place(problem) and seed % 2 == 0 else 'packed'}"
-    run = conv.plan_as(
-        kind, dice.choice(tiles.CANDIDATES[kind]), problem, Epilogue(1, "silu", True), name.replace("half", "ieee")
-    )
-    exact = TWINS["conv2d"](x.double(), weight.double(), bias.double(), stride, padding, dilation)
-    for _ in calls(hopper):
-        out, before = run(x, weight, bias)
-        for actual, expected in ((before, exact), (out, torch.nn.functional.silu(exact))):
-            assert (actual - expected).norm() / expected.norm() < 4e-4  # truncating to TF32 would give 8e-4
+    tile, precision = dice.choice(tiles.CANDIDATES[kind]), name.replace("half", "ieee")
+    exact = REFERENCES["conv2d"](x.double(), weight.double(), bias.double(), stride, padding, dilation)
+    out, before = convolve_as(kind, tile, problem, Epilogue(1, "silu", True), precision, x, weight, bias)
+    for actual, expected in ((before, exact), (out, torch.nn.functional.silu(exact))):
+        assert (actual - expected).norm() / expected.norm() < 4e-4  # truncating to TF32 would give 8e-4
 
 
 def test_a_packed_infinity_or_nan_reaches_only_the_results_that_read_it(hopper):
     x, weight = torch.randn(2, 16, 5, 5, device=hopper), torch.randn(8, 16, 3, 3, device=hopper)
     x[0, 3, 4, 4], x[1, 0, 2, 0] = torch.inf, torch.tensor(-1, dtype=torch.int32).view(torch.float32)
     problem = conv.describe(x, weight, (1, 1), (1, 1), (1, 1), 1)
-    (out,) = conv.plan_as("conv tf32 packed", tiles.PORTABLE[4][1], problem, Epilogue(), "tf32")(x, weight, None)
+    out, _ = convolve_as("conv tf32 packed", tiles.PORTABLE[4][1], problem, Epilogue(), "tf32", x, weight)
     torch.testing.assert_close(
-        out.cpu(), TWINS["conv2d"](x.cpu(), weight.cpu(), None, 1, 1), atol=0.05, rtol=0, equal_nan=True
+        out.cpu(), REFERENCES["conv2d"](x.cpu(), weight.cpu(), None, 1, 1), atol=0.05, rtol=0, equal_nan=True
     )
 
 
@@ -126,17 +132,35 @@ def test_the_split_without_tma(sizes, tile, hopper):
     m *= 1 if hopper.type == "cpu" or m < 700 else 33
     a, b = torch.randn(m, k, device=hopper), torch.randn(k, n, device=hopper)
     trial = tuning.Split(tile, 1.1, 4, 1e5, 3e6, 0.0)
-    run = matmul.split.plan(matmul.describe(a, b), Epilogue(), trial=trial)
-    for _ in calls(hopper):
-        exact = a.double() @ b.double()
-        assert (run(a, b)[0] - exact).norm() / exact.norm() < 3e-7
+
+    def plan(builder, a, b):
+        return matmul.split.plan(builder, matmul.describe(a, b), matmul.Tensors(a, b), Epilogue(), trial=trial)
+
+    exact = a.double() @ b.double()
+    assert (run(plan, a, b)[0] - exact).norm() / exact.norm() < 3e-7
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-def test_an_operand_is_turned_to_the_layout_that_multiplies_fastest(tf32, hopper, launches, monkeypatch):
+def test_an_operand_is_copied_to_the_layout_that_multiplies_fastest(tf32, hopper, launches, monkeypatch):
     monkeypatch.setattr(matmul, "_USES", {"ieee": 8, "tf32": 8})
     a, b = torch.randn(2, 300, 60, device=hopper).mT, torch.randn(2, 300, 60, device=hopper)
     b = b if tf32 else b.mT.contiguous().mT
-    (out,) = matmul.plan(a, b, Epilogue(), tf32)(a, b, None)
+    out, _ = multiply(a, b, tf32=tf32)
     assert launches.count("hwsel_pointwise") == 1 + tf32
     assert (out - a.double() @ b.double()).norm() / out.norm() < (2e-3 if tf32 else 1e-6)
+
+
+@pytest.mark.parametrize("tile", [*TMA_TILES, TMA_TILES[1]._replace(splits=2), None], ids=str)
+@pytest.mark.parametrize("form", ["plain", "transposed"])
+def test_without_room_an_odd_matmul_copies_nothing_and_gives_the_same_bits(form, tile, hopper, monkeypatch):
+    m, n, k = (72, 40, 4001) if hopper.type == "cpu" else (1031, 520, 8193)
+    monkeypatch.setattr(matmul.tma, "suits", lambda problem: True)
+    args = operand((m + 1, k), form, hopper)[:m], operand((k, n), "plain", hopper)
+    plan = build(lambda builder, *t: matmul.plan(builder, matmul.Tensors(*t), Epilogue(), False, tile, True)[0], *args)
+    if plan.launches[0].kernel is matmul.portable.hwsel_matmul:  # The rule may choose that kernel in any case.
+        assert tile is None and plan.lean is None
+        return
+    assert plan.lean.nbytes <= m * n * 2 + (args[0].nbytes + args[1].nbytes) / 10 < plan.nbytes
+    fastest, lean = (Executor(each)(*args) for each in (plan._replace(lean=None), plan.lean))
+    assert torch.equal(fastest, lean)
+    assert_near(lean, args[0].double() @ args[1].double())

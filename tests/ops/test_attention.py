@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_hwsel as hw
-from torch_hwsel.ops import memory
 from torch_hwsel.ops.attention import Attention
 
+from .references import REFERENCES, assert_near, check
 from .test_layouts import laid_out
-from .twins import TWINS, assert_near, check
 
-attention, twin = torch.ops.hwsel.attention, TWINS["attention"]
+attention, reference = torch.ops.hwsel.attention, REFERENCES["attention"]
 
 
 @settings(max_examples=10)
@@ -92,7 +91,7 @@ def flags(monkeypatch):
         return lambda: (notes := new(), made.append(notes[:, start : start + -(-length // 32)]))[0]
 
     monkeypatch.setattr(_Shared, "notes_allocator", listing)
-    monkeypatch.setattr(memory, "has_room", lambda *sizes: True)
+    monkeypatch.setattr("hwsel_kernels.runtime.executor.has_room", lambda *sizes: True)
     return lambda: [flags.view(torch.int32).sum().item() for flags in made if not flags.is_meta]
 
 
@@ -101,8 +100,8 @@ def flags(monkeypatch):
 def test_each_row_and_column_is_as_accurate_as_torchs(case, hopper, flags):
     sizes = (40, 70, 32) if hopper.type == "cpu" else (1000, 1100, 64, 4)
     *tensors, grad = HARD[case](*draws(hopper, *sizes))
-    exact = with_gradients(twin, [t.double() for t in tensors], grad)
-    ours, torchs = with_gradients(attention, tensors, grad), with_gradients(twin, tensors, grad)
+    exact = with_gradients(reference, [t.double() for t in tensors], grad)
+    ours, torchs = with_gradients(attention, tensors, grad), with_gradients(reference, tensors, grad)
     assert len(flags()) == 3 and (not any(flags()) if case in STAYS_SPLIT else any(flags()) or "opposed" in case)
     assert all(map(torch.equal, ours, with_gradients(attention, tensors, grad)))
     for actual, peer, expected in zip(ours, torchs, exact, strict=True):
@@ -117,7 +116,7 @@ def test_each_row_and_column_is_as_accurate_as_torchs(case, hopper, flags):
 @pytest.mark.slow
 def test_causal_across_several_tiles(queries, keys, hopper):
     *tensors, grad = draws(hopper, queries, keys)
-    exact = with_gradients(twin, [t.double() for t in tensors], grad, is_causal=True)
+    exact = with_gradients(reference, [t.double() for t in tensors], grad, is_causal=True)
     for actual, expected in zip(with_gradients(attention, tensors, grad, is_causal=True), exact, strict=True):
         assert_near(actual, expected)
 
@@ -126,7 +125,7 @@ def test_causal_across_several_tiles(queries, keys, hopper):
 @pytest.mark.slow
 def test_widths_of_one_piece_or_two(width, hopper):
     *tensors, grad = draws(hopper, 40, 70, width)
-    exact = with_gradients(twin, [t.double() for t in tensors], grad)
+    exact = with_gradients(reference, [t.double() for t in tensors], grad)
     for actual, expected in zip(with_gradients(attention, tensors, grad), exact, strict=True):
         assert_near(actual, expected)
 
@@ -138,7 +137,7 @@ def test_fully_masked_rows(fill, triton_device):
     mask[3], mask[4, :66], mask[:, 68:] = fill, fill, fill
     ours = with_gradients(attention, tensors, grad)
     assert (ours[0][0, 0, 3] == 0).all() == (fill == -math.inf)
-    for actual, expected in zip(ours, with_gradients(twin, [t.double() for t in tensors], grad), strict=True):
+    for actual, expected in zip(ours, with_gradients(reference, [t.double() for t in tensors], grad), strict=True):
         assert_near(actual, expected)
 
 
@@ -149,7 +148,7 @@ def test_nan_and_infinity_reach_what_they_do_in_torch(which, value, triton_devic
     q, k, v, grad = draws(triton_device, 19, 21, 8, heads=2)
     tensors = [q, k, v, torch.randn(1, 2, 19, 21, device=triton_device)]
     [*tensors, grad][which][0, 1, 5, 2] = value
-    exact = with_gradients(twin, [t.double() for t in tensors], grad)
+    exact = with_gradients(reference, [t.double() for t in tensors], grad)
     for actual, expected in zip(with_gradients(attention, tensors, grad), exact, strict=True):
         assert torch.equal(actual.isfinite(), expected.isfinite())
         assert_near(actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0))
@@ -190,11 +189,11 @@ def test_dropouts_draws_are_even_and_unrelated(chance, triton_device):
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (6, 3)])
 @pytest.mark.slow
-def test_without_room_for_the_halves_it_gives_the_same_bits(heads, key_heads, hopper, launches, monkeypatch):
+def test_without_room_for_the_halves_it_gives_the_same_bits(heads, key_heads, hopper, launches, in_python, monkeypatch):
     q, k, v, grad = draws(hopper, 40, 70, 16, heads)
     tensors, results = [q, k[:, :key_heads], v[:, :key_heads], torch.randn(1, heads, 40, 70, device=hopper)], []
     for has_room in (True, False):
-        monkeypatch.setattr(memory, "has_room", lambda *sizes, answer=has_room: answer)
+        monkeypatch.setattr("hwsel_kernels.runtime.executor.has_room", lambda *sizes, answer=has_room: answer)
         torch.manual_seed(0)
         results.append(with_gradients(attention, tensors, grad, dropout_p=0.2, enable_gqa=True))
     assert launches.count("hwsel_attention_key_gradients") == 1 + 2 and all(map(torch.equal, *results))
@@ -231,7 +230,7 @@ def test_what_torch_lets_a_program_change_before_the_backward(triton_device):
 
         return run
 
-    exact = with_gradients(lambda *t: twin(*t, mask, enable_gqa=True) + 1, [t.double() for t in tensors], grad)
+    exact = with_gradients(lambda *t: reference(*t, mask, enable_gqa=True) + 1, [t.double() for t in tensors], grad)
     for actual, expected in zip(with_gradients(edits(attention), tensors, grad), exact, strict=True):
         assert_near(actual, expected)
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import torch_hwsel as hw
 
+from .references import DTYPES, assert_near, check
 from .test_layouts import DTYPE, laid_out
-from .twins import DTYPES, assert_near, check
 
 cross_entropy = torch.ops.hwsel.cross_entropy
 
@@ -23,11 +23,15 @@ def test_shapes_strides_and_settings(triton_place, data):
     logits = laid_out(draw, [*rows[:1], classes, *rows[1:]], dtype, device)
     target = torch.randint(classes, rows, device=device)
     check(
-        "cross_entropy", triton_place, logits, target,
+        "cross_entropy",
+        triton_place,
+        logits,
+        target,
         weight=draw(st.sampled_from([None, (torch.rand(classes, device=device) + 0.5).to(dtype)])),
-        ignore_index=draw(st.sampled_from([-100, 0])), reduction=draw(st.sampled_from(["mean", "sum", "none"])),
+        ignore_index=draw(st.sampled_from([-100, 0])),
+        reduction=draw(st.sampled_from(["mean", "sum", "none"])),
         label_smoothing=draw(st.sampled_from([0, 0.2])),
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[::2], ids=str)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_hwsel as hw
 
-from .twins import ACTIVATIONS, TWINS, assert_near
+from .references import ACTIVATIONS, REFERENCES, assert_near
 
 CASES = {
     "add": ([(4, 5), (5,)], {"alpha": 2}),
@@ -46,7 +46,7 @@ def case(name, device, grad=False, **changes):
     kwargs = kwargs | changes
     args = [torch.randn(shape).to(device).requires_grad_(grad) for shape in shapes]
     op = getattr(torch.ops.hwsel, name)
-    return args, lambda *a: call(op, name, a, kwargs), lambda *a: call(TWINS[name], name, a, kwargs)
+    return args, lambda *a: call(op, name, a, kwargs), lambda *a: call(REFERENCES[name], name, a, kwargs)
 
 
 def call(function, name, args, kwargs):
@@ -63,9 +63,9 @@ def exact(args):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in CASES if name != "attention"]
-)  # its twin's backend differs by device
+)  # its reference's backend differs by device
 def test_a_program_may_change_what_it_may_in_torch(name, triton_device):
-    args, ours, twin = case(name, triton_device)
+    args, ours, reference = case(name, triton_device)
 
     def gradients(function, learnt, changed):
         leaves = [t.clone().requires_grad_(at in learnt) for at, t in enumerate(args)]
@@ -77,7 +77,7 @@ def test_a_program_may_change_what_it_may_in_torch(name, triton_device):
     for learnt in ([0], list(range(len(args)))[-2:]):
         for changed in range(-1, len(args)):
             try:
-                expected = gradients(twin, learnt, changed)
+                expected = gradients(reference, learnt, changed)
             except RuntimeError as error:
                 assert "modified by an inplace operation" in str(error)
                 continue
@@ -100,23 +100,23 @@ def test_opcheck(name, place):
     ("name", "changes"), [(name, {}) for name in CASES] + [("linear", {"activation": a}) for a in ACTIVATIONS]
 )
 def test_double_backward(name, changes, place):
-    args, ours, twin = case(name, place.device, grad=True, **changes)
+    args, ours, reference = case(name, place.device, grad=True, **changes)
 
     def second(function, args):
         grads = torch.autograd.grad(function(*args).pow(2).sum(), args, create_graph=True)
         return torch.autograd.grad(sum(g.pow(2).sum() for g in grads), args)
 
-    for actual, expected in zip(second(ours, args), second(twin, exact(args)), strict=True):
+    for actual, expected in zip(second(ours, args), second(reference, exact(args)), strict=True):
         assert_near(actual, expected, slack=10, floor=100 * ("norm" in name))  # a norm's squares hardly vary
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_autocast_picks_the_dtype_that_torch_does(name, place):
-    args, ours, twin = case(name, place.device, grad=True)
+    args, ours, reference = case(name, place.device, grad=True)
     with torch.autocast(place.device.type, torch.float16):
         kernel = call(functools.partial(hw.kernel_for, name), name, args, CASES[name][1])
         assert kernel == ("aten" if name == "attention" else place.kernel)
-        actual, expected = ours(*args), twin(*args)
+        actual, expected = ours(*args), reference(*args)
     assert actual.dtype == expected.dtype
     assert_near(actual, expected.double(), slack=2)
     for a, b in zip(*(torch.autograd.grad(out.sum(), args) for out in (actual, expected)), strict=True):
@@ -141,7 +141,7 @@ def test_one_dynamic_graph_serves_every_size(place):
         args = [torch.randn(shape, device=place.device, requires_grad=True) for shape in shapes]
         with torch.compiler.set_stance(stance):
             actual = compiled(*args)
-        expected = model(TWINS.get, *(doubles := exact(args)))
+        expected = model(REFERENCES.get, *(doubles := exact(args)))
         assert_near(actual, expected, slack=4)
         for a, b in zip(
             torch.autograd.grad(actual.sum(), args), torch.autograd.grad(expected.sum(), doubles), strict=True
@@ -162,7 +162,7 @@ def test_one_dynamic_graph_serves_the_norms_attention_and_the_loss(triton_device
     for stance, length in (("default", 11), ("fail_on_recompile", 13)):
         args = [torch.randn(shape, device=triton_device, requires_grad=True) for shape in ((3, 2, length, 8), (8,))]
         running, labels = [torch.ones(2, device=triton_device) for _ in "mv"], torch.randint(8, (6 * length,))
-        expected = model(TWINS.get, *(doubles := exact(args)), exact_running := exact(running), labels)
+        expected = model(REFERENCES.get, *(doubles := exact(args)), exact_running := exact(running), labels)
         with torch.compiler.set_stance(stance):
             actual = compiled(*args, running, labels.to(triton_device))
         ours, theirs = torch.autograd.grad(actual, args), torch.autograd.grad(expected, doubles)
@@ -174,11 +174,11 @@ def test_one_dynamic_graph_serves_the_norms_attention_and_the_loss(triton_device
 @every_op
 @sdpa_kernel(SDPBackend.MATH)  # torch's other backends cannot map a mask that broadcasts
 def test_vmap_over_each_argument(name, place):
-    args, ours, twin = case(name, place.device)
+    args, ours, reference = case(name, place.device)
     for mapped in [{i} for i in range(len(args))] + [set(range(len(args)))]:
         dims = tuple(1 if i in mapped else None for i in range(len(args)))
         stacked = [torch.stack([a, -a, a * 2], 1) if dim else a for a, dim in zip(args, dims, strict=True)]
-        assert_near(torch.vmap(ours, dims)(*stacked), torch.vmap(twin, dims)(*exact(stacked)))
+        assert_near(torch.vmap(ours, dims)(*stacked), torch.vmap(reference, dims)(*exact(stacked)))
 
 
 @pytest.mark.parametrize("shapes", [((5,), (5,)), ((5,), (2, 5, 4)), ((2, 4, 5), (5,))])
@@ -191,9 +191,9 @@ def test_vmap_of_matmul_with_vectors(shapes, dims, place):
 @every_op
 @sdpa_kernel(SDPBackend.MATH)  # torch's other backends have no forward mode
 def test_func_grad_and_forward_mode(name, place):
-    args, ours, twin = case(name, place.device)
+    args, ours, reference = case(name, place.device)
     results = []
-    for function, inputs in ((ours, args), (twin, exact(args))):
+    for function, inputs in ((ours, args), (reference, exact(args))):
         gradient = torch.func.grad(lambda *a, f=function: f(*a).pow(2).sum())(*inputs)
         with forward_ad.dual_level():
             dual = function(forward_ad.make_dual(inputs[0], inputs[0] * 2), *inputs[1:])
@@ -204,16 +204,16 @@ def test_func_grad_and_forward_mode(name, place):
 
 @every_op
 def test_inference_mode(name, place):
-    args, ours, twin = case(name, place.device)
+    args, ours, reference = case(name, place.device)
     with torch.inference_mode():
-        assert_near(ours(*(a.clone() for a in args)), twin(*exact(args)))
+        assert_near(ours(*(a.clone() for a in args)), reference(*exact(args)))
 
 
 @every_op
 def test_meta_tensors(name):
-    args, ours, twin = case(name, "meta", grad=True)
+    args, ours, reference = case(name, "meta", grad=True)
     out = ours(*args)
-    assert (out.shape, out.device.type) == (twin(*args).shape, "meta")
+    assert (out.shape, out.device.type) == (reference(*args).shape, "meta")
     assert [g.shape for g in torch.autograd.grad(out.sum(), args)] == [a.shape for a in args]
 
 
@@ -252,7 +252,7 @@ def test_a_negated_view_is_read_as_negated(triton_device):
 @pytest.mark.gpu
 @every_op
 def test_side_streams_and_graph_capture(name):
-    args, ours, twin = case(name, "cuda", **{k: v.cuda() for k, v in CASES[name][1].items() if torch.is_tensor(v)})
+    args, ours, reference = case(name, "cuda", **{k: v.cuda() for k, v in CASES[name][1].items() if torch.is_tensor(v)})
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     ours(*args)
     torch.cuda.synchronize()
@@ -261,12 +261,12 @@ def test_side_streams_and_graph_capture(name):
         args[0].neg_()
         out = ours(*args)
     stream.synchronize()
-    assert_near(out, twin(*exact(args)))
+    assert_near(out, reference(*exact(args)))
     with torch.cuda.graph(graph):
         out = ours(*args)
     args[0].mul_(-2)
     graph.replay()
-    assert_near(out, twin(*exact(args)))
+    assert_near(out, reference(*exact(args)))
 
 
 @pytest.mark.gpu
@@ -275,7 +275,7 @@ def test_side_streams_and_graph_capture(name):
 )
 def test_tf32_only_when_torch_allows_it(name, shapes):
     args = [torch.randn(shape, device="cuda") for shape in shapes]
-    expected = TWINS[name](*(a.double() for a in args))
+    expected = REFERENCES[name](*(a.double() for a in args))
     switch = torch.backends.cuda.matmul if name == "matmul" else torch.backends.cudnn.conv
     errors = {}
     for precision in ("tf32", "ieee"):
@@ -286,7 +286,7 @@ def test_tf32_only_when_torch_allows_it(name, shapes):
 
 
 def test_products_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeypatch):
-    from hwsel_kernels.runtime import target
+    from hwsel_kernels.tuning import target
 
     monkeypatch.setattr(target, "of", lambda device: target.Target("sm_75", 40))
     x, image = (torch.ones(shape, device=triton_device) for shape in ((8, 8), (1, 4, 8, 8)))
@@ -298,7 +298,7 @@ def test_products_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeyp
 
 @every_op
 def test_several_gradients_at_once(name, triton_device):
-    args, ours, twin = case(name, triton_device, grad=True)
-    grads = torch.randn(2, *twin(*args).shape, device=triton_device)
-    found = [torch.autograd.grad(f(*args), args, grads, is_grads_batched=True) for f in (ours, twin)]
+    args, ours, reference = case(name, triton_device, grad=True)
+    grads = torch.randn(2, *reference(*args).shape, device=triton_device)
+    found = [torch.autograd.grad(f(*args), args, grads, is_grads_batched=True) for f in (ours, reference)]
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

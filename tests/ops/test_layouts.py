@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .twins import ACTIVATIONS, DTYPES, TWINS, assert_near, check, significant_strides
+from .references import ACTIVATIONS, DTYPES, REFERENCES, assert_near, check, significant_strides
 
 SIZES = st.sampled_from([2, 3, 1, 5, 16, 17, 33, 70, 0])
 DTYPE = st.sampled_from(DTYPES)
@@ -74,22 +74,12 @@ def test_conv2d(activation, place, data):
     taps, stride, padding, dilation, extra = pair(1, 3), pair(1, 2), pair(0, 2), pair(1, 2), pair(0, 6)
     groups, inputs, outputs = draw(st.integers(1, 3)), *(draw(st.sampled_from([1, 3, 16, 20])) for _ in "io")
     image = [gap * (size - 1) + 1 + more for size, gap, more in zip(taps, dilation, extra, strict=True)]
-    shapes = [
-        [*draw(st.lists(SMALL, max_size=1)), groups * inputs, *image],
-        [groups * outputs, inputs, *taps],
-    ]
+    shapes = [[*draw(st.lists(SMALL, max_size=1)), groups * inputs, *image], [groups * outputs, inputs, *taps]]
     shapes += [[groups * outputs]] * draw(st.booleans())
     dtype = draw(DTYPE)
     args = [laid_out(draw, shape, dtype, place.device) for shape in shapes]
     check(
-        "conv2d",
-        place,
-        *args,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
+        "conv2d", place, *args, stride=stride, padding=padding, dilation=dilation, groups=groups, activation=activation
     )
 
 
@@ -130,7 +120,7 @@ def test_the_backward_of_an_activation_and_a_bias_is_one_pass(expanded, triton_d
     out = torch.ops.hwsel.linear(x, weight, bias.requires_grad_(), "gelu")
     grad = torch.randn(70, device=triton_device).expand_as(out) if expanded else torch.randn_like(out)
     launches.clear()
-    exact = TWINS["linear"](x.double(), weight.double(), bias.double(), activation="gelu")
+    exact = REFERENCES["linear"](x.double(), weight.double(), bias.double(), activation="gelu")
     torch.testing.assert_close(
         *(torch.autograd.grad(y, bias, grad.to(y.dtype)) for y in (out, exact)), atol=1e-4, rtol=1e-5
     )
@@ -164,7 +154,7 @@ def test_pointwise_at_the_edges(name, dtype, place):
     actual = getattr(torch.ops.hwsel, name)(*(a.to(place.device) for a in args))
     rtol = {torch.float32: 1.3e-6, torch.float16: 1e-3, torch.bfloat16: 1.6e-2}[dtype]
     atol = 1e-7 if dtype == torch.float16 else 1e-14
-    torch.testing.assert_close(actual.cpu(), TWINS[name](*args), rtol=rtol, atol=atol, equal_nan=True)
+    torch.testing.assert_close(actual.cpu(), REFERENCES[name](*args), rtol=rtol, atol=atol, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -172,12 +162,9 @@ def test_pointwise_at_the_edges(name, dtype, place):
 def test_products_put_nan_and_infinity_where_torch_does(activation, dtype, place):
     x, weight = torch.randn(20, 20).to(dtype), torch.randn(20, 20).to(dtype)
     x[1, 2], x[3, 4], x[5, 6], weight[7, 4] = math.nan, math.inf, -math.inf, 0
-    for name, args in (
-        ("linear", (x, weight)),
-        ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1))),
-    ):
+    for name, args in (("linear", (x, weight)), ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1)))):
         actual = getattr(torch.ops.hwsel, name)(*(a.to(place.device) for a in args), activation=activation)
-        assert_near(actual, TWINS[name](*(a.double() for a in args), activation=activation), slack=4)
+        assert_near(actual, REFERENCES[name](*(a.double() for a in args), activation=activation), slack=4)
 
 
 def test_gelu_for_half_types_is_within_a_rounding_step(triton_device):
@@ -195,7 +182,7 @@ def test_tensors_past_two_to_the_31_elements():
     tail, bias = x[-2048:], torch.randn(64, device="cuda", dtype=x.dtype, requires_grad=True)
     weight = torch.randn(64, 64, device="cuda", dtype=x.dtype)
     for name in ("relu", "sigmoid", "tanh"):
-        torch.testing.assert_close(getattr(hwsel, name)(x)[-2048:], TWINS[name](tail))
+        torch.testing.assert_close(getattr(hwsel, name)(x)[-2048:], REFERENCES[name](tail))
     assert torch.equal(hwsel.mul(x.T, x[:, 0])[:, -2048:], tail.T * tail[:, 0])
     out = hwsel.add(x, bias)
     assert torch.equal(out[-2048:], tail + bias)

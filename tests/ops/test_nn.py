@@ -7,7 +7,7 @@ from torch.nn.utils import fusion
 
 import torch_hwsel as hw
 
-from .twins import assert_near
+from .references import assert_near
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.script`")

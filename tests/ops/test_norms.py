@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import torch_hwsel as hw
 
+from .references import REFERENCES, assert_near, check
 from .test_layouts import DTYPE, laid_out
-from .twins import TWINS, assert_near, check
 
 hwsel = torch.ops.hwsel
 SMALL = st.sampled_from([2, 3, 1, 5])
@@ -78,7 +78,7 @@ def normalise(name, x, functions):
 def test_many_tiles_around_a_large_mean(name, order, triton_device):
     x = (torch.randn(3, 4, 50, 47, device=triton_device) + 1000).to(memory_format=order).requires_grad_()
     exact, grad = x.detach().double().requires_grad_(), torch.randn_like(x)
-    ours, theirs = normalise(name, x, hwsel.__getattr__), normalise(name, exact, TWINS.get)
+    ours, theirs = normalise(name, x, hwsel.__getattr__), normalise(name, exact, REFERENCES.get)
     assert name == "layer_norm" or ours.stride() == x.stride()
     assert (ours - theirs).abs().max() < 2e-4  # the mean itself is rounded, to 3e-5
     assert_near(torch.autograd.grad(ours, x, grad)[0], torch.autograd.grad(theirs, exact, grad.double())[0], slack=10)
@@ -88,7 +88,7 @@ def test_many_tiles_around_a_large_mean(name, order, triton_device):
 def test_nan_and_infinity_spoil_what_they_do_in_torch(name, triton_device):
     x = torch.randn(3, 4, 5, 5, device=triton_device)
     x[0, 0, 1, 1], x[2, 3, 0, 0], x[:, 2] = math.nan, math.inf, 7
-    assert_near(normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), TWINS.get))
+    assert_near(normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), REFERENCES.get))
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm", "batch_norm"])
@@ -106,7 +106,7 @@ def test_a_row_of_the_lowest_float_normalises_to_zero(triton_device):
 def test_a_blank_start_costs_no_accuracy(name, triton_device):
     x = torch.randn((200, 2, 8, 8) if name == "batch_norm" else (1, 2, 400, 512), device=triton_device) / 10 + 50
     x[:1, :, :8] = 0
-    ours, exact = normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), TWINS.get)
+    ours, exact = normalise(name, x, hwsel.__getattr__), normalise(name, x.double(), REFERENCES.get)
     assert (ours - exact).abs().max() < 3e-7 * exact.abs().max()
 
 

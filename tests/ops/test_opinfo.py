@@ -1,4 +1,4 @@
-"""Every op on the inputs that torch tests its twin with."""
+"""Every op on the inputs that torch tests its reference with."""
 
 import functools
 
@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_map_only
 
 import torch_hwsel as hw
 
-from .twins import DTYPES, TOLERANCE, TWINS, check, move
+from .references import DTYPES, REFERENCES, TOLERANCE, check, move
 
 OPINFO_NAMES = {
-    name: name if name in ("add", "mul", "sigmoid", "tanh", "matmul") else f"nn.functional.{name}" for name in TWINS
+    name: name if name in ("add", "mul", "sigmoid", "tanh", "matmul") else f"nn.functional.{name}"
+    for name in REFERENCES
 }
 OPINFO_NAMES["attention"] = "nn.functional.scaled_dot_product_attention"
 
@@ -35,7 +36,7 @@ def samples(name, dtype, device):
 
 
 def with_gradients(name, args, kwargs):
-    function = name if callable(name) else TWINS[name]
+    function = name if callable(name) else REFERENCES[name]
     leaves = [a.detach().requires_grad_(a.is_floating_point()) for a in args]
     out = function(*leaves, **kwargs)
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
@@ -90,13 +91,7 @@ def test_products(name, dtype, place):
     count = 0
     for args, kwargs in samples(name, dtype, place.device):
         vector_weight = name == "linear" and args[1].dim() == 1
-        check(
-            name,
-            place,
-            *args,
-            kernel="aten" if vector_weight and place.kernel == "triton" else None,
-            **kwargs,
-        )
+        check(name, place, *args, kernel="aten" if vector_weight and place.kernel == "triton" else None, **kwargs)
         count += 1
     assert count >= 10
 
@@ -112,8 +107,8 @@ def test_attention_the_norms_and_the_loss(name, triton_device):
         results = []
         for function, dtype in (
             (getattr(torch.ops.hwsel, name), None),
-            (TWINS[name], None),
-            (TWINS[name], torch.float64),
+            (REFERENCES[name], None),
+            (REFERENCES[name], torch.float64),
         ):
 
             def placed(t, dtype=dtype):

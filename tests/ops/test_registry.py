@@ -1,4 +1,4 @@
-"""What an op may do: give several results, write to an argument, and take new sizes and scalars on one plan."""
+"""What an op may do: give several results, write to an argument, and take new floats on one plan."""
 
 import gc
 import weakref
@@ -6,16 +6,14 @@ import weakref
 import pytest
 import torch
 
-from torch_hwsel.ops import plans
-from torch_hwsel.ops.op import Op
-from torch_hwsel.ops.registry import register
+from torch_hwsel._dispatch import cache
+from torch_hwsel._dispatch.op import Op
+from torch_hwsel._dispatch.registry import register
 
 from .test_integration import CASES, case
 
 triton = pytest.importorskip("triton")
 tl = triton.language
-
-from hwsel_kernels.runtime.launch import Launch  # noqa: E402
 
 
 @triton.jit
@@ -36,34 +34,27 @@ class Tally(Op):
     total: torch.Tensor
     factor: float = 2.0
 
-    def twin(self):
+    def reference(self):
         self.total.add_(self.x.shape[0])
         return self.x * self.factor, self.x + self.x.shape[0]
 
-    def plan_key(self):
-        return self.x.dtype, self.x.device
-
-    def plan(self):
-        return Launch(tally, self.x.device)
-
-    def run(self, plan):
-        results = self.allocate()
-        plan(-(-len(self.x) // 8), *results, self.total, self.x, self.factor, len(self.x))
+    def plan(self, builder):
+        results, size = [builder.empty(self.x.shape, self.x.dtype) for _ in range(2)], len(self.x)
+        builder.launch(tally, -(-size // 8), *results, self.total, self.x, self.factor, size)
         return results
 
     def allocate(self):
         return torch.empty_like(self.x), torch.empty_like(self.x)
 
-    def forward(self, ctx):
-        ctx.factor = self.factor
-        return self.call()
+    def saves(self, needs):
+        return ()
 
-    @classmethod
-    def backward(cls, ctx, grad_scaled, grad_shifted):
-        return {"x": grad_scaled * ctx.factor + grad_shifted}
+    def backward(self, ctx):
+        of_scaled, of_shifted = (0 if grad is None else grad for grad in ctx.grads)
+        return {"x": of_scaled * self.factor + of_shifted}
 
 
-def test_results_writes_and_gradients_on_one_plan(triton_device, launches):
+def test_results_writes_and_gradients(triton_device, launches):
     total = torch.zeros((), device=triton_device)
     for calls, (size, factor) in enumerate([(1, 1.0), (16, 0.5), (21, -3.0)], 1):
         x = torch.randn(size, device=triton_device, requires_grad=True)
@@ -71,10 +62,10 @@ def test_results_writes_and_gradients_on_one_plan(triton_device, launches):
         assert torch.equal(scaled, x * factor) and torch.equal(shifted, x + size)
         assert torch.autograd.grad((scaled + 2 * shifted).sum(), x)[0].tolist() == [factor + 2] * size
         assert total._version == calls
-    assert total.item() == 38 and launches == ["tally"] * 3 and len(plans.CACHE) == 1
+    assert total.item() == 38 and launches == ["tally"] * 3
 
 
-def test_a_write_to_a_tensor_that_autograd_tracks_is_left_to_the_twin(triton_device, launches):
+def test_a_write_to_a_tensor_that_autograd_tracks_is_left_to_the_reference(triton_device, launches):
     leaf = torch.zeros((), device=triton_device, requires_grad=True)
     with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         torch.ops.hwsel._tally(torch.ones(3, device=triton_device), leaf)
@@ -95,10 +86,10 @@ def test_a_mutating_op_compiles(triton_device):
     assert torch.equal(scaled, 2 * x) and total.item() == 5
 
 
-def test_the_default_key_holds_a_scalars_type_and_not_its_value(triton_device):
+def test_one_plan_serves_every_float_of_a_range(triton_device):
     x = torch.ones(3, device=triton_device)
-    assert [torch.ops.hwsel._scale(x, factor)[0].item() for factor in (0.5, 3.0, -1.0)] == [0.5, 3, -1]
-    assert len(plans.CACHE) == 1
+    assert [torch.ops.hwsel._scale(x, factor)[0].item() for factor in (1.5, 3.0, 2.0**100)] == [1.5, 3, 2**100]
+    assert len(cache.DECISIONS) == 1
 
 
 def test_fields_must_be_the_schemas_arguments():
@@ -118,4 +109,4 @@ def test_no_plan_or_graph_keeps_an_argument_alive(name, triton_device):
     alive = [weakref.ref(a) for a in args]
     del args
     gc.collect()
-    assert plans.CACHE and out.grad_fn and not any(ref() is not None for ref in alive)
+    assert cache.DECISIONS and out.grad_fn and not any(ref() is not None for ref in alive)

@@ -58,8 +58,10 @@ CALLS = {
     "linear": Call("addmm", F.linear, [(9, 20), (12, 20), (12,)], [(4096, 1024), (1536, 1024), (1536,)]),
     "gram": Call("mm", lambda x: x @ x.T, [(12, 70)], [(2048, 2048)]),
     "baddbmm": Call(
-        "baddbmm", lambda *tensors: torch.baddbmm(*tensors, alpha=0.5),
-        [(2, 1, 6), (2, 5, 9), (2, 9, 6)], [(8, 1, 768), (8, 1024, 768), (8, 768, 768)],
+        "baddbmm",
+        lambda *tensors: torch.baddbmm(*tensors, alpha=0.5),
+        [(2, 1, 6), (2, 5, 9), (2, 9, 6)],
+        [(8, 1, 768), (8, 1024, 768), (8, 768, 768)],
     ),
     "odd product": Call("mm", F.linear, [(9, 16), (11, 16)], [(2048, 1024), (8193, 1024)], dtype=torch.float16),
     "causal attention with dropout": Call(OP, lambda *tensors: attend(*tensors, None, 0.2, True), *HEADS),
@@ -69,23 +71,32 @@ CALLS = {
     "grouped heads": Call("scaled_dot_product_attention", lambda *t: grouped(*t, is_causal=True), *GROUPED),
     "grouped heads, left-padded": Call("scaled_dot_product_attention", grouped, *GROUPED, lowest_float_mask),
     "layer norm": Call(
-        "layer_norm", lambda x, *affine: F.layer_norm(x, x.shape[-1:], *affine),
-        [(6, 24), (24,), (24,)], [(16384, 768), (768,), (768,)],
+        "layer_norm",
+        lambda x, *affine: F.layer_norm(x, x.shape[-1:], *affine),
+        [(6, 24), (24,), (24,)],
+        [(16384, 768), (768,), (768,)],
     ),
     "group norm": Call(
-        "group_norm", lambda x, *affine: F.group_norm(x, 2, *affine),
-        [(2, 4, 5, 6), (4,), (4,)], [(64, 64, 64, 64), (64,), (64,)],
+        "group_norm",
+        lambda x, *affine: F.group_norm(x, 2, *affine),
+        [(2, 4, 5, 6), (4,), (4,)],
+        [(64, 64, 64, 64), (64,), (64,)],
     ),
     "batch norm": Call(
         "batch_norm", batch_norm, [(3, 2, 5, 6), (2,), (2,)], [(48, 64, 56, 56), (64,), (64,)], running_statistics
     ),
     "loss": Call("cross_entropy_loss", F.cross_entropy, [(7, 33)], [(1024, 50257)], labels),
     "smoothed loss for each pixel": Call(
-        "cross_entropy_loss", lambda *args: F.cross_entropy(*args, reduction="none", label_smoothing=0.1),
-        [(2, 5, 3, 4)], [(16, 40, 256, 256)], labels,
+        "cross_entropy_loss",
+        lambda *args: F.cross_entropy(*args, reduction="none", label_smoothing=0.1),
+        [(2, 5, 3, 4)],
+        [(16, 40, 256, 256)],
+        labels,
     ),
     "depthwise": Call(
-        "convolution", lambda x, *weights: F.conv2d(x, *weights, padding="same", groups=x.shape[1]),
-        [(1, 2, 6, 7), (2, 1, 3, 3), (2,)], [(16, 96, 56, 56), (96, 1, 5, 5), (96,)],
+        "convolution",
+        lambda x, *weights: F.conv2d(x, *weights, padding="same", groups=x.shape[1]),
+        [(1, 2, 6, 7), (2, 1, 3, 3), (2,)],
+        [(16, 96, 56, 56), (96, 1, 5, 5), (96,)],
     ),
-}  # fmt: skip
+}

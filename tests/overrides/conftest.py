@@ -1,12 +1,10 @@
 """Let the overrides act on the interpreter, and on small tensors."""
 
-import collections
-
 import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.ops import front
+from torch_hwsel._dispatch import cache
 from torch_hwsel.overrides import cards, conv, fused_attention, matmul, norm, override, switch
 
 from . import efficient_on_cpu
@@ -15,17 +13,15 @@ from . import efficient_on_cpu
 @pytest.fixture
 def overridden(hopper, monkeypatch):
     """A device on which accelerate() acts, with an empty report. The size limits hold."""
-    monkeypatch.setattr(override, "COUNTS", collections.defaultdict(collections.Counter))
-    # The front still knows the calls of earlier tests, and repeats them without Python's count seeing it.
-    for op, counts in front._repeats.items():
-        for reason, count in counts.items():
-            override.COUNTS[op.removeprefix("aten::")][reason] = count.value = 0
+    for counts in override.COUNTS.values():
+        for count in counts.values():
+            count.value = 0
     if hopper.type == "cpu":
         efficient_on_cpu.register()
         monkeypatch.setattr(switch, "_backends", lambda: ["CPU"])
         monkeypatch.setitem(switch._TABLES, "norm", [o for o in norm.OVERRIDES if "cudnn" not in o.overload])
         monkeypatch.setattr(fused_attention, "_generator", lambda device: efficient_on_cpu.Generator())
-        monkeypatch.setattr(fused_attention, "_draws_as_torch", lambda like: True)
+        monkeypatch.setattr(fused_attention, "_draws_as_torch", lambda device: True)
     torch.backends.cudnn.conv.fp32_precision = "tf32"  # the default, which export insists on
     yield hopper
     hw.accelerate(False)
@@ -39,6 +35,7 @@ def lift_limits(overridden, monkeypatch):
         monkeypatch.setattr(cards, "smallest", lambda tensor, work: 1)
         monkeypatch.setattr(norm, "_SMALLEST_PLANE", 1)
         monkeypatch.setattr(conv, "_SMALLEST_TAPS", 1)
+        cache.clear()
         if products:
             monkeypatch.setattr(split, "wins", lambda *sizes: True)
             monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)

@@ -14,7 +14,7 @@ import torch_hwsel as hw
 from torch_hwsel.overrides import attention, matmul, override
 
 from ..children import python
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 
 pytest.importorskip("triton")
 
@@ -29,9 +29,11 @@ class Everything(torch.nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
         self.stem = torch.nn.Sequential(
-            torch.nn.Conv2d(4, 4, 5, padding=2, groups=4, bias=False), torch.nn.BatchNorm2d(4), torch.nn.Tanh(),
+            torch.nn.Conv2d(4, 4, 5, padding=2, groups=4, bias=False),
+            torch.nn.BatchNorm2d(4),
+            torch.nn.Tanh(),
             torch.nn.GroupNorm(2, 4),
-        )  # fmt: skip
+        )
         self.norm, self.dropout = torch.nn.LayerNorm(8), dropout
 
     def forward(self, x, labels):
@@ -199,7 +201,7 @@ def test_half_products_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
 
 
 def test_the_report_says_why_calls_were_left(hopper, taken, monkeypatch):
-    from hwsel_kernels.runtime import target
+    from hwsel_kernels.tuning import target
 
     x = torch.ones(2, 2, 40, 8, device=hopper)
     with hw.accelerate():

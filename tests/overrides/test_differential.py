@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_hwsel as hw
+from torch_hwsel._dispatch import cache, cpp
 
 from .calls import CALLS
 
@@ -85,14 +86,15 @@ def selectively_checkpointed(function, args, switch):
 
 @contextlib.contextmanager
 def no_memory_for_us():
-    from hwsel_kernels.runtime.launch import Launch
+    from hwsel_kernels.runtime.executor import Executor
 
-    def fail(self, *args):
-        if self.device.type != "meta":
-            raise torch.OutOfMemoryError
+    def fail(self, args):
+        raise torch.OutOfMemoryError
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Launch, "__call__", fail)
+        patch.setattr(Executor, "_allocate", fail)
+        patch.setattr(cpp, "take_key", lambda: None)  # C++ would allocate for itself.
+        cache.clear()
         yield
 
 
@@ -350,7 +352,7 @@ def test_the_switch_changes_nothing(name, feature, device, taken):
         pytest.skip(f"torch itself refuses: {error!r:.80}")
     tolerance = 2e-2 if feature == "autocast" else 2e-3 if call.dtype != torch.float32 else 2e-5
     forget_tracing()
-    for _ in range(1 if device.type == "cpu" else 2):  # the C++ front, if it is loaded, repeats the first
+    for _ in range(1 if device.type == "cpu" else 2):  # The second time, every decision is cached.
         for ours, torchs in zip(outcome(feature, call, device, hw.accelerate), expected, strict=True):
             assert_same(ours, torchs, tolerance)
     if feature in TAKEN:

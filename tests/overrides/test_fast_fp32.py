@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.ops import memory
 from torch_hwsel.overrides import matmul, override, switch
 
 from ..conftest import forget
@@ -91,7 +90,8 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
 
 
 def test_products_are_not_shrunk_and_small_integers_stay_exact(hopper, taken, monkeypatch):
-    from hwsel_kernels.runtime import target, tuning
+    from hwsel_kernels import tuning
+    from hwsel_kernels.tuning import target
 
     expected = 0.0
     if hopper.type == "cpu":  # the interpreter does not truncate, so what makes up for that shows
@@ -156,10 +156,7 @@ def test_torchs_products_are_taken_over_and_given_back(case, out_form, hopper, t
 
 
 def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
-    layer, x = (
-        torch.nn.Linear(96, 80, device=hopper),
-        torch.randn(2, 40, 96, device=hopper, requires_grad=True),
-    )
+    layer, x = (torch.nn.Linear(96, 80, device=hopper), torch.randn(2, 40, 96, device=hopper, requires_grad=True))
     hw.fast_fp32()
     layer(x).square().sum().backward()
     assert len(taken) == 3
@@ -170,25 +167,28 @@ def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
 
 @pytest.mark.parametrize("case", products("meta"))
 @pytest.mark.slow
-def test_without_room_for_the_halves_a_product_gives_the_same_bits(case, hopper, taken, monkeypatch):
+def test_without_room_for_the_halves_a_product_gives_the_same_bits(case, hopper, taken, in_python, monkeypatch):
     function, args, kwargs = products(hopper)[case]
     results = []
     for has_room in (True, False):
-        monkeypatch.setattr(memory, "has_room", lambda *sizes, answer=has_room: answer)
+        monkeypatch.setattr("hwsel_kernels.runtime.executor.has_room", lambda *sizes, answer=has_room: answer)
         with hw.fast_fp32():
             results.append(function(*args, **kwargs))
     assert len(taken) == 2 and torch.equal(*results)
 
 
-def test_a_product_whose_halves_do_not_fit_runs_lean(hopper, taken, monkeypatch):
-    a, b, plan = torch.randn(70, 90, device=hopper), torch.randn(90, 40, device=hopper), split.plan
+def test_a_matmul_whose_split_copies_do_not_fit_runs_lean(hopper, taken, in_python, monkeypatch):
+    from hwsel_kernels.runtime.executor import Executor
 
-    def fail(*args):
-        raise torch.OutOfMemoryError
+    a, b, allocate = torch.randn(70, 90, device=hopper), torch.randn(90, 40, device=hopper), Executor._allocate
 
-    monkeypatch.setattr(memory, "has_room", lambda *sizes: True)
-    monkeypatch.setattr(split, "plan", lambda *args, lean=False: plan(*args, lean=True) if lean else fail)
-    monkeypatch.setattr(split.rehearsal, "is_due", lambda *args: False)
+    def only_lean(self, args):
+        if self.lean:
+            raise torch.OutOfMemoryError
+        return allocate(self, args)
+
+    monkeypatch.setattr("hwsel_kernels.runtime.executor.has_room", lambda *sizes: True)
+    monkeypatch.setattr(Executor, "_allocate", only_lean)
     with hw.fast_fp32():
         ours = a @ b
     assert len(taken) == 1 and (ours - a.double() @ b.double()).abs().max() < 1e-5
@@ -314,7 +314,7 @@ def test_it_changes_nothing_without_triton(hopper, taken, monkeypatch):
 
 
 def test_the_cards_and_shapes_that_it_takes():
-    from hwsel_kernels.runtime.target import Target
+    from hwsel_kernels.tuning.target import Target
 
     def wins(m, n, k, chip=("sm_90", 132, "NVIDIA H200"), long=False):
         a = torch.empty(k, m, device="meta").T if long else torch.empty(m, k, device="meta")

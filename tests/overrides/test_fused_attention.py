@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_hwsel as hw
 from torch_hwsel.overrides import fused_attention
 
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 from .efficient_on_cpu import OP, attend
 
 pytest.importorskip("triton")

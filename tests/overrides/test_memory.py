@@ -44,6 +44,8 @@ def peak(function, *args):
 @pytest.mark.parametrize("name", ALL)
 def test_peak(name, part, device, taken):
     gc.collect()
+    # Overrides may add a twentieth to all that is allocated, so as little as possible is left from earlier tests.
+    torch._C._cuda_clearCublasWorkspaces()
     others, call = torch.cuda.memory_allocated(), ALL[name]
     args = call.arguments(device)
     grad = torch.randn_like(call.function(*args))

@@ -23,10 +23,14 @@ def on():
 @pytest.mark.parametrize(
     ("choice", "groups"),
     [
-        ({}, ALL), ({"only": "norm"}, ("norm",)), ({"only": " Loss, NORM "}, ("norm", "loss")),
-        ({"only": ["conv", "loss"], "skip": "conv"}, ("loss",)), ({"skip": {"matmul"}}, ALL[1:]), ({"only": []}, ()),
+        ({}, ALL),
+        ({"only": "norm"}, ("norm",)),
+        ({"only": " Loss, NORM "}, ("norm", "loss")),
+        ({"only": ["conv", "loss"], "skip": "conv"}, ("loss",)),
+        ({"skip": {"matmul"}}, ALL[1:]),
+        ({"only": []}, ()),
     ],
-)  # fmt: skip
+)
 def test_groups_as_typed(choice, groups):
     hw.accelerate()
     with hw.accelerate(**choice):

@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 
 import torch_hwsel as hw
-from torch_hwsel.ops import limits, toolchain
-from torch_hwsel.overrides import cards, norm, override, switch
+from torch_hwsel._dispatch import toolchain
+from torch_hwsel.overrides import cards, limits, norm, override, switch
 
 triton = pytest.importorskip("triton")
 
-from hwsel_kernels.runtime import target, tiles, tuning  # noqa: E402
+from hwsel_kernels import tuning  # noqa: E402
+from hwsel_kernels.tuning import target, tiles  # noqa: E402
 
 TILE = tiles.CANDIDATES["matmul half nt"][-2]
 RECORD = tuning.Tuning(
@@ -141,15 +142,13 @@ def test_the_ops_and_accelerate_follow_it(triton_device, a100, monkeypatch):
 
     tuning.save(a100, RECORD)
     used, plan, x = [], portable.plan, torch.randn(2, 8, 64, device=triton_device)
-    monkeypatch.setattr(
-        portable, "plan", lambda p, finish, tile, *more: (used.append(tile), plan(p, finish, tile, *more))[1]
-    )
+    monkeypatch.setattr(portable, "plan", lambda *args: (used.append(args[4]), plan(*args))[1])
     torch.ops.hwsel.linear(x.half(), x[0].half())
     assert used == [TILE]
 
     monkeypatch.setattr(switch, "_backends", lambda: [triton_device.type.upper()])
     monkeypatch.setitem(switch._TABLES, "norm", norm.OVERRIDES[:4])
-    monkeypatch.setattr(override, "COUNTS", collections.defaultdict(collections.Counter))
+    monkeypatch.setattr(override, "COUNTS", collections.defaultdict(override.COUNTS.default_factory))
     monkeypatch.setitem(limits.DEFAULT, "group norm", 1)
     with hw.accelerate(only="norm"):
         F.layer_norm(x, [64]), F.layer_norm(x.repeat(4, 1, 1), [64]), F.group_norm(x, 2)
@@ -167,15 +166,15 @@ def test_a_card_that_gains_nothing_gets_no_overrides(cuda_is_up, record, advice,
     fakes = {"is_initialized": cuda_is_up, "device_count": 2, "current_device": 0, "get_device_name": "A100"}
     for name in fakes:
         monkeypatch.setattr(torch.cuda, name, lambda *index, name=name: fakes[name])
-    for module, name, value in ((torch.version, "cuda", "13.0"), (cards, "MET", {}), (cards, "_advised", set())):
+    for module, name, value in ((torch.version, "cuda", "13.0"), (cards, "_gains", {}), (cards, "_advised", set())):
         monkeypatch.setattr(module, name, value)
     installed = []
-    monkeypatch.setattr(override.Override, "install", lambda self, library, backend: installed.append(library))
+    monkeypatch.setattr(override.Override, "install", lambda library, backend: installed.append(library))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             with hw.accelerate():
                 fakes["is_initialized"] = True
-                cards.meet(1)  # as a first call does
+                cards.gains(1)  # as a first call does
                 assert (switch._library in installed) == (record is RECORD)
     assert ["hwsel tune --device cuda:" in str(w.message) for w in caught] == [True] * advice

@@ -15,12 +15,12 @@ from ..children import python
 
 pytest.importorskip("triton")
 
-from hwsel_kernels import matmul
-from hwsel_kernels.matmul import straddling
-from hwsel_kernels.runtime import target, tiles, tuning
+from hwsel_kernels import matmul, tuning
+from hwsel_kernels.matmul import misaligned
+from hwsel_kernels.tuning import target, tiles
 from torch_hwsel import tuner
-from torch_hwsel.ops import limits
-from torch_hwsel.tuner import bench, gains, halves, products
+from torch_hwsel.overrides import limits
+from torch_hwsel.tuner import bench, gains, split_kernels, tile_costs
 
 H200 = target.Target("sm_90", 132, "NVIDIA H200", 227 << 10, has_tma=True)
 
@@ -34,10 +34,10 @@ def small(triton_device, a100, monkeypatch):
 
     monkeypatch.setattr(bench.Bench, "race", race)
     monkeypatch.setattr(bench.Bench, "times", {}, raising=False)
-    monkeypatch.setattr(products, "_sizes", lambda kind, processors: [2**19])
-    monkeypatch.setattr(products, "_EXTREMES", [(32, 64, 8192)])
-    monkeypatch.setattr(halves, "_BLOCKS", (1, 2))
-    monkeypatch.setattr(halves, "_LENGTH", 64)
+    monkeypatch.setattr(tile_costs, "_sizes", lambda kind, processors: [2**19])
+    monkeypatch.setattr(tile_costs, "_EXTREMES", [(32, 64, 8192)])
+    monkeypatch.setattr(split_kernels, "_BLOCKS", (1, 2))
+    monkeypatch.setattr(split_kernels, "_LENGTH", 64)
     monkeypatch.setattr(tiles, "CANDIDATES", {kind: own[:1] + own[-2:] for kind, own in tiles.CANDIDATES.items()})
     cases = {
         name: [case._replace(shapes=[tuple(min(n, 32) for n in s) for s in case.shapes]) for case in own]
@@ -61,7 +61,7 @@ def test_the_fit_recovers_costs_that_predict_other_shapes():
         terms = tiles.terms(dice.choice(list(tiles.with_splits(tile, work, 108))), work, 108)
         return terms, sum(map(float.__mul__, map(float, true), terms))
 
-    costs = products.fit([row() for _ in range(40)])
+    costs = tile_costs.fit([row() for _ in range(40)])
     assert min(costs) >= 0
     for terms, expected in (row() for _ in range(100)):
         assert sum(map(float.__mul__, costs, terms)) == pytest.approx(expected, rel=0.03)
@@ -96,25 +96,25 @@ def test_work_that_is_bound_by_memory_loads_by_tma(kind, sizes):
     assert tuning.tile_for(H200, kind, tiles.Work(*sizes, 2 * count * (m + n) * k), 2).tma
 
 
-def straddling_choice(m, n, k, chip=H200, dtype=torch.bfloat16):
+def misaligned_choice(m, n, k, chip=H200, dtype=torch.bfloat16):
     a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (k, n)))
-    return straddling.choose(chip, "matmul half nn", matmul.describe(a, b))
+    return misaligned.choose(chip, "matmul half nn", matmul.describe(a, b))
 
 
 @pytest.mark.parametrize(
     ("sizes", "copies"),
     [((16384, 520, 2056), (False, True)), ((512, 8200, 4104), (True, False)), ((5616, 1512, 8160), (False, False))],
 )
-def test_of_two_straddling_operands_the_smaller_is_copied_and_one_alone_is_not(sizes, copies):
+def test_of_two_misaligned_operands_the_smaller_is_copied_and_one_alone_is_not(sizes, copies):
     """On an H200, each other choice took at least 6% longer."""
-    assert straddling_choice(*sizes)[1] == copies
+    assert misaligned_choice(*sizes)[1] == copies
 
 
 def test_other_products_keep_the_plain_rule():
-    assert straddling_choice(4104, 4112, 4112) is None
-    assert straddling_choice(4096, 4099, 4099) is None
-    assert straddling_choice(4096, 4100, 4100, dtype=torch.float32) is None
-    assert straddling_choice(4096, 4104, 4104, target.Target("sm_80", 108)) is None
+    assert misaligned_choice(4104, 4112, 4112) is None
+    assert misaligned_choice(4096, 4099, 4099) is None
+    assert misaligned_choice(4096, 4100, 4100, dtype=torch.float32) is None
+    assert misaligned_choice(4096, 4104, 4104, target.Target("sm_80", 108)) is None
 
 
 def test_a_tile_that_is_wrong_or_does_not_run_is_left_out(small, monkeypatch):
@@ -131,7 +131,7 @@ def test_a_tile_that_is_wrong_or_does_not_run_is_left_out(small, monkeypatch):
         return run
 
     monkeypatch.setattr(matmul, "plan", faulty)
-    found = products.measure("matmul half nt", small, tuning.Tuning())
+    found = tile_costs.measure("matmul half nt", small, tuning.Tuning())
     assert too_new.tma and [tile for tile, _ in found.tiles["matmul half nt"]] == [good]
     assert "out of shared memory" in small.notes[0] and "wrong by 1.0e-02" in small.notes[-1]
 
@@ -163,9 +163,9 @@ def test_a_case_that_saves_too_little_sets_a_limit_above_its_own_size(small):
 @pytest.mark.slow
 def test_a_split_that_is_less_accurate_than_torch_is_not_recorded(small, monkeypatch):
     monkeypatch.setattr(tiles, "SPLIT", tiles.SPLIT[-1:])
-    product = halves._product
-    monkeypatch.setattr(halves, "_product", lambda measured, a, b: product(measured, a.half().float(), b))
-    assert halves.measure_split(small, tuning.Tuning()).split is None and "never used" in small.notes[-1]
+    product = split_kernels._product
+    monkeypatch.setattr(split_kernels, "_product", lambda measured, a, b: product(measured, a.half().float(), b))
+    assert split_kernels.measure_split(small, tuning.Tuning()).split is None and "never used" in small.notes[-1]
 
 
 @pytest.mark.slow
@@ -178,7 +178,7 @@ def test_a_whole_run_stores_a_record_that_opens(small, a100, capsys):
     assert record.split.tile == tiles.SPLIT[-1] and record.attention[128] == tiles.ATTENTION[128][-1], report
     assert record.gains == dict.fromkeys(gains.CASES, 2.0), report
     assert record.limits.keys() == limits.DEFAULT.keys(), report
-    assert {kind for kind, rows in record.tiles.items() if rows} == set(products.KINDS), report
+    assert {kind for kind, rows in record.tiles.items() if rows} == set(tile_costs.KINDS), report
     assert str(source) in path and "conv half packed tiles" in capsys.readouterr().err
 
 
@@ -191,8 +191,8 @@ def test_the_earlier_record_outlives_a_run_that_is_cut_short(fault, small, a100,
     if fault == "no time":
         assert "No time was left for: float32 split; attention tiles" in tuner.tune(small.device, time.time() - 241)[-2]
     else:
-        monkeypatch.setattr(halves, "measure_split", lambda *args: tuning.Tuning())
-        monkeypatch.setattr(halves, "measure_attention", interrupt)
+        monkeypatch.setattr(split_kernels, "measure_split", lambda *args: tuning.Tuning())
+        monkeypatch.setattr(split_kernels, "measure_attention", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tuner.tune(small.device, time.time())
     assert tuning.of(a100) == earlier

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 from .kernels import launches, same, with_gradients
 
 
@@ -184,11 +184,17 @@ def test_modes_and_the_math_backend_get_the_composition(device):
 def test_bad_calls_get_torchs_errors(device):
     q, k, v = (t.to(device) for t in inputs(8, 8, heads=4))
     for call in (
-        lambda: attend(q, k[..., :3], v), lambda: attend(q, k, v[:, :, :3]), lambda: attend(q, k.half(), v),
-        lambda: attend(q, k[:, :2], v[:, :2]), lambda: attend(q, k[:, :3], v[:, :3], enable_gqa=True),
-        lambda: attend(q, k, v, q[..., :3]), lambda: attend(q, k, v, q[..., :8].long()), lambda: attend(q, k.cpu(), v),
-        lambda: attend(q, k, v, dropout_p=1.5), lambda: attend(q, k, v, torch.ones(8, 8)),
-    ):  # fmt: skip
+        lambda: attend(q, k[..., :3], v),
+        lambda: attend(q, k, v[:, :, :3]),
+        lambda: attend(q, k.half(), v),
+        lambda: attend(q, k[:, :2], v[:, :2]),
+        lambda: attend(q, k[:, :3], v[:, :3], enable_gqa=True),
+        lambda: attend(q, k, v, q[..., :3]),
+        lambda: attend(q, k, v, q[..., :8].long()),
+        lambda: attend(q, k.cpu(), v),
+        lambda: attend(q, k, v, dropout_p=1.5),
+        lambda: attend(q, k, v, torch.ones(8, 8)),
+    ):
         with pytest.raises(RuntimeError):
             call()
 

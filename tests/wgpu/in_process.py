@@ -14,7 +14,7 @@ from torch.nn import functional
 import torch_hwsel as hw
 
 from ..children import python
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 
 
 def test_factories_and_reading_back(device):
@@ -249,11 +249,16 @@ def test_ops_that_take_no_index_from_the_end(index, transposed, device):
     x, index = torch.zeros(4, 4, device=device), torch.tensor([index], device=device)
     x, row = x.T if transposed else x, torch.ones(1, 4, device=device)
     for call in (
-        lambda: x.index_add_(0, index, row), lambda: x.index_copy_(0, index, row), lambda: x.index_select(0, index),
-        lambda: x.index_reduce_(0, index, row, "amax"), lambda: x.gather(0, index[None]),
-        lambda: x.scatter_(0, index[None], row), lambda: functional.embedding(index, x),
-        lambda: functional.embedding_bag(index[None], x), lambda: functional.nll_loss(row, index),
-    ):  # fmt: skip
+        lambda: x.index_add_(0, index, row),
+        lambda: x.index_copy_(0, index, row),
+        lambda: x.index_select(0, index),
+        lambda: x.index_reduce_(0, index, row, "amax"),
+        lambda: x.gather(0, index[None]),
+        lambda: x.scatter_(0, index[None], row),
+        lambda: functional.embedding(index, x),
+        lambda: functional.embedding_bag(index[None], x),
+        lambda: functional.nll_loss(row, index),
+    ):
         with pytest.raises(IndexError):
             call().cpu()
     assert not x.any()
@@ -273,10 +278,13 @@ def test_values_that_only_a_kernel_sees_raise(device):
         return torch.tensor(values, device=device)
 
     for call in (
-        lambda: functional.binary_cross_entropy(made(1.5), made(1.0)), lambda: torch.bernoulli(made(1.5)),
-        lambda: functional.binary_cross_entropy(made(0.5), made(-1.0)), lambda: made(0.0, 0.0).multinomial(1),
-        lambda: made(torch.nan, 1).multinomial(2, True), lambda: made(-1.0, 2).multinomial(1),
-    ):  # fmt: skip
+        lambda: functional.binary_cross_entropy(made(1.5), made(1.0)),
+        lambda: torch.bernoulli(made(1.5)),
+        lambda: functional.binary_cross_entropy(made(0.5), made(-1.0)),
+        lambda: made(0.0, 0.0).multinomial(1),
+        lambda: made(torch.nan, 1).multinomial(2, True),
+        lambda: made(-1.0, 2).multinomial(1),
+    ):
         with pytest.raises(RuntimeError, match="probability"):
             call().cpu()
     for call in (

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import torch_hwsel as hw
 
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 
 EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2, 3, torch.inf, -torch.inf, torch.nan])
 
@@ -220,11 +220,16 @@ def check_with_gradients(function, shapes, device, slack=4):
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": "nearest"}, {"mode": "nearest-exact"}, {"mode": "area"}, {"mode": "bilinear"}, {"mode": "bicubic"},
-        {"mode": "bilinear", "align_corners": True}, {"mode": "bicubic", "antialias": True},
+        {"mode": "nearest"},
+        {"mode": "nearest-exact"},
+        {"mode": "area"},
+        {"mode": "bilinear"},
+        {"mode": "bicubic"},
+        {"mode": "bilinear", "align_corners": True},
+        {"mode": "bicubic", "antialias": True},
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_resampling(size, options, device):
     check_with_gradients(lambda x: functional.interpolate(x, **size, **options), [(2, 3, 7, 13)], device, slack=10)
 

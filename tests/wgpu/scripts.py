@@ -11,7 +11,7 @@ import transformers
 
 import torch_hwsel as hw
 
-from ..ops.twins import assert_near
+from ..ops.references import assert_near
 
 TEXT = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

@@ -25,10 +25,24 @@ TRIALS = ("float32", "int64", "bool", "float16", "gradients", "errors")
 FINE = ("native", "fallback", "raises", "untested")
 # Their values are random or uninitialised by definition, so only shapes and dtypes are compared.
 UNPREDICTABLE = (
-    "empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential",
-    "geometric", "log_normal", "nn.functional.dropout", "nn.functional.alpha_dropout", "nn.functional.rrelu",
-    "nn.functional.feature_alpha_dropout", "nn.functional.fractional_max_pool", "resize",
-)  # fmt: skip
+    "empty",
+    "new_empty",
+    "rand",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "multinomial",
+    "cauchy",
+    "exponential",
+    "geometric",
+    "log_normal",
+    "nn.functional.dropout",
+    "nn.functional.alpha_dropout",
+    "nn.functional.rrelu",
+    "nn.functional.feature_alpha_dropout",
+    "nn.functional.fractional_max_pool",
+    "resize",
+)
 # Their factors are fixed only up to sign, and start from random vectors.
 UNPREDICTABLE += ("svd_lowrank", "pca_lowrank")
 # Among equal values they may give any one's index.

@@ -121,10 +121,7 @@ print(x.grad)
 )
 def test_where_it_cannot_work_it_says_so(setup, words):
     done = python(
-        "-c",
-        f"import torch, torch_hwsel as hw; {setup}; hw.best_device()",
-        HWSEL_DEVICE="wgpu:0",
-        check=False,
+        "-c", f"import torch, torch_hwsel as hw; {setup}; hw.best_device()", HWSEL_DEVICE="wgpu:0", check=False
     )
     assert "NoDeviceError" in done.stderr and words in done.stderr
 

@@ -5,11 +5,11 @@ from importlib import resources
 
 import torch
 
-from .. import ops
+from .. import _dispatch
+from .._dispatch import toolchain
 from ..devices.discovery import child
 from ..devices.policy.backend import Backend
 from ..devices.policy.machine import DeviceInfo, torch_name
-from ..ops import toolchain
 
 _WITH_TRITON = (Backend.CUDA, Backend.ROCM, Backend.XPU)
 _INSTALL = "install Triton (the triton extra), a C compiler and Python's headers"
@@ -19,7 +19,7 @@ def _tuning(device: DeviceInfo, record: str | None = None, complaint: str | None
     if record:
         return f"{device} is tuned: its record is {record}"
     ignored = f". A record is ignored, since {complaint}" if complaint else ""
-    table = resources.files("hwsel_kernels") / "runtime" / "tables" / f"{device.arch}.json"
+    table = resources.files("hwsel_kernels") / "tuning" / "tables" / f"{device.arch}.json"
     if table.is_file() and not set(json.loads(table.read_bytes())["except"]) & set(device.name.split()):
         return f"{device} is tuned: the package has a table for {device.arch}{ignored}"
     harm = "the ops use portable tiles, and accelerate() changes nothing"
@@ -32,7 +32,9 @@ def report(device: DeviceInfo, is_here: bool) -> list[str]:
     triton, found = "a snapshot does not say", []
     if is_here:
         try:
-            version, *found = child.Probe("checkup", torch_name(device), package=ops, imports_torch=True).answer()
+            version, *found = child.Probe(
+                "triton_probe", torch_name(device), package=_dispatch, imports_torch=True
+            ).answer()
             triton = f"version {version} starts on {device}"
         except child.ProbeError as error:
             triton = f"cannot start on {device}, so ATen runs in its place: {error}. Fix: {_INSTALL}"

@@ -24,10 +24,15 @@ def _table(heading: str, rows: Sequence[Sequence[object]]) -> list[str]:
 def _row(device: DeviceInfo, machine: Machine) -> list[object]:
     why = rules.unusable(device, machine) or rules.occupied(device) or rules.needs_naming(device, machine)
     return [
-        device, device.name, device.arch, _size(device.free_memory), _size(device.total_memory),
-        None if device.utilization is None else f"{device.utilization:g}%", device.claims,
+        device,
+        device.name,
+        device.arch,
+        _size(device.free_memory),
+        _size(device.total_memory),
+        None if device.utilization is None else f"{device.utilization:g}%",
+        device.claims,
         why.cause if why else "busy" if policy.load(device) else "ready",
-    ]  # fmt: skip
+    ]
 
 
 def tables(machine: Machine, usage: Mapping[DeviceInfo, Usage]) -> list[list[str]]:
@@ -35,11 +40,19 @@ def tables(machine: Machine, usage: Mapping[DeviceInfo, Usage]) -> list[list[str
     devices = _table("DEVICE NAME ARCH FREE TOTAL USE CLAIMS STATE", [_row(d, machine) for d in machine.devices])
     rows = [
         [
-            device, role if p.place is None else f"{role} #{p.place}", p.user, p.pid, p.program,
-            p.since and p.since[:19].replace("T", " "), _size(p.memory), p.request,
+            device,
+            role if p.place is None else f"{role} #{p.place}",
+            p.user,
+            p.pid,
+            p.program,
+            p.since and p.since[:19].replace("T", " "),
+            _size(p.memory),
+            p.request,
         ]
-        for device, groups in usage.items() for role, group in zip(_ROLES, groups, strict=True) for p in group
-    ]  # fmt: skip
+        for device, groups in usage.items()
+        for role, group in zip(_ROLES, groups, strict=True)
+        for p in group
+    ]
     return [devices, _table("DEVICE ROLE USER PID PROGRAM SINCE MEMORY WANTS", rows)] if rows else [devices]
 
 

@@ -57,16 +57,20 @@ class Forest(torch.nn.Module):
         parsed = [text.parse(line, number, dtype) for number, line in enumerate(lines)]
         constants = torch.tensor([value for _, values in parsed for value in values], dtype=dtype)
         return cls._of(
-            [token for tokens, _ in parsed for token in tokens],
-            [len(tokens) for tokens, _ in parsed],
-            constants,
+            [token for tokens, _ in parsed for token in tokens], [len(tokens) for tokens, _ in parsed], constants
         )
 
     @classmethod
     def random(
-        cls, trees: int, features: int, depth: int, *, full: bool = False, generator: torch.Generator | None = None,
+        cls,
+        trees: int,
+        features: int,
+        depth: int,
+        *,
+        full: bool = False,
+        generator: torch.Generator | None = None,
         dtype: torch.dtype | None = None,
-    ) -> "Forest":  # fmt: skip
+    ) -> "Forest":
         """Trees nested at most `depth` deep, or with `full` exactly that deep on every branch.
 
         Otherwise each node below the root is an operator half of the time. Half of the leaves are

@@ -42,11 +42,7 @@ def _group(forest: Compiled, first_tree: int, end_tree: int, device: torch.devic
     keys = forest.heights[first:end] * 3 + (forest.instructions[first:end, 2] >> 4)
     order = np.argsort(keys, kind="stable")
     place = np.argsort(order)
-    code, children, count = (
-        forest.instructions[first:end][order],
-        forest.children[first:end][order],
-        len(order),
-    )
+    code, children, count = (forest.instructions[first:end][order], forest.children[first:end][order], len(order))
 
     inner = children >= 0
     constant = (np.stack([code[:, 2], code[:, 2] >> 2], 1) & 3) == FROM_CONSTANT

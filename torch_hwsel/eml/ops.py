@@ -1,24 +1,22 @@
 """eml, eml_forest and eml_forest_mse."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
 from .. import _torch_private as private
-from ..ops import plans
-from ..ops.op import Gradients, Op
-from ..ops.pointwise import Pointwise
-from ..ops.registry import register
+from .._dispatch import cache
+from .._dispatch.call import Planned
+from .._dispatch.op import Context, Gradients, Op
+from .._dispatch.pointwise import Pointwise
+from .._dispatch.registry import register
+from .._dispatch.toolchain import KERNEL_DTYPES, covers
 from ..ops.sum_to import sum_to
-from ..ops.toolchain import KERNEL_DTYPES, covers
 from . import levels, terms
 from . import program as programs
 from .program import EXP, LOG, Compiled
-
-if TYPE_CHECKING:
-    from hwsel_kernels import eml as kernels
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -30,7 +28,7 @@ class Eml(Pointwise):
     x: torch.Tensor
     y: torch.Tensor
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         dtype = torch.result_type(self.x, self.y)
         dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
         x, y = (t.to(dtype).to(_widened(dtype)) for t in (self.x, self.y))
@@ -41,12 +39,11 @@ class Eml(Pointwise):
 
         return kernels.eml
 
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
-        call, _ = cls.restore(ctx)
+    def backward(self, ctx: Context) -> Gradients:
+        (grad,) = ctx.grads
         return {
-            name: sum_to(EmlBackward(grad, value.to(grad.dtype), role).call(), value.shape)
-            for name, value, role in (("x", call.x, EXP), ("y", call.y, LOG))
+            name: sum_to(ctx, ctx.run(EmlBackward(grad, value.to(grad.dtype), role)), value.shape)
+            for name, value, role in (("x", self.x, EXP), ("y", self.y, LOG))
             if name in ctx.needs
         }
 
@@ -59,7 +56,7 @@ class EmlBackward(Pointwise):
 
     has_backward = False
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         slopes = terms.slope(self.value.to(_widened(self.value.dtype)), self.role)
         return terms.chain(self.grad, slopes).to(self.grad.dtype)
 
@@ -72,6 +69,27 @@ class EmlBackward(Pointwise):
 _Walk = Callable[[Compiled, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
 
 
+def _walk_in_triton(
+    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
+) -> torch.Tensor:
+    from hwsel_kernels import eml as kernels
+
+    code, starts, roles = forest.on(x.device)
+    trees, count = len(starts) - 1, len(constants)
+    grid = kernels.Grid.of(x, trees, forest.slots, 0 if grad is None else forest.longest)
+    if grad is None:
+        out = x.new_empty((trees, len(x)) if y is None else (grid.chunks, trees))
+    else:
+        out = x.new_zeros(grid.chunks, count + 1)
+    leaves = cache.execute(
+        Planned(kernels.plan, out, code, starts, roles, forest.variables, constants, x, y, grad, grid)
+    )
+    if grad is None:
+        return out if y is None else out.sum(0)
+    slopes = leaves[count + 1 :]
+    return torch.where(slopes == 0, 0, out[:, :count].sum(0) * slopes)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class _ForestOp(Op):
     """The trees' values or, with a `target`, their losses. With an `upstream` gradient, that of the constants."""
@@ -81,7 +99,7 @@ class _ForestOp(Op):
     constants: torch.Tensor
     x: torch.Tensor
 
-    always_own_backward = True
+    always_own_backward, backward_has_plan = True, False
 
     def target(self) -> torch.Tensor | None:
         return None
@@ -92,7 +110,7 @@ class _ForestOp(Op):
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.constants.dtype, self.x.dtype)
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         followed = private.functorch_active() or private.forward_ad_active()  # these can follow only ATen's ops
         if self.x.device.type == "wgpu" and _widened(self.dtype()) == torch.float32 and not followed:
             from . import wgsl
@@ -115,23 +133,8 @@ class _ForestOp(Op):
         wide = () if self.constants.device.type == "xpu" else (torch.float64,)
         return covers(self.constants, dtypes=KERNEL_DTYPES + wide)
 
-    def plan_key(self) -> Hashable:
-        forest = [(t.dim(), t.dtype, t.device) for t in (self.program, self.offsets, self.constants)]  # of any size
-        return *forest, plans.layout(self.x), plans.layout(self.target())
-
-    def plan(self) -> "kernels.Plan":
-        from hwsel_kernels import eml as kernels
-
-        return kernels.plan(len(self.x), _widened(self.dtype()), self.x.device)
-
-    def run(self, plan: "kernels.Plan") -> torch.Tensor:
-        from hwsel_kernels.eml import Forest
-
-        def on_device(forest: Compiled) -> Forest:
-            code, starts, roles = forest.on(self.x.device)
-            return Forest(code, starts, roles, forest.variables, forest.slots, forest.longest)
-
-        return self.walk(lambda forest, constants, x, y, grad: plan(on_device(forest), constants, x, y, grad))
+    def run(self) -> torch.Tensor:
+        return self.walk(_walk_in_triton)
 
     def walk(self, function: _Walk) -> torch.Tensor:
         forest = programs.compiled(self.program, self.offsets)
@@ -146,16 +149,14 @@ class _ForestOp(Op):
         result = function(forest, self.constants.to(wide), self.x.to(wide), y, grad)
         return result.to(self.dtype() if grad is None else self.constants.dtype)
 
-    def forward(self, ctx: Any) -> torch.Tensor:
-        if ctx.needs != {"constants"}:
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        if needs != {"constants"}:
             raise self.error("only the constants have gradients, but the data requires one. Call .detach() on it")
-        return super().forward(ctx)
+        return self.tensor_names
 
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
-        call, _ = cls.restore(ctx)
-        backward = ForestBackward(call.program, call.offsets, call.constants, call.x, call.target(), grad)
-        return {"constants": backward.call()}
+    def backward(self, ctx: Context) -> Gradients:
+        backward = ForestBackward(self.program, self.offsets, self.constants, self.x, self.target(), ctx.grads[0])
+        return {"constants": ctx.run(backward)}
 
 
 _FOREST = "Tensor program, Tensor offsets, Tensor constants, Tensor x"

@@ -18,9 +18,11 @@ _TOKEN = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _EXPECTED = {
-    "operand": "eml(, a variable such as x0, or a number", "comma": "a comma", "close": "a closing bracket",
+    "operand": "eml(, a variable such as x0, or a number",
+    "comma": "a comma",
+    "close": "a closing bracket",
     "end": "the end",
-}  # fmt: skip
+}
 
 
 def parse(text: str, tree: int, dtype: torch.dtype) -> tuple[list[int], list[float]]:

@@ -63,11 +63,7 @@ def _formula(against_y: bool, tape: int) -> Formula:
 
 
 def _dispatch(
-    forest: Compiled,
-    constants: torch.Tensor,
-    x: torch.Tensor,
-    y: torch.Tensor | None,
-    grad: torch.Tensor | None,
+    forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     code, starts, roles = forest.on(x.device)
     trees, rows, count = len(starts) - 1, len(x), len(constants)

@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from .._dispatch import bridge, registry
 from . import (  # noqa: F401
     activations,
     add,
     attention,
-    bridge,
-    channel_norm,
+    batch_norm,
     conv2d,
     cross_entropy,
+    group_norm,
     layer_norm,
     linear,
     matmul,
     mul,
-    registry,
-)  # fmt: skip
+)
 
 
 def kernel_for(name: str, *args: Any, **kwargs: Any) -> str:

@@ -1,19 +1,15 @@
 """relu, sigmoid and tanh, and the activations that layers take by name."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from . import plans
-from .op import Gradients
-from .pointwise import Pointwise
-from .registry import register
-
-if TYPE_CHECKING:
-    from hwsel_kernels import pointwise
+from .._dispatch.op import Context, Gradients
+from .._dispatch.pointwise import Pointwise
+from .._dispatch.registry import register
 
 FORWARD: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
@@ -58,29 +54,19 @@ class Activation(Pointwise):
 
     x: torch.Tensor
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return FORWARD[self.name](self.x)
-
-    def plan_key(self) -> Hashable:
-        return plans.layout(self.x)
 
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas
 
         return formulas.activation(self.name, self.x.itemsize)
 
-    def run(self, plan: "pointwise.Plan") -> torch.Tensor:
-        return plan(self.x)
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        return [0]
 
-    def forward(self, ctx: Any) -> torch.Tensor:
-        y = self.call()
-        ctx.save_for_backward(y)
-        return y
-
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
-        (y,) = ctx.saved_tensors
-        return {"x": ActivationBackward(grad, y, cls.name).call()}
+    def backward(self, ctx: Context) -> Gradients:
+        return {"x": ctx.run(ActivationBackward(ctx.grads[0], ctx.results[0], self.name))}
 
 
 @register("relu(Tensor x) -> Tensor")
@@ -106,7 +92,7 @@ class ActivationBackward(Pointwise):
 
     has_backward = False
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return BACKWARD[self.activation](self.grad, self.saved)
 
     def formula(self) -> Any:

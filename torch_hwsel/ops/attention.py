@@ -2,17 +2,22 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
-from . import memory, registry
-from .composite import Composite, Stage, StageBackward
-from .op import Gradients, Op
-from .registry import register
+from hwsel_kernels.runtime.builder import Builder
+
+from .. import _torch_private as private
+from .._dispatch import cache
+from .._dispatch.call import Planned
+from .._dispatch.composite import Composite, Stage, StageBackward
+from .._dispatch.op import Context, Gradients, Op
+from .._dispatch.registry import register
+from .._dispatch.toolchain import covers, multiplies
 from .sum_to import sum_to
-from .toolchain import covers, multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels import attention
@@ -34,15 +39,21 @@ class Attention(Composite):
 
     autocasts = True
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return F.scaled_dot_product_attention(
-            self.query, self.key, self.value, self.attn_mask, self.dropout_p, self.is_causal,
-            scale=self.scale, enable_gqa=self.enable_gqa,
-        )  # fmt: skip
+            self.query,
+            self.key,
+            self.value,
+            self.attn_mask,
+            self.dropout_p,
+            self.is_causal,
+            scale=self.scale,
+            enable_gqa=self.enable_gqa,
+        )
 
     def covered(self) -> bool:
         q, k, v, mask = self.query, self.key, self.value, self.attn_mask
-        if not (q.dim() == k.dim() == v.dim() >= 2 + self.enable_gqa and all(t.numel() for t in (q, k, v))):
+        if not (q.dim() == k.dim() == v.dim() >= (3 if self.enable_gqa else 2) and all(t.numel() for t in (q, k, v))):
             return False
         if not (covers(q, k, v, dtypes=(torch.float32,)) and multiplies(q.device) and 0 <= self.dropout_p < 1):
             return False
@@ -63,7 +74,7 @@ class Attention(Composite):
         batch = self.query.shape[:-3]
 
         def in_four_dimensions(x: torch.Tensor) -> torch.Tensor:
-            x = x[(None,) * (3 - x.dim())]
+            x = x.unsqueeze(0) if x.dim() == 2 else x
             return x.expand(*batch, *x.shape[-3:]).reshape(-1, *x.shape[-3:])
 
         q, k, v = (in_four_dimensions(t) for t in (self.query, self.key, self.value))
@@ -87,16 +98,26 @@ class Attention(Composite):
         if saves and mask is not None and (saves_copies or mask.dtype == torch.bool or k.shape[2] % 8 != 0):
             mask = _compact_copy(mask)
         stage = self.replace(query=q, key=k, value=v, attn_mask=mask).stage(as_math)
-        out = (registry.apply(stage) if as_math else stage.call())[0]
+        out = stage.call()[0]
         return out.clone() if saves and saves_copies else out
+
+    def effective_scale(self) -> float:
+        return 1 / math.sqrt(self.query.shape[-1]) if self.scale is None else self.scale
 
     def stage(self, as_math: bool = False) -> "AttentionStage":
         """It draws the dropout's seed."""
         q = self.query
         seed = torch.randint(2**63 - 1, (1,), device=q.device) if self.dropout_p > 0 else None
-        scale = 1 / math.sqrt(q.shape[-1]) if self.scale is None else self.scale
         return AttentionStage(
-            q, self.key, self.value, self.attn_mask, seed, self.dropout_p, scale, self.is_causal, as_math
+            q,
+            self.key,
+            self.value,
+            self.attn_mask,
+            seed,
+            self.dropout_p,
+            self.effective_scale(),
+            self.is_causal,
+            as_math,
         )
 
 
@@ -110,24 +131,6 @@ def _compact_copy(mask: torch.Tensor) -> torch.Tensor:
 def _reaches(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     """Whether `shape` broadcasts to `full`."""
     return len(shape) <= len(full) and all(n == m or n == 1 for n, m in zip(shape[::-1], full[::-1], strict=False))
-
-
-def plan_forward(x: "attention.Inputs", interleaved: bool, keeps_sums: bool = True) -> "attention.Forward":
-    from hwsel_kernels import attention
-
-    fastest, lean = (attention.plan(x, interleaved, keeps_sums, lean) for lean in (False, True))
-    result = x.query.nbytes // x.query.shape[3] * x.value.shape[3]
-    return memory.by_room(fastest, lean, x.query.device, x.key.nbytes + x.value.nbytes, result)
-
-
-def plan_backward(
-    x: "attention.Inputs", grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False
-) -> "attention.Backward":
-    from hwsel_kernels import attention
-
-    fastest, lean = (attention.plan_backward(x, grad, out, of_scores, interleaved, lean) for lean in (False, True))
-    result = 2 * x.query.nbytes + x.key.nbytes + x.value.nbytes  # torch's kernel has a workspace of the query's size
-    return memory.by_room(fastest, lean, x.query.device, grad.nbytes, result)
 
 
 _INPUTS = (
@@ -151,16 +154,25 @@ class _Inputs(Op):
         from hwsel_kernels.attention import Inputs
 
         style: attention.Style = "math" if self.as_math else "plain"
-        return Inputs(
-            self.q, self.k, self.v, self.mask, float(self.scale), self.causal, style, float(self.dropout), self.seed
-        )
+        inputs = Inputs(self.q, self.k, self.v, self.mask, self.scale, self.causal, style)
+        return inputs if self.seed is None else inputs.with_dropout(self.dropout, self.seed)
+
+    def kernels(self) -> Planned:
+        raise NotImplementedError
+
+    def plan(self, builder: Builder) -> Any:
+        """With dropout, Python must work out the threshold for each call."""
+        return self.kernels().plan(builder) if self.seed is None else NotImplemented
+
+    def run(self) -> Any:
+        return cache.execute(self.kernels())
 
 
 @register(f"_attention({_INPUTS}) -> (Tensor, Tensor)")
 class AttentionStage(_Inputs, Stage):
     """Also gives the logarithm of each query's sum of exponentials."""
 
-    def reference(self) -> torch.Tensor:
+    def first_result(self) -> torch.Tensor:
         k, v = (t.repeat_interleave(self.q.shape[1] // t.shape[1], 1) for t in (self.k, self.v))
         scores = self.q @ k.mT * self.scale
         if self.mask is not None:
@@ -175,18 +187,23 @@ class AttentionStage(_Inputs, Stage):
             weights = weights * dropout.reference(weights.shape, self.seed, 0, self.dropout) / (1 - self.dropout)
         return weights @ v
 
+    def uses_triton(self) -> bool:
+        return not private.forward_ad_active()
+
+    def unsupported(self) -> None:
+        """It takes every call. This is the place to start compiling, since `plan` cannot see what needs gradients."""
+        from hwsel_kernels import attention
+
+        attention.precompile(self.inputs(), any(t.requires_grad for t in self.tensors()))
+
     def is_interleaved(self) -> bool:
         """Whether a position's heads lie side by side in the result. The math backend's is contiguous."""
         return not self.as_math and bool(self.q.stride(1) < self.q.stride(2))
 
-    def plan(self) -> "attention.Forward":
+    def kernels(self) -> Planned:
         from hwsel_kernels import attention
 
-        attention.rehearse(self.inputs(), any(t.requires_grad for t in self.tensors()))
-        return plan_forward(self.inputs(), self.is_interleaved())
-
-    def run(self, plan: "attention.Forward") -> tuple[torch.Tensor, torch.Tensor]:
-        return plan(self.inputs())
+        return Planned(attention.plan, self.is_interleaved(), True, *self.inputs())
 
     def allocate(self) -> tuple[torch.Tensor, torch.Tensor]:
         from hwsel_kernels import attention
@@ -195,16 +212,15 @@ class AttentionStage(_Inputs, Stage):
         out = q.new_empty_strided(shape, attention.dense(shape, self.is_interleaved()))
         return out, q.new_empty(attention.log_sums_shape(q))
 
-    def keeps(self, results: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return results
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        return *self.tensor_names, 0, 1
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
-        out, log_sums = kept
-        backward = AttentionBackward(**vars(self), grad=grad, out=out, log_sums=log_sums, of_scores="mask" in needs)
-        grads: Gradients = dict(zip(("q", "k", "v", "mask"), backward.call(), strict=True))
-        if self.mask is not None and "mask" in needs and (scores := grads["mask"]) is not None:
-            grads["mask"] = sum_to(scores, self.mask.shape)
-        return grads
+    def gradients(self, ctx: Context) -> Gradients:
+        (grad, _), (out, log_sums), of_scores = ctx.grads, ctx.results, "mask" in ctx.needs
+        q, k, v, scores = ctx.run(
+            AttentionBackward(**vars(self), grad=grad, out=out, log_sums=log_sums, of_scores=of_scores)
+        )
+        return {"q": q, "k": k, "v": v, "mask": sum_to(ctx, scores, ctx.shapes["mask"]) if of_scores else None}
 
 
 @register(
@@ -217,12 +233,8 @@ class AttentionBackward(_Inputs, StageBackward):
     log_sums: torch.Tensor
     of_scores: bool
 
-    def plan(self) -> "attention.Backward":
-        return plan_backward(self.inputs(), self.grad, self.out, self.of_scores)
-
-    def run(self, plan: "attention.Backward") -> tuple[torch.Tensor, ...]:
-        *grads, scores = plan(self.inputs(), self.grad, self.out, self.log_sums.contiguous())
-        return *grads, self.q.new_empty(0) if scores is None else scores
+    def kernels(self) -> Planned:
+        return Planned(_plan_backward, self.grad, self.out, self.log_sums, self.of_scores, False, *self.inputs())
 
     def allocate(self) -> tuple[torch.Tensor, ...]:
         from hwsel_kernels import attention
@@ -231,3 +243,11 @@ class AttentionBackward(_Inputs, StageBackward):
         if not self.of_scores:
             return *grads, self.q.new_empty(0)
         return *grads, self.q.new_empty_strided(*attention.scores_layout(self.q, self.k))
+
+
+def _plan_backward(builder: Builder, *args: Any) -> tuple[torch.Tensor, ...]:
+    """An op's results cannot be None, so an empty tensor stands for a gradient of the scores that is not wanted."""
+    from hwsel_kernels import attention
+
+    *grads, scores = attention.plan_backward(builder, *args)
+    return *grads, builder.empty((0,), torch.float32) if scores is None else scores

@@ -1,92 +1,27 @@
-"""batch_norm and group_norm, which share their kernels."""
+"""The private op that batch_norm and group_norm share, and its backward."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
-from typing_extensions import Self
 
-from .composite import Composite, Stage, StageBackward
-from .op import Gradients, Op
-from .registry import register
-from .toolchain import covers
+from hwsel_kernels.runtime import layout
+from hwsel_kernels.runtime.builder import Builder
 
-if TYPE_CHECKING:
-    from hwsel_kernels.norm import channels
+from .._dispatch.composite import Stage, StageBackward
+from .._dispatch.op import Context, Gradients
+from .._dispatch.registry import register
+from .._dispatch.toolchain import covers
 
 _Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
-def _fit(x: torch.Tensor, vectors: list[torch.Tensor], dtypes: tuple[torch.dtype, ...]) -> bool:
+def kernels_take(x: torch.Tensor, vectors: list[torch.Tensor], dtypes: tuple[torch.dtype, ...]) -> bool:
     """Whether the kernels take `x`, with vectors that have a value for each channel, all in one of `dtypes`."""
     if x.dim() < 2 or not x.numel() or x.device.type == "xpu":  # not every XPU has the float64 that sums need
         return False
     alike = all(t.shape == x.shape[1:2] and t.dtype == vectors[0].dtype and t.dtype in dtypes for t in vectors)
     return alike and covers(x, *vectors)
-
-
-@register("group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor")
-class GroupNorm(Composite):
-    input: torch.Tensor
-    num_groups: int
-    weight: torch.Tensor | None = None
-    bias: torch.Tensor | None = None
-    eps: float = 1e-5
-
-    autocasts = True
-
-    def twin(self) -> torch.Tensor:
-        return F.group_norm(self.input, self.num_groups, self.weight, self.bias, self.eps)
-
-    def autocast(self, device_type: str) -> Self:
-        return self if device_type == "cpu" else self.cast(torch.float32, *self.tensor_names)
-
-    def covered(self) -> bool:
-        x, *vectors = self.tensors()
-        return _fit(x, vectors, (x.dtype,)) and 0 < self.num_groups < x.numel() and x.shape[1] % self.num_groups == 0
-
-    def stage(self, stats: torch.dtype = torch.float32) -> "ChannelNorm":
-        return ChannelNorm(self.input, self.num_groups, self.weight, self.bias, None, None, True, 0.0, self.eps, stats)
-
-    def expand(self) -> torch.Tensor:
-        return self.stage().call()[0]
-
-
-@register(
-    "batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
-    "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-5) -> Tensor"
-)
-class BatchNorm(Composite):
-    input: torch.Tensor
-    running_mean: torch.Tensor | None
-    running_var: torch.Tensor | None
-    weight: torch.Tensor | None = None
-    bias: torch.Tensor | None = None
-    training: bool = False
-    momentum: float = 0.1
-    eps: float = 1e-5
-
-    def twin(self) -> torch.Tensor:
-        running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
-        return F.batch_norm(self.input, *running, *affine, self.training, self.momentum, self.eps)
-
-    def covered(self) -> bool:
-        x, *vectors = self.tensors()
-        running = [t for t in (self.running_mean, self.running_var) if t is not None]
-        plain = all(t.is_contiguous() and not t.requires_grad for t in running) and self.eps > 0
-        if not (plain and _fit(x, vectors, (x.dtype, torch.float32))):
-            return False
-        return len(running) != 1 and x.numel() > x.shape[1] if self.training else len(running) == 2
-
-    def stage(self) -> "ChannelNorm":
-        kind = UpdatingChannelNorm if self.training and self.running_mean is not None else ChannelNorm
-        return kind(
-            self.input, None, self.weight, self.bias, self.running_mean, self.running_var, self.training,
-            self.momentum, self.eps, torch.float32,
-        )  # fmt: skip
-
-    def expand(self) -> torch.Tensor:
-        return self.stage().call()[0]
 
 
 _SCHEMA = (
@@ -96,8 +31,6 @@ _SCHEMA = (
 
 
 def _new_like(x: torch.Tensor) -> torch.Tensor:
-    from hwsel_kernels.runtime import layout
-
     return x.new_empty_strided(x.shape, layout.dense_like(x))
 
 
@@ -116,40 +49,39 @@ class ChannelNorm(Stage):
     eps: float
     stats: torch.dtype
 
-    def reference(self) -> torch.Tensor:
+    def first_result(self) -> torch.Tensor:
         if self.groups is not None:
             return F.group_norm(self.x, self.groups, self.weight, self.bias, self.eps)
         running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
         return F.batch_norm(self.x, *running, *affine, self.training, self.momentum, self.eps)
 
-    def plan(self) -> "channels.Forward":
+    def plan(self, builder: Builder) -> _Three:
         from hwsel_kernels.norm import channels
 
-        return channels.plan(self.x, self.groups, self.training, self.stats)
-
-    def run(self, plan: "channels.Forward") -> _Three:
-        return plan(self.x, self.weight, self.bias, self.running_mean, self.running_var, self.momentum, self.eps)
+        return channels.plan(builder, *self.arguments())
 
     def allocate(self) -> _Three:
         x = self.x
         means = x.new_empty(x.shape[1:2] if self.groups is None else (x.shape[0], self.groups), dtype=self.stats)
         return _new_like(x), means, torch.empty_like(means)
 
-    def for_backward(self) -> Op:
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
         """No gradient depends on the bias's values, and torch lets a program change them."""
-        return self.replace(bias=None if self.bias is None else self.bias.data)
+        return "x", "weight", "running_mean", "running_var", 1, 2
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
-        means, inverses = kept
-        dtype = self.tensors()[-1].dtype
-        backward = ChannelNormBackward(grad, self.x, self.groups, self.weight, means, inverses, self.training, dtype)
-        return dict(zip(("x", "weight", "bias"), backward.call(), strict=True))
+    def gradients(self, ctx: Context) -> Gradients:
+        (grad, *_), (_, means, inverses) = ctx.grads, ctx.results
+        dtype = torch.float32 if self.weight is None else self.weight.dtype
+        grads = ctx.run(
+            ChannelNormBackward(grad, self.x, self.groups, self.weight, means, inverses, self.training, dtype)
+        )
+        return dict(zip(("x", "weight", "bias"), grads, strict=True))
 
 
 @register(_SCHEMA.format("_updating_channel_norm", "(a!)", "(b!)"))
 class UpdatingChannelNorm(ChannelNorm):
-    def for_backward(self) -> Op:
-        return super().for_backward().replace(running_mean=None, running_var=None)  # the next forward changes them
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        return "x", "weight", 1, 2  # The next forward changes the running statistics.
 
 
 @register(
@@ -166,13 +98,10 @@ class ChannelNormBackward(StageBackward):
     training: bool
     parameters: torch.dtype
 
-    def plan(self) -> "channels.Backward":
+    def plan(self, builder: Builder) -> _Three:
         from hwsel_kernels.norm import channels
 
-        return channels.plan_backward(self.grad, self.x, self.groups, self.training, self.parameters)
-
-    def run(self, plan: "channels.Backward") -> tuple[torch.Tensor, ...]:
-        return plan(self.grad, self.x, self.weight, self.means, self.inverses)
+        return channels.plan_backward(builder, *self.arguments())
 
     def allocate(self) -> _Three:
         grad_weight = self.x.new_empty(self.x.shape[1:2], dtype=self.parameters)

@@ -1,16 +1,19 @@
 """conv2d."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
+from hwsel_kernels.runtime.builder import Builder
+
 from .. import _torch_private as private
-from .layer import Layer
-from .op import Dims, Gradients, Op
-from .registry import register
-from .toolchain import multiplies
+from .._dispatch.call import Call
+from .._dispatch.op import Context, Dims, Gradients, Op
+from .._dispatch.registry import register
+from .._dispatch.toolchain import multiplies
+from .fused_layer import Layer
 
 if TYPE_CHECKING:
     from hwsel_kernels import conv
@@ -24,7 +27,7 @@ _ARGUMENTS = (
 
 def _pair(setting: int | Sequence[int]) -> list[int]:
     values = [setting] if isinstance(setting, int) else [*setting]
-    return values * 2 if len(values) == 1 else values
+    return [values[0], values[0]] if len(values) == 1 else values
 
 
 @register(f"conv2d({_ARGUMENTS}) -> Tensor")
@@ -74,9 +77,6 @@ class Conv2d(Layer):
             return False
         return multiplies(self.x.device) or self.is_depthwise()
 
-    def plan_key(self) -> Hashable:
-        return super().plan_key(), private.conv_allows_tf32()
-
     def problem(self) -> "conv.Problem":
         from hwsel_kernels import conv
 
@@ -87,10 +87,11 @@ class Conv2d(Layer):
 
         return self.groups > 1 and conv.depthwise.has_gradients(self.problem())
 
-    def plan(self) -> "epilogue.Plan":
+    def plan_results(self, builder: Builder) -> "epilogue.Results":
         from hwsel_kernels import conv
 
-        return conv.plan(self.problem(), self.epilogue(), private.conv_allows_tf32())
+        tensors = conv.Tensors(self.x, self.weight, self.bias)
+        return conv.plan(builder, self.problem(), tensors, self.epilogue(), private.conv_allows_tf32())
 
     def new_result(self) -> torch.Tensor:
         return self.x.new_empty_strided(*self.problem().result)
@@ -101,26 +102,23 @@ class Conv2d(Layer):
     def bias_shape(self, result: torch.Tensor) -> Sequence[int]:
         return result.shape[-3], 1, 1
 
-    def differentiates_in_aten(self) -> bool:
-        return self.x.dim() == 4 and not self.is_depthwise()
-
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
+    def gradients(self, ctx: Context, grad: torch.Tensor) -> Gradients:
+        names: list[str] = [name for name in ("x", "weight") if name in ctx.needs]
+        if not names:
+            return {}
         batched = self.x.dim() == 4
         grad, x = (grad, self.x) if batched else (grad.unsqueeze(0), self.x.unsqueeze(0))
-        grads: Gradients = {}
         if self.is_depthwise() and not torch.is_grad_enabled():
-            for name in needs & {"x", "weight"}:
-                result = DepthwiseBackward(grad, x, self.weight, _pair(self.padding), name == "weight").call()
-                grads[name] = result if batched or name == "weight" else result.squeeze(0)
-        elif needs & {"x", "weight"}:
-            wanted = ["x" in needs, "weight" in needs, False]
-            grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-                grad, x, self.weight, None, *self.pairs(), False, [0, 0], self.groups, wanted
-            )
-            if "x" in needs:
-                grads["x"] = grad_x if batched else grad_x.squeeze(0)
-            if "weight" in needs:
-                grads["weight"] = grad_weight
+            padding = _pair(self.padding)
+            grads = {
+                name: ctx.run(DepthwiseBackward(grad, x, self.weight, padding, name == "weight")) for name in names
+            }
+        else:
+            settings = *self.pairs(), False, [0, 0], self.groups, ["x" in names, "weight" in names, False]
+            found = ctx.run(_CudnnBackward(grad, x, self.weight, None, *settings))
+            grads = {name: t for name, t in zip(("x", "weight"), found, strict=False) if name in names}
+        if "x" in grads and not batched:
+            grads["x"] = grads["x"].squeeze(0)
         return grads
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -135,7 +133,17 @@ class Conv2dKeepingInput(Conv2d):
     keeps_input, has_backward, autocasts = True, False, False
 
 
-Conv2d.define_gradients(_ARGUMENTS)
+class _CudnnBackward(Call):
+    """torch's own op, which gives the gradients of x and of the weight."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+    def call(self) -> Any:
+        return torch.ops.aten.convolution_backward(*self.args)
+
+    def plan(self, builder: Builder) -> Any:
+        return builder.call_aten(torch.ops.aten.convolution_backward.default, *self.args, results=3)
 
 
 @register("_depthwise_backward(Tensor grad, Tensor x, Tensor weight, int[] padding, bool of_weight) -> Tensor")
@@ -150,7 +158,7 @@ class DepthwiseBackward(Op):
 
     has_backward = False
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         settings = [1, 1], self.padding, [1, 1], False, [0, 0], self.x.shape[1]
         wanted = [not self.of_weight, self.of_weight, False]
         return torch.ops.aten.convolution_backward(self.grad, self.x, self.weight, None, *settings, wanted)[
@@ -160,14 +168,12 @@ class DepthwiseBackward(Op):
     def problem(self) -> "conv.Problem":
         return Conv2d(self.x, self.weight, padding=self.padding, groups=self.x.shape[1]).problem()
 
-    def plan(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    def plan(self, builder: Builder) -> torch.Tensor:
         from hwsel_kernels.conv import depthwise
 
-        plan = depthwise.plan_weight_gradient if self.of_weight else depthwise.plan_input_gradient
-        return plan(self.problem(), self.grad)
-
-    def run(self, plan: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        return plan(self.grad, self.x if self.of_weight else self.weight)
+        if self.of_weight:
+            return depthwise.plan_weight_gradient(builder, self.problem(), self.grad, self.x)
+        return depthwise.plan_input_gradient(builder, self.problem(), self.grad, self.weight)
 
     def allocate(self) -> torch.Tensor:
         if self.of_weight:

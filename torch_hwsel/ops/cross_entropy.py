@@ -1,19 +1,18 @@
 """cross_entropy."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 
-from .. import _torch_private as private
-from .composite import Composite, Stage, StageBackward
-from .op import Gradients
-from .registry import register
-from .toolchain import covers
+from hwsel_kernels.runtime import layout
+from hwsel_kernels.runtime.builder import Builder
 
-if TYPE_CHECKING:
-    from hwsel_kernels import loss
+from .. import _torch_private as private
+from .._dispatch import cache
+from .._dispatch.call import Planned
+from .._dispatch.composite import Composite, Stage, StageBackward
+from .._dispatch.op import Context, Gradients
+from .._dispatch.registry import register
+from .._dispatch.toolchain import covers
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order that ATen numbers them
 
@@ -30,11 +29,15 @@ class CrossEntropy(Composite):
     reduction: str = "mean"
     label_smoothing: float = 0.0
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return F.cross_entropy(
-            self.input, self.target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction,
+            self.input,
+            self.target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
             label_smoothing=self.label_smoothing,
-        )  # fmt: skip
+        )
 
     def dtype(self) -> torch.dtype:
         """Of the result. Autocast asks for float32, in which the kernel works anyway, so nothing is cast."""
@@ -75,22 +78,20 @@ class CrossEntropyStage(Stage):
     reduction: str
     smoothing: float
 
-    def reference(self) -> torch.Tensor:
+    backward_has_plan = False
+
+    def first_result(self) -> torch.Tensor:
         weight = None if self.weight is None else self.weight.float()
         settings = REDUCTIONS.index(self.reduction), self.ignore_index, self.smoothing
         # By its parts, since accelerate() would bring the whole op back here.
         return torch.ops.aten.cross_entropy_loss.default.decompose(self.logits.float(), self.target, weight, *settings)
 
-    def plan_key(self) -> Hashable:
-        return super().plan_key(), self.smoothing > 0
-
-    def plan(self) -> "loss.Forward":
+    def run(self) -> tuple[torch.Tensor, ...]:
         from hwsel_kernels import loss
 
-        return loss.plan(self.logits, self.smoothing > 0)
-
-    def run(self, plan: "loss.Forward") -> tuple[torch.Tensor, ...]:
-        rows = plan(self.logits, self.target, self.weight, self.ignore_index, self.smoothing)
+        rows = cache.execute(
+            Planned(loss.plan, self.logits, self.target, self.weight, self.ignore_index, self.smoothing)
+        )
         sums = rows[:3].sum(1)
         total, weights, strays = sums.unbind()
         private.assert_on_device(strays == 0, "hwsel.cross_entropy: a target is neither a class nor ignore_index")
@@ -102,35 +103,31 @@ class CrossEntropyStage(Stage):
         shapes = self.target.shape if self.reduction == "none" else (), (5, self.target.numel()), (3,)
         return tuple(self.logits.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
-        rows, sums = kept
+    def gradients(self, ctx: Context) -> Gradients:
+        (grad, *_), (_, rows, sums) = ctx.grads, ctx.results
         grad = (grad / sums[1] if self.reduction == "mean" else grad).expand(self.target.shape).reshape(-1)
+        weight_sum = self.weight.sum(dtype=torch.float32) if self.smoothing and self.weight is not None else None
         arguments = self.logits, self.target, self.weight, self.ignore_index, self.smoothing
-        return {"logits": CrossEntropyBackward(*arguments, grad, rows).call()}
+        return {"logits": ctx.run(CrossEntropyBackward(*arguments, weight_sum, grad, rows))}
 
 
-@register(f"_cross_entropy_backward({_ARGUMENTS}, float smoothing, Tensor grad, Tensor rows) -> Tensor")
+@register(
+    f"_cross_entropy_backward({_ARGUMENTS}, float smoothing, Tensor? weight_sum, Tensor grad, Tensor rows) -> Tensor"
+)
 class CrossEntropyBackward(StageBackward):
     logits: torch.Tensor
     target: torch.Tensor
     weight: torch.Tensor | None
     ignore_index: int
     smoothing: float
+    weight_sum: torch.Tensor | None
     grad: torch.Tensor
     rows: torch.Tensor
 
-    def plan_key(self) -> Hashable:
-        return super().plan_key(), self.smoothing > 0
-
-    def plan(self) -> "loss.Backward":
+    def plan(self, builder: Builder) -> torch.Tensor:
         from hwsel_kernels import loss
 
-        return loss.plan_backward(self.logits, self.smoothing > 0, self.grad)
-
-    def run(self, plan: "loss.Backward") -> torch.Tensor:
-        return plan(self.logits, self.target, self.weight, self.ignore_index, self.smoothing, self.grad, self.rows)
+        return loss.plan_backward(builder, *self.arguments())
 
     def allocate(self) -> torch.Tensor:
-        from hwsel_kernels.runtime import layout
-
         return self.logits.new_empty_strided(self.logits.shape, layout.dense_like(self.logits))

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from typing_extensions import Self
 
-from .composite import Composite, Stage, StageBackward
-from .op import Gradients
-from .registry import register
+from hwsel_kernels.runtime.builder import Builder
 
-if TYPE_CHECKING:
-    from hwsel_kernels.norm import layer
+from .._dispatch.composite import Composite, Stage, StageBackward
+from .._dispatch.op import Context, Gradients
+from .._dispatch.registry import register
 
 _Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -31,7 +29,7 @@ class LayerNorm(Composite):
 
     autocasts = True
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return F.layer_norm(self.input, self.normalized_shape, self.weight, self.bias, self.eps)
 
     def autocast(self, device_type: str) -> Self:
@@ -63,16 +61,13 @@ class LayerNormStage(Stage):
     bias: torch.Tensor | None
     eps: float
 
-    def reference(self) -> torch.Tensor:
+    def first_result(self) -> torch.Tensor:
         return F.layer_norm(self.x, self.x.shape[-self.dims :], self.weight, self.bias, self.eps)
 
-    def plan(self) -> "layer.Forward":
+    def plan(self, builder: Builder) -> _Three:
         from hwsel_kernels.norm import layer
 
-        return layer.plan(self.x, self.dims)
-
-    def run(self, plan: "layer.Forward") -> _Three:
-        return plan(self.x, self.weight, self.bias, self.eps)
+        return layer.plan(builder, self.x, self.dims, self.weight, self.bias, self.eps)
 
     def allocate(self) -> _Three:
         from hwsel_kernels.norm import layer
@@ -80,9 +75,9 @@ class LayerNormStage(Stage):
         means = self.x.new_empty(layer.stats_shape(self.x, self.dims), dtype=torch.float32)
         return self.x.new_empty(self.x.shape), means, torch.empty_like(means)
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor, kept: tuple[torch.Tensor, ...]) -> Gradients:
-        grad_x, grad_weight, grad_bias = LayerNormBackward(grad, self.x, self.dims, self.weight, *kept).call()
-        return {"x": grad_x, "weight": grad_weight, "bias": grad_bias}
+    def gradients(self, ctx: Context) -> Gradients:
+        grads = ctx.run(LayerNormBackward(ctx.grads[0], self.x, self.dims, self.weight, *ctx.results[1:]))
+        return dict(zip(("x", "weight", "bias"), grads, strict=True))
 
 
 @register(
@@ -97,13 +92,10 @@ class LayerNormBackward(StageBackward):
     means: torch.Tensor
     inverses: torch.Tensor
 
-    def plan(self) -> "layer.Backward":
+    def plan(self, builder: Builder) -> _Three:
         from hwsel_kernels.norm import layer
 
-        return layer.plan_backward(self.grad, self.x, self.dims)
-
-    def run(self, plan: "layer.Backward") -> tuple[torch.Tensor, ...]:
-        return plan(self.grad, self.x, self.weight, self.means, self.inverses)
+        return layer.plan_backward(builder, *self.arguments())
 
     def allocate(self) -> _Three:
         x = self.x

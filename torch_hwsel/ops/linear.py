@@ -1,19 +1,20 @@
 """linear."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 
+from hwsel_kernels.runtime.builder import Builder
+
 from .. import _torch_private as private
-from . import plans
-from .layer import Layer
+from .._dispatch.op import Context, Dims, Gradients
+from .._dispatch.pointwise import broadcastable
+from .._dispatch.registry import register
+from .._dispatch.toolchain import multiplies
+from .fused_layer import Layer
 from .matmul import Matmul, rows
-from .op import Dims, Gradients
-from .pointwise import broadcastable
-from .registry import register
-from .toolchain import multiplies
 
 if TYPE_CHECKING:
     from hwsel_kernels.blocks import epilogue
@@ -48,14 +49,11 @@ class Linear(Layer):
         plain_bias = self.bias is None or self.bias.shape in (self.weight.shape[:1], (1,), ())
         return self.weight.dim() == 2 and plain_bias and super().covered() and multiplies(self.x.device)
 
-    def plan_key(self) -> Hashable:
-        layouts = plans.layout(self.x), plans.layout(self.weight), plans.layout(self.bias)
-        return layouts, self.activation, private.matmul_allows_tf32()
-
-    def plan(self) -> "epilogue.Plan":
+    def plan_results(self, builder: Builder) -> "epilogue.Results":
         from hwsel_kernels import matmul
 
-        return matmul.plan(self.x, self.weight.T, self.epilogue(), private.matmul_allows_tf32())
+        tensors = matmul.Tensors(self.x, self.weight.T, self.bias)
+        return matmul.plan(builder, tensors, self.epilogue(), private.matmul_allows_tf32())
 
     def new_result(self) -> torch.Tensor:
         return self.x.new_empty((*self.x.shape[:-1], self.weight.shape[0]))
@@ -66,15 +64,13 @@ class Linear(Layer):
     def bias_shape(self, result: torch.Tensor) -> Sequence[int]:
         return result.shape[-1:]
 
-    def for_backward(self, needs: frozenset[str]) -> Layer:
-        return self.replace(
-            x=self.x if "weight" in needs else None, weight=self.weight if "x" in needs else None, bias=None
-        )
+    def saved_arguments(self, needs: frozenset[str]) -> list[str]:
+        return [other for name, other in (("x", "weight"), ("weight", "x")) if name in needs]
 
-    def gradients(self, needs: frozenset[str], grad: torch.Tensor) -> Gradients:
+    def gradients(self, ctx: Context, grad: torch.Tensor) -> Gradients:
         return {
-            "x": Matmul(grad, self.weight).call() if "x" in needs else None,
-            "weight": Matmul(rows(grad).T, rows(self.x)).call() if "weight" in needs else None,
+            "x": ctx.run(Matmul(grad, self.weight)) if "x" in ctx.needs else None,
+            "weight": ctx.run(Matmul(rows(grad).T, rows(self.x))) if "weight" in ctx.needs else None,
         }
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -86,6 +82,3 @@ class Linear(Layer):
 @register(f"_linear_keeping_input({_ARGUMENTS}) -> (Tensor, Tensor)")
 class LinearKeepingInput(Linear):
     keeps_input, has_backward, autocasts = True, False, False
-
-
-Linear.define_gradients(_ARGUMENTS)

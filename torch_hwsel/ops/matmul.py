@@ -1,22 +1,20 @@
 """matmul."""
 
 import math
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
 
 import torch
 
-from .. import _torch_private as private
-from . import batching, plans
-from .mul import save_factors
-from .op import Dims, Gradients, Op
-from .pointwise import broadcastable
-from .registry import register
-from .sum_to import sum_to
-from .toolchain import multiplies
+from hwsel_kernels.runtime.builder import Builder
 
-if TYPE_CHECKING:
-    from hwsel_kernels.blocks import epilogue
+from .. import _torch_private as private
+from .._dispatch import batching
+from .._dispatch.op import Context, Dims, Gradients, Op
+from .._dispatch.pointwise import broadcastable
+from .._dispatch.registry import register
+from .._dispatch.toolchain import multiplies
+from .mul import factors_for
+from .sum_to import sum_to
 
 
 @register("matmul(Tensor a, Tensor b) -> Tensor")
@@ -24,9 +22,9 @@ class Matmul(Op):
     a: torch.Tensor
     b: torch.Tensor
 
-    autocasts = repeats = True
+    autocasts = True
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return torch.matmul(self.a, self.b)
 
     def check(self) -> None:
@@ -44,38 +42,31 @@ class Matmul(Op):
     def covered(self) -> bool:
         return super().covered() and multiplies(self.a.device)
 
-    def plan_key(self) -> Hashable:
-        return plans.layout(self.a), plans.layout(self.b), private.matmul_allows_tf32()
-
-    def plan(self) -> "epilogue.Plan":
+    def plan(self, builder: Builder) -> torch.Tensor:
         from hwsel_kernels import matmul
         from hwsel_kernels.blocks.epilogue import Epilogue
 
-        return matmul.plan(self.a, self.b, Epilogue(), private.matmul_allows_tf32())
-
-    def run(self, plan: "epilogue.Plan") -> torch.Tensor:
-        return plan(self.a, self.b, None)[0]
+        return matmul.plan(builder, matmul.Tensors(self.a, self.b), Epilogue(), private.matmul_allows_tf32())[0]
 
     def allocate(self) -> torch.Tensor:
         from hwsel_kernels import matmul
 
         return self.a.new_empty(matmul.result_shape(self.a, self.b))
 
-    def forward(self, ctx: Any) -> torch.Tensor:
-        save_factors(ctx, self.a, self.b)
-        return self.call()
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        return factors_for(needs)
 
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
-        (a, b), a_shape, b_shape = ctx.saved_tensors, ctx.a_shape, ctx.b_shape
+    def backward(self, ctx: Context) -> Gradients:
+        grad, a_shape, b_shape = ctx.grads[0], ctx.shapes["a"], ctx.shapes["b"]
+        a, b = self.a if "b" in ctx.needs else None, self.b if "a" in ctx.needs else None
         # Treat vectors as matrices of one row or one column.
         if len(b_shape) == 1:
             grad, b = grad.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
         if len(a_shape) == 1:
             grad, a = grad.unsqueeze(-2), None if a is None else a.unsqueeze(0)
         return {
-            "a": None if b is None else _summed_product(grad, b.mT, a_shape[:-2]).reshape(a_shape),
-            "b": None if a is None else _summed_product(a.mT, grad, b_shape[:-2]).reshape(b_shape),
+            "a": None if b is None else _summed_matmul(ctx, grad, b.mT, a_shape[:-2]).reshape(a_shape),
+            "b": None if a is None else _summed_matmul(ctx, a.mT, grad, b_shape[:-2]).reshape(b_shape),
         }
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
@@ -98,10 +89,10 @@ def rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _summed_product(a: torch.Tensor, b: torch.Tensor, batch: torch.Size) -> torch.Tensor:
+def _summed_matmul(ctx: Context, a: torch.Tensor, b: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
     """`a @ b`, summed down to the batch shape `batch`."""
     if not batch and a.dim() > 2 and a.shape[:-2] == b.shape[:-2]:
         # A sum over the whole batch is one product with a longer K, and needs no stack of results.
-        return Matmul(rows(a.transpose(-1, -2)).T, rows(b)).call()
-    product = Matmul(a, b).call()
-    return sum_to(product, (*batch, *product.shape[-2:]))
+        return ctx.run(Matmul(rows(a.transpose(-1, -2)).T, rows(b)))
+    product = ctx.run(Matmul(a, b))
+    return sum_to(ctx, product, (*batch, *product.shape[-2:]))

@@ -1,24 +1,19 @@
 """mul."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import Any
 
 import torch
 
-from . import plans
-from .op import Gradients
-from .pointwise import Pointwise
-from .registry import register
+from .._dispatch.op import Context, Gradients
+from .._dispatch.pointwise import Pointwise
+from .._dispatch.registry import register
 from .sum_to import sum_to
 
-if TYPE_CHECKING:
-    from hwsel_kernels import pointwise
 
-
-def save_factors(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> None:
-    """Keep each factor only if the other's gradient needs it, as torch does."""
-    ctx.a_shape, ctx.b_shape = a.shape, b.shape
-    ctx.save_for_backward(a if "b" in ctx.needs else None, b if "a" in ctx.needs else None)
+def factors_for(needs: frozenset[str]) -> list[str]:
+    """Each of the factors `a` and `b` is saved only for the other's gradient, as in torch."""
+    return [other for name, other in (("a", "b"), ("b", "a")) if name in needs]
 
 
 @register("mul(Tensor a, Tensor b) -> Tensor")
@@ -26,30 +21,22 @@ class Mul(Pointwise):
     a: torch.Tensor
     b: torch.Tensor
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return torch.mul(self.a, self.b)
-
-    def plan_key(self) -> Hashable:
-        return plans.layout(self.a), plans.layout(self.b)
 
     def formula(self) -> Any:
         from hwsel_kernels.blocks import formulas
 
         return formulas.mul
 
-    def run(self, plan: "pointwise.Plan") -> torch.Tensor:
-        return plan(self.a, self.b)
+    def saves(self, needs: frozenset[str]) -> Collection[str | int]:
+        return factors_for(needs)
 
-    def forward(self, ctx: Any) -> torch.Tensor:
-        save_factors(ctx, self.a, self.b)
-        return self.call()
-
-    @classmethod
-    def backward(cls, ctx: Any, grad: torch.Tensor) -> Gradients:
-        a, b = ctx.saved_tensors
+    def backward(self, ctx: Context) -> Gradients:
         return {
-            "a": None if b is None else sum_to(Mul(grad, b).call(), ctx.a_shape),
-            "b": None if a is None else sum_to(Mul(grad, a).call(), ctx.b_shape),
+            name: sum_to(ctx, ctx.run(Mul(ctx.grads[0], other)), ctx.shapes[name])
+            for name, other in (("a", self.b), ("b", self.a))
+            if name in ctx.needs
         }
 
 
@@ -60,7 +47,7 @@ class Scale(Pointwise):
 
     has_backward = False
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return self.x * self.factor
 
     def formula(self) -> Any:
@@ -68,5 +55,5 @@ class Scale(Pointwise):
 
         return formulas.mul
 
-    def run(self, plan: "pointwise.Plan") -> torch.Tensor:
-        return plan(self.x, None, self.factor)
+    def scalar(self) -> Any:
+        return self.factor

@@ -1,20 +1,18 @@
 """The backward of broadcasting."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from .op import Op
-from .registry import register
+from hwsel_kernels.runtime.builder import Builder
 
-if TYPE_CHECKING:
-    from hwsel_kernels import reduce
+from .._dispatch.op import Context, Op
+from .._dispatch.registry import register
 
 
-def sum_to(grad: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def sum_to(ctx: Context, grad: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """The gradient of a tensor of `shape` that was broadcast to `grad`'s."""
-    return grad if grad.shape == tuple(shape) else SumTo(grad, shape).call()
+    return grad if grad.shape == tuple(shape) else ctx.run(SumTo(grad, shape))
 
 
 @register("_sum_to(Tensor x, SymInt[] shape) -> Tensor")
@@ -24,16 +22,13 @@ class SumTo(Op):
 
     has_backward = False
 
-    def twin(self) -> torch.Tensor:
+    def reference(self) -> torch.Tensor:
         return self.x.sum_to_size(self.shape)
 
-    def plan(self) -> "reduce.Plan":
+    def plan(self, builder: Builder) -> torch.Tensor:
         from hwsel_kernels import reduce
 
-        return reduce.plan(self.x, self.shape, self.x.dtype)
-
-    def run(self, plan: "reduce.Plan") -> torch.Tensor:
-        return plan(self.x)
+        return reduce.plan(builder, self.x, self.shape, self.x.dtype)
 
     def allocate(self) -> torch.Tensor:
         return self.x.new_empty(self.shape)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
+from .._dispatch import toolchain
 from ..errors import HwselWarning
-from ..ops import limits, toolchain
+from . import limits
 
-MET: dict[int, bool] = {-1: True}  # whether each card that has made a call gains. The CPU's index is -1.
+_gains: dict[int, bool] = {-1: True}  # for each card that has made a call. The CPU's index is -1.
 when_none_gains: list[Callable[[], None]] = []
 _advised: set[str] = set()
 
@@ -48,11 +49,12 @@ def may_gain() -> bool:
     return False
 
 
-def meet(index: int) -> None:
-    if not torch.cuda.is_initialized():  # the tensor is a traced one
-        return
-    MET[index] = bool(_has_gains(index))
-    _advise(index)
-    if not may_gain():
-        for callback in when_none_gains:
-            callback()
+def gains(index: int) -> bool:
+    """Whether this card gains. The first time, it loads the card's tuning and gives any advice."""
+    if index not in _gains and torch.cuda.is_initialized():  # Until CUDA starts, its tensors are traced ones.
+        _gains[index] = bool(_has_gains(index))
+        _advise(index)
+        if not may_gain():
+            for callback in when_none_gains:
+                callback()
+    return _gains.get(index, False)

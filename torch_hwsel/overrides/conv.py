@@ -5,72 +5,91 @@ from typing import Any
 
 import torch
 
-from ..ops import registry
+from hwsel_kernels.runtime.builder import Builder
+
 from ..ops.conv2d import Conv2d, DepthwiseBackward
 from ..ops.sum_to import SumTo
 from . import cards
-from .override import NO_KERNEL, TOO_SMALL, Override, judged, objection
+from .override import NO_KERNEL, TOO_SMALL, Override, override, unsupported_op
 
 _SMALLEST_TAPS = 49  # of a channels-last kernel
 _CUDNN = "not a depthwise convolution at stride 1"
 _AS_FAST = "cuDNN is as fast in this dtype and layout"
 
 
-def _plan(call: Conv2d) -> Any:
+def _unsupported(call: Conv2d, transposed: bool) -> str | None:
     x, weight = call.x, call.weight
-    if not (x.dim() == weight.dim() == 4 and weight.shape[1] == 1):
+    if call.groups == 1 or not (x.dim() == weight.dim() == 4 and weight.shape[1] == 1):
         return _CUDNN
+    if transposed or not torch.backends.cudnn.enabled:  # Without cuDNN, torch's results are never channels-last.
+        return NO_KERNEL
     if x.numel() * (taps := math.prod(weight.shape[2:])) < cards.smallest(x, "depthwise"):
         return TOO_SMALL
     try:
         call.check()
-    except RuntimeError:  # torch has its own words for it
+    except RuntimeError:  # torch has its own words for it.
         return NO_KERNEL
     if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
-        return NO_KERNEL  # which layout torch gives the result is less sure
-    if reason := objection(call, "depthwise") or (None if call.is_depthwise() else _CUDNN):
+        return NO_KERNEL  # Which layout torch gives the result is less sure.
+    if reason := unsupported_op(call, "depthwise") or (None if call.is_depthwise() else _CUDNN):
         return reason
     if call.problem().channels_last:
-        return call.plan() if x.dtype is torch.float32 and taps >= _SMALLEST_TAPS else _AS_FAST
-    return _AS_FAST if x.dtype is torch.float16 else call.plan()  # torch gives cuDNN only that type in NCHW
+        return None if x.dtype is torch.float32 and taps >= _SMALLEST_TAPS else _AS_FAST
+    return _AS_FAST if x.dtype is torch.float16 else None  # torch gives cuDNN only that type in NCHW.
 
 
-def _judge(call: Conv2d, transposed: bool) -> Any:
-    if transposed or not torch.backends.cudnn.enabled:  # without cuDNN, torch's results are never channels-last
-        return NO_KERNEL
-    return judged(call.plan_key(), _plan, call)
+@override("convolution")
+class Convolution(Override):
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+    def ours(self) -> Conv2d:
+        return Conv2d(self.x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def unsupported(self) -> str | None:
+        return _unsupported(self.ours(), self.transposed)
+
+    def plan(self, builder: Builder) -> Any:
+        return self.ours().plan(builder)
 
 
-def _forward(
-    keyset: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, stride: list[int],
-    padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int,
-) -> Any:  # fmt: skip
-    if groups == 1:
-        return _CUDNN
-    call = Conv2d(x, weight, bias, stride, padding, dilation, groups)
-    plan = _judge(call, transposed)
-    return plan if type(plan) is str else call.run(plan)
+@override("convolution_backward")
+class ConvolutionBackward(Override):
+    grad: torch.Tensor
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias_shape: list[int] | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+    wanted: list[bool]
+
+    def forward(self) -> Conv2d:
+        return Conv2d(self.x, self.weight, None, self.stride, self.padding, self.dilation, self.groups)
+
+    def unsupported(self) -> str | None:
+        if reason := _unsupported(self.forward(), self.transposed):
+            return reason
+        fits = self.grad.shape == self.forward().problem().out_shape and self.grad.dtype == self.x.dtype
+        return None if fits else NO_KERNEL
+
+    def plan(self, builder: Builder) -> Any:
+        (of_x, of_weight, of_bias), args = self.wanted, (self.grad, self.x, self.weight, self.forward().pairs()[1])
+        return (
+            DepthwiseBackward(*args, of_weight=False).plan(builder) if of_x else None,
+            DepthwiseBackward(*args, of_weight=True).plan(builder) if of_weight else None,
+            SumTo(self.grad, (self.groups, 1, 1)).plan(builder).flatten() if of_bias else None,
+        )
 
 
-def _backward(
-    keyset: Any, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_shape: Any, stride: list[int],
-    padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int, mask: list[bool],
-) -> Any:  # fmt: skip
-    if groups == 1:
-        return _CUDNN
-    call = Conv2d(x, weight, None, stride, padding, dilation, groups)
-    if type(plan := _judge(call, transposed)) is str:
-        return plan
-    if (grad.shape, grad.dtype) != (call.problem().out_shape, x.dtype):
-        return NO_KERNEL
-    padding = call.pairs()[1]
-    grads = [
-        registry.execute(DepthwiseBackward(grad, x, weight, padding, bool(i))) if mask[i] else None for i in (0, 1)
-    ]
-    return *grads, registry.execute(SumTo(grad, (groups, 1, 1))).flatten() if mask[2] else None
-
-
-OVERRIDES = [
-    Override("convolution", _forward, repeats_as="convolution"),
-    Override("convolution_backward", _backward, repeats_as="convolution_backward"),
-]
+OVERRIDES: list[type[Override]] = [Convolution, ConvolutionBackward]

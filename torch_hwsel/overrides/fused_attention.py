@@ -4,18 +4,21 @@ Ours give the tensors that torch's give, and drop the same scores. So either of 
 checkpoint may be recomputed by the other.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hwsel_kernels.runtime.builder import Builder
+
 from .. import _torch_private as private
-from ..ops.attention import Attention, plan_backward, plan_forward
-from ..ops.plans import layout
-from .attention import FUSED_OP, objection_to_size
-from .override import NO_KERNEL, Override, judged, objection
+from .._dispatch import cache
+from .._dispatch.call import Planned
+from ..ops.attention import Attention
+from .attention import FUSED_OP, unsupported_size
+from .override import NO_KERNEL, Override, override, unsupported_op
 
 if TYPE_CHECKING:
     from hwsel_kernels import attention
@@ -28,7 +31,7 @@ _OTHER_NUMBERS = "with dropout, which this torch draws in a way that we do not k
 _generator_lock = threading.Lock()
 
 
-def _objection(call: Attention, with_backward: bool) -> str | None:
+def _unsupported(call: Attention, with_backward: bool) -> str | None:
     q, k, v, bias = call.query, call.key, call.value, call.attn_mask
     scores = (*q.shape[:3], k.shape[2])
     if bias is not None and (bias.shape != scores or bias.dtype != q.dtype):
@@ -39,62 +42,62 @@ def _objection(call: Attention, with_backward: bool) -> str | None:
         return NO_KERNEL  # only newer versions of torch take grouped heads here
     if call.dropout_p and math.prod(scores) >= _MOST_DROPPED:
         return NO_KERNEL
-    if reason := objection(call.replace(enable_gqa=True), "attention"):
+    if reason := unsupported_op(call.replace(enable_gqa=True), "attention"):
         return reason
     from hwsel_kernels import attention
 
-    too_small = objection_to_size(q, k)
-    attention.rehearse(_inputs(call), with_backward, waits=bool(too_small))
+    too_small, inputs = unsupported_size(q, k), _inputs(call)
+    inputs = inputs.with_dropout(call.dropout_p, 0) if call.dropout_p else inputs
+    attention.precompile(inputs, with_backward, waits=bool(too_small))
     return too_small
 
 
-def _inputs(call: Attention, seed: int = 0, offset: int = 0) -> "attention.Inputs":
+def _inputs(call: Attention) -> "attention.Inputs":
+    """Without dropout."""
     from hwsel_kernels.attention import Inputs
 
-    scale = 1 / math.sqrt(call.query.shape[3]) if call.scale is None else call.scale
-    tensors = call.query, call.key, call.value, call.attn_mask
-    return Inputs(
-        *tensors, scale, call.is_causal, "efficient", call.dropout_p, seed if call.dropout_p else None, offset
-    )
+    return Inputs(call.query, call.key, call.value, call.attn_mask, call.effective_scale(), call.is_causal, "efficient")
 
 
-def _key(call: Attention) -> Any:
-    return call.plan_key(), call.dropout_p == 0, 0 <= call.dropout_p < 1
+@override(FUSED_OP)
+class EfficientAttention(Override):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    bias: torch.Tensor | None
+    keeps_sums: bool
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
 
+    def ours(self) -> Attention:
+        return Attention(self.query, self.key, self.value, self.bias, self.dropout_p, self.is_causal, self.scale)
 
-def _judge_forward(call: Attention, keeps_sums: bool) -> "attention.Forward | str":
-    if reason := _objection(call, keeps_sums):
-        return reason
-    return plan_forward(_inputs(call), True, keeps_sums)
+    def unsupported(self) -> str | None:
+        return unsupported_size(self.query, self.key, _CLOSE) or _unsupported(self.ours(), self.keeps_sums)
 
+    def run(self) -> Any:
+        """What it returns depends on the stream and the generator, so a plan can hold only the kernels."""
+        from hwsel_kernels import attention
 
-def _forward(
-    keyset: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None,
-    keeps_sums: bool, dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
-) -> Any:  # fmt: skip
-    if reason := objection_to_size(query, key, _CLOSE):
-        return reason
-    call = Attention(query, key, value, bias, dropout_p, is_causal, scale)
-    plan = judged((_key(call), keeps_sums), _judge_forward, call, keeps_sums)
-    if type(plan) is str:
-        return plan
-    from hwsel_kernels.runtime import tape
-
-    tape.spoil()  # what follows depends on the stream and the generator
-    captured = query.is_cuda and torch.cuda.is_current_stream_capturing()
-    if not dropout_p:
-        state = [query.new_empty((), dtype=torch.int64, device=query.device if captured else "cpu") for _ in range(2)]
-        return *plan(_inputs(call)), *state
-    if captured:
-        return _CAPTURED
-    if not judged(query.device, _draws_as_torch, query):
-        return _OTHER_NUMBERS
-    with _generator_lock:  # the generator moves only once the call is sure to be ours
-        generator = _generator(query.device)
-        seed, offset = (generator.initial_seed() + 2**63) % 2**64 - 2**63, generator.get_offset()
-        results = plan(_inputs(call, seed, offset))
-        generator.set_offset(offset + _numbers_used(query, key))
-    return *results, *(query.new_tensor(number, dtype=torch.int64, device="cpu") for number in (seed, offset))
+        query, inputs = self.query, _inputs(self.ours())
+        captured = query.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not self.dropout_p:
+            state = [
+                query.new_empty((), dtype=torch.int64, device=query.device if captured else "cpu") for _ in range(2)
+            ]
+            return *cache.execute(Planned(attention.plan, True, self.keeps_sums, *inputs)), *state
+        if captured:
+            return _CAPTURED
+        if not _draws_as_torch(query.device):
+            return _OTHER_NUMBERS
+        with _generator_lock:  # The generator moves only once the call is sure to be ours.
+            generator = _generator(query.device)
+            seed, offset = (generator.initial_seed() + 2**63) % 2**64 - 2**63, generator.get_offset()
+            inputs = inputs.with_dropout(self.dropout_p, seed, offset)
+            results = cache.execute(Planned(attention.plan, True, self.keeps_sums, *inputs))
+            generator.set_offset(offset + _numbers_used(query, self.key))
+        return *results, *(query.new_tensor(number, dtype=torch.int64, device="cpu") for number in (seed, offset))
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -105,15 +108,16 @@ def _numbers_used(query: torch.Tensor, key: torch.Tensor) -> int:
     return -(-math.prod(query.shape[:3]) * key.shape[2] // 4) * 4
 
 
-def _draws_as_torch(like: torch.Tensor) -> bool:
+@functools.cache
+def _draws_as_torch(device: torch.device) -> bool:
     """torch does not promise which scores it drops, so a small call checks that, once on each card."""
     from hwsel_kernels.attention import dropout
 
-    query, key = like.new_zeros(2, 3, 5, 8), like.new_zeros(2, 3, 7, 8)
+    query, key = (torch.zeros(2, 3, length, 8, dtype=torch.float32, device=device) for length in (5, 7))
     # With the identity for values, the result is the weights.
-    value = torch.eye(7, 8, dtype=like.dtype, device=like.device).repeat(2, 3, 1, 1)
+    value = torch.eye(7, 8, dtype=torch.float32, device=device).repeat(2, 3, 1, 1)
     with _generator_lock:
-        generator = _generator(like.device)
+        generator = _generator(device)
         before = generator.get_offset()
         # The call is too small for our kernel, so it reaches torch's.
         out, _, seed, offset = getattr(torch.ops.aten, FUSED_OP)(query, key, value, None, False, 0.5)
@@ -124,46 +128,53 @@ def _draws_as_torch(like: torch.Tensor) -> bool:
     return torch.equal(out[..., :7].cpu() != 0, dropout.reference((2, 3, 5, 7), seed.cpu(), before, 0.5))
 
 
-def _judge_backward(
-    call: Attention, grad: torch.Tensor, out: torch.Tensor, log_sums: torch.Tensor, of_bias: bool
-) -> "attention.Backward | str":
-    if reason := _objection(call, True):
-        return reason
-    from hwsel_kernels import attention
+@override(f"{FUSED_OP}_backward")
+class EfficientAttentionBackward(Override):
+    grad: torch.Tensor
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    bias: torch.Tensor | None
+    out: torch.Tensor
+    log_sums: torch.Tensor
+    seed: torch.Tensor
+    offset: torch.Tensor
+    dropout_p: float
+    wanted: list[bool]
+    is_causal: bool = False
+    scale: float | None = None
 
-    shape = (*call.query.shape[:3], call.value.shape[3])
-    if not all(t.shape == shape and t.dtype == torch.float32 for t in (grad, out)):
-        return NO_KERNEL
-    if log_sums.shape != attention.log_sums_shape(call.query) or not log_sums.is_contiguous():
-        return NO_KERNEL
-    return plan_backward(_inputs(call), grad, out, of_bias, True)
+    def forward(self) -> Attention:
+        return Attention(self.query, self.key, self.value, self.bias, self.dropout_p, self.is_causal, self.scale)
+
+    def unsupported(self) -> str | None:
+        if reason := unsupported_size(self.query, self.key) or _unsupported(self.forward(), True):
+            return reason
+        from hwsel_kernels import attention
+
+        shape = (*self.query.shape[:3], self.value.shape[3])
+        if not all(t.shape == shape and t.dtype == torch.float32 for t in (self.grad, self.out)):
+            return NO_KERNEL
+        fits = self.log_sums.shape == attention.log_sums_shape(self.query) and self.log_sums.is_contiguous()
+        return None if fits else NO_KERNEL
+
+    def kernels(self, inputs: "attention.Inputs") -> Planned:
+        from hwsel_kernels import attention
+
+        of_bias = self.bias is not None and self.wanted[3]
+        return Planned(attention.plan_backward, self.grad, self.out, self.log_sums, of_bias, True, *inputs)
+
+    def plan(self, builder: Builder) -> Any:
+        """With dropout, Python must read the seed and the offset."""
+        return self.kernels(_inputs(self.forward())).plan(builder) if self.dropout_p == 0 else NotImplemented
+
+    def run(self) -> Any:
+        if not self.seed.is_cpu or (self.query.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return _CAPTURED
+        if not _draws_as_torch(self.query.device):
+            return _OTHER_NUMBERS
+        inputs = _inputs(self.forward()).with_dropout(self.dropout_p, int(self.seed), int(self.offset))
+        return cache.execute(self.kernels(inputs))
 
 
-def _backward(
-    keyset: Any, grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
-    bias: torch.Tensor | None, out: torch.Tensor, log_sums: torch.Tensor, seed: torch.Tensor, offset: torch.Tensor,
-    dropout_p: float, wanted: Sequence[bool], is_causal: bool = False, *, scale: float | None = None,
-) -> Any:  # fmt: skip
-    if reason := objection_to_size(query, key):
-        return reason
-    call, of_bias = Attention(query, key, value, bias, dropout_p, is_causal, scale), bias is not None and wanted[3]
-    layouts = _key(call), layout(grad), layout(out), layout(log_sums), of_bias
-    plan = judged(layouts, _judge_backward, call, grad, out, log_sums, of_bias)
-    if type(plan) is str:
-        return plan
-    if not dropout_p:
-        return plan(_inputs(call), grad, out, log_sums)
-    from hwsel_kernels.runtime import tape
-
-    tape.spoil()  # what follows reads the seed and the offset
-    if not seed.is_cpu or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _CAPTURED
-    if not judged(query.device, _draws_as_torch, query):
-        return _OTHER_NUMBERS
-    return plan(_inputs(call, int(seed), int(offset)), grad, out, log_sums)
-
-
-OVERRIDES = [
-    Override(FUSED_OP, _forward, repeats_as=FUSED_OP),
-    Override(f"{FUSED_OP}_backward", _backward, repeats_as=f"{FUSED_OP}_backward"),
-]
+OVERRIDES: list[type[Override]] = [EfficientAttention, EfficientAttentionBackward]

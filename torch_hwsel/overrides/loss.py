@@ -1,29 +1,36 @@
 """Cross entropy. torch makes it of a log-softmax and a lookup, and keeps the log-softmax for its backward."""
 
-from typing import Any
-
 import torch
 
 from .. import _torch_private as private
 from ..ops.cross_entropy import REDUCTIONS, CrossEntropy
 from . import cards
-from .override import HOOKED, NO_KERNEL, TOO_SMALL, TRACED, Override, objection
+from .override import HOOKED, NO_KERNEL, TOO_SMALL, Override, override, unsupported_op
 
 
-def _cross_entropy(
-    keyset: Any, logits: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = 1,
-    ignore_index: int = -100, label_smoothing: float = 0.0,
-) -> torch.Tensor | str:  # fmt: skip
-    if not private.is_plain_eager(keyset):
-        return TRACED
-    if logits.numel() < cards.smallest(logits, "loss"):
-        return TOO_SMALL
-    if private.saved_tensors_are_hooked():
-        return HOOKED
-    if not 0 <= reduction < len(REDUCTIONS):
-        return NO_KERNEL
-    call = CrossEntropy(logits, target, weight, ignore_index, REDUCTIONS[reduction], label_smoothing)
-    return objection(call, "loss") or call.expand()
+@override("cross_entropy_loss")
+class CrossEntropyLoss(Override):
+    logits: torch.Tensor
+    target: torch.Tensor
+    weight: torch.Tensor | None = None
+    reduction: int = 1
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+
+    is_composite = True
+
+    def unsupported(self) -> str | None:
+        if self.logits.numel() < cards.smallest(self.logits, "loss"):
+            return TOO_SMALL
+        return None if 0 <= self.reduction < len(REDUCTIONS) else NO_KERNEL
+
+    def run(self) -> torch.Tensor | str:
+        if private.saved_tensors_are_hooked():
+            return HOOKED
+        settings = self.ignore_index, REDUCTIONS[self.reduction], self.label_smoothing
+        call = CrossEntropy(self.logits, self.target, self.weight, *settings)
+        # Whether the op is covered also depends on autocast, which is no part of the key.
+        return unsupported_op(call, "loss") or call.expand()
 
 
-OVERRIDES = [Override("cross_entropy_loss", _cross_entropy, composite=True)]
+OVERRIDES: list[type[Override]] = [CrossEntropyLoss]

@@ -1,146 +1,223 @@
 """Layer, group and batch norm. Forward and backward keep ATen's statistics, so either may run without the other."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..ops.channel_norm import BatchNorm, ChannelNormBackward, GroupNorm
-from ..ops.composite import Composite
+from hwsel_kernels.runtime.builder import Builder
+
+from .._dispatch.composite import Composite
+from ..ops.batch_norm import BatchNorm
+from ..ops.channel_norm import ChannelNormBackward
+from ..ops.group_norm import GroupNorm
 from ..ops.layer_norm import LayerNorm, LayerNormBackward
-from ..ops.op import Op
 from . import cards
-from .override import NO_KERNEL, TOO_SMALL, Override, judged, objection
+from .override import NO_KERNEL, TOO_SMALL, Override, override, unsupported_op
 
 _Optional = torch.Tensor | None
 _SMALLEST_PLANE = 512  # positions of a channel in NCHW; below that, torch's batch norm is as fast
-_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
-_DENSE = (torch.contiguous_format, *_RANKS)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 _INFERENCE = "torch is as fast with fixed statistics"
 _AS_FAST = "torch is as fast in this layout"
 
 
-def _run(call: Op, public: Composite, *formats: torch.memory_format) -> Any:
-    """`public` says whether the kernels take the arguments. In `formats`, they lay results out as torch does."""
-    plan = judged((type(call), call.plan_key()), _plan, call, public, formats)
-    return plan if type(plan) is str else call.run(plan)
-
-
-def _plan(call: Op, public: Composite, formats: tuple[torch.memory_format, ...]) -> Any:
-    x = public.tensors()[0]
-    fitting = [order for order in formats if _RANKS.get(order, x.dim()) == x.dim()]
-    if formats and not any(x.is_contiguous(memory_format=order) for order in fitting):
+def _unsupported(call: Composite, grad: _Optional = None, has_kernel: bool = True) -> str | None:
+    """`call` is our op for the forward. Without `has_kernel`, ours would not lay its results out as torch does."""
+    x, work = call.tensors()[0], call.name.replace("_", " ")
+    if x.numel() < cards.smallest(x, work):
+        return TOO_SMALL
+    if not has_kernel or (grad is not None and (grad.shape, grad.dtype) != (x.shape, x.dtype)):
         return NO_KERNEL
-    if (grad := call.tensors()[0]).shape != x.shape or grad.dtype != x.dtype:
-        return NO_KERNEL
-    return objection(public, public.name.replace("_", " ")) or call.plan()
+    return unsupported_op(call, work)
 
 
-def _wanted(grads: Any, mask: Sequence[bool]) -> Any:
-    return grads if type(grads) is str else tuple(g if on else None for g, on in zip(grads, mask, strict=True))
-
-
-def _layer(keyset: Any, x: torch.Tensor, shape: list[int], weight: _Optional, bias: _Optional, eps: float) -> Any:
-    if x.numel() < cards.smallest(x, "layer norm"):
+def _unsupported_batch(call: BatchNorm, grad: _Optional = None, has_kernel: bool = True) -> str | None:
+    x, smallest = call.input, cards.smallest(call.input, "batch norm")
+    if x.numel() < smallest:
         return TOO_SMALL
-    public = LayerNorm(x, shape, weight, bias, eps)
-    return _run(public.stage(), public) if list(x.shape[-len(shape) :]) == shape else NO_KERNEL
-
-
-def _layer_backward(
-    keyset: Any, grad: torch.Tensor, x: torch.Tensor, shape: list[int], means: torch.Tensor, inverses: torch.Tensor,
-    weight: _Optional, bias: _Optional, mask: list[bool],
-) -> Any:  # fmt: skip
-    if x.numel() < cards.smallest(x, "layer norm"):
-        return TOO_SMALL
-    call = LayerNormBackward(grad, x, len(shape), weight, means, inverses)
-    return _wanted(_run(call, LayerNorm(x, shape, weight, bias)), mask)
-
-
-def _group(
-    keyset: Any, x: torch.Tensor, weight: _Optional, bias: _Optional, samples: int, channels: int, positions: int,
-    groups: int, eps: float,
-) -> Any:  # fmt: skip
-    if x.numel() < cards.smallest(x, "group norm"):
-        return TOO_SMALL
-    public = GroupNorm(x, groups, weight, bias, eps)
-    return (
-        _run(public.stage(x.dtype), public, torch.contiguous_format)
-        if x.shape[:2] == (samples, channels)
-        else NO_KERNEL
-    )
-
-
-def _group_backward(
-    keyset: Any, grad: torch.Tensor, x: torch.Tensor, means: torch.Tensor, inverses: torch.Tensor, weight: _Optional,
-    samples: int, channels: int, positions: int, groups: int, mask: list[bool],
-) -> Any:  # fmt: skip
-    if x.numel() < cards.smallest(x, "group norm"):
-        return TOO_SMALL
-    if x.shape[:2] != (samples, channels):
-        return NO_KERNEL
-    call = ChannelNormBackward(grad, x, groups, weight, means, inverses, True, x.dtype)
-    return _wanted(_run(call, GroupNorm(x, groups, weight), torch.contiguous_format), mask)
-
-
-def _batch_objection(x: torch.Tensor, training: bool) -> str | None:
-    if x.numel() < cards.smallest(x, "batch norm"):
-        return TOO_SMALL
-    if not training:
+    if not call.training:
         return _INFERENCE
     if x.is_contiguous():
-        return None if math.prod(x.shape[2:]) >= _SMALLEST_PLANE else _AS_FAST
+        return _unsupported(call, grad, has_kernel) if math.prod(x.shape[2:]) >= _SMALLEST_PLANE else _AS_FAST
     # cuDNN's channels-last kernels beat ours, but torch does not use them for bfloat16.
-    return None if x.dtype is torch.bfloat16 and x.numel() >= 4 * cards.smallest(x, "batch norm") else _AS_FAST
+    if x.dtype is not torch.bfloat16 or x.numel() < 4 * smallest:
+        return _AS_FAST
+    is_dense = x.is_contiguous(memory_format=_CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
+    return _unsupported(call, grad, has_kernel and is_dense)
 
 
-def _batch(
-    keyset: Any, x: torch.Tensor, weight: _Optional, bias: _Optional, running_mean: _Optional, running_var: _Optional,
-    training: bool, momentum: float, eps: float,
-) -> Any:  # fmt: skip
-    if reason := _batch_objection(x, training):
-        return reason
-    if eps <= 0:
-        return NO_KERNEL
-    public = BatchNorm(x, running_mean, running_var, weight, bias, training, momentum, eps)
-    return _run(public.stage(), public, *_DENSE)
+def _only(wanted: Sequence[bool], grads: Sequence[torch.Tensor]) -> tuple[_Optional, ...]:
+    return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True))
 
 
-def _batch_backward(
-    keyset: Any, grad: torch.Tensor, x: torch.Tensor, weight: _Optional, running_mean: _Optional,
-    running_var: _Optional, means: _Optional, inverses: _Optional, training: bool, eps: float, mask: Sequence[bool],
-) -> Any:  # fmt: skip
-    if reason := _batch_objection(x, training):
-        return reason
-    if means is None or inverses is None:
-        return NO_KERNEL
-    dtype = torch.float32 if weight is None else weight.dtype
-    call = ChannelNormBackward(grad, x, None, weight, means, inverses, True, dtype)
-    return _wanted(_run(call, BatchNorm(x, None, None, weight, None, True), *_DENSE), mask)
+@override("native_layer_norm")
+class NativeLayerNorm(Override):
+    x: torch.Tensor
+    shape: list[int]
+    weight: _Optional
+    bias: _Optional
+    eps: float
+
+    def unsupported(self) -> str | None:
+        return _unsupported(LayerNorm(*self.arguments()))
+
+    def plan(self, builder: Builder) -> Any:
+        return LayerNorm(*self.arguments()).stage().plan(builder)
 
 
-def _cudnn(keyset: Any, x: torch.Tensor, *settings: Any) -> Any:
-    # In channels-last, cuDNN's backward needs the reserve that only its forward can fill.
-    results = _batch(keyset, x, *settings) if x.is_contiguous() else _AS_FAST
-    return results if type(results) is str else (*results, x.new_empty(0, dtype=torch.uint8))
+@override("native_layer_norm_backward")
+class NativeLayerNormBackward(Override):
+    grad: torch.Tensor
+    x: torch.Tensor
+    shape: list[int]
+    means: torch.Tensor
+    inverses: torch.Tensor
+    weight: _Optional
+    bias: _Optional
+    wanted: list[bool]
+
+    def unsupported(self) -> str | None:
+        return _unsupported(LayerNorm(self.x, self.shape, self.weight, self.bias), self.grad)
+
+    def plan(self, builder: Builder) -> Any:
+        call = LayerNormBackward(self.grad, self.x, len(self.shape), self.weight, self.means, self.inverses)
+        return _only(self.wanted, call.plan(builder))
 
 
-def _cudnn_backward(
-    keyset: Any, x: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor, running_mean: _Optional,
-    running_var: _Optional, means: _Optional, inverses: _Optional, eps: float, reserve: torch.Tensor,
-) -> Any:  # fmt: skip
-    return _batch_backward(keyset, grad, x, weight, None, None, means, inverses, True, eps, (True, True, True))
+@override("native_group_norm")
+class NativeGroupNorm(Override):
+    x: torch.Tensor
+    weight: _Optional
+    bias: _Optional
+    samples: int
+    channels: int
+    positions: int
+    groups: int
+    eps: float
+
+    def ours(self) -> GroupNorm:
+        return GroupNorm(self.x, self.groups, self.weight, self.bias, self.eps)
+
+    def unsupported(self) -> str | None:
+        is_plain = self.x.is_contiguous() and self.x.shape[:2] == (self.samples, self.channels)
+        return _unsupported(self.ours(), has_kernel=is_plain)
+
+    def plan(self, builder: Builder) -> Any:
+        return self.ours().stage(self.x.dtype).plan(builder)
 
 
-_TAKERS: dict[str, Callable[..., Any]] = {
-    "native_layer_norm": _layer,
-    "native_layer_norm_backward": _layer_backward,
-    "native_group_norm": _group,
-    "native_group_norm_backward": _group_backward,
-    "native_batch_norm": _batch,
-    "native_batch_norm_backward": _batch_backward,
-    "cudnn_batch_norm": _cudnn,
-    "cudnn_batch_norm_backward": _cudnn_backward,
-}
-OVERRIDES = [Override(name, take, repeats_as=name) for name, take in _TAKERS.items()]
+@override("native_group_norm_backward")
+class NativeGroupNormBackward(Override):
+    grad: torch.Tensor
+    x: torch.Tensor
+    means: torch.Tensor
+    inverses: torch.Tensor
+    weight: _Optional
+    samples: int
+    channels: int
+    positions: int
+    groups: int
+    wanted: list[bool]
+
+    def unsupported(self) -> str | None:
+        is_plain = self.x.is_contiguous() and self.x.shape[:2] == (self.samples, self.channels)
+        return _unsupported(GroupNorm(self.x, self.groups, self.weight), self.grad, is_plain)
+
+    def plan(self, builder: Builder) -> Any:
+        statistics = self.means, self.inverses
+        call = ChannelNormBackward(self.grad, self.x, self.groups, self.weight, *statistics, True, self.x.dtype)
+        return _only(self.wanted, call.plan(builder))
+
+
+@override("native_batch_norm")
+class NativeBatchNorm(Override):
+    x: torch.Tensor
+    weight: _Optional
+    bias: _Optional
+    running_mean: _Optional
+    running_var: _Optional
+    training: bool
+    momentum: float
+    eps: float
+
+    def ours(self) -> BatchNorm:
+        running, affine = (self.running_mean, self.running_var), (self.weight, self.bias)
+        return BatchNorm(self.x, *running, *affine, self.training, self.momentum, self.eps)
+
+    def unsupported(self) -> str | None:
+        return _unsupported_batch(self.ours())
+
+    def plan(self, builder: Builder) -> Any:
+        return self.ours().stage().plan(builder)
+
+
+@override("cudnn_batch_norm")
+class CudnnBatchNorm(NativeBatchNorm):
+    def unsupported(self) -> str | None:
+        # In channels-last, cuDNN's backward needs the reserve that only its forward can fill.
+        return super().unsupported() if self.x.is_contiguous() else _AS_FAST
+
+    def plan(self, builder: Builder) -> Any:
+        return *super().plan(builder), builder.empty((0,), torch.uint8)
+
+
+@override("native_batch_norm_backward")
+class NativeBatchNormBackward(Override):
+    grad: torch.Tensor
+    x: torch.Tensor
+    weight: _Optional
+    running_mean: _Optional
+    running_var: _Optional
+    means: Any  # These two may be None.
+    inverses: Any
+    training: bool
+    eps: float
+    wanted: list[bool]
+
+    def unsupported(self) -> str | None:
+        has_statistics = self.means is not None and self.inverses is not None
+        return _unsupported_batch(
+            BatchNorm(self.x, None, None, self.weight, None, self.training), self.grad, has_statistics
+        )
+
+    def plan(self, builder: Builder) -> Any:
+        dtype = torch.float32 if self.weight is None else self.weight.dtype
+        call = ChannelNormBackward(self.grad, self.x, None, self.weight, self.means, self.inverses, True, dtype)
+        return _only(self.wanted, call.plan(builder))
+
+
+@override("cudnn_batch_norm_backward")
+class CudnnBatchNormBackward(Override):
+    x: torch.Tensor
+    grad: torch.Tensor
+    weight: torch.Tensor
+    running_mean: _Optional
+    running_var: _Optional
+    means: _Optional
+    inverses: _Optional
+    eps: float
+    reserve: torch.Tensor
+
+    def native(self) -> NativeBatchNormBackward:
+        settings = True, self.eps, [True, True, True]
+        return NativeBatchNormBackward(self.grad, self.x, self.weight, None, None, self.means, self.inverses, *settings)
+
+    def unsupported(self) -> str | None:
+        return self.native().unsupported()
+
+    def plan(self, builder: Builder) -> Any:
+        return self.native().plan(builder)
+
+
+OVERRIDES: list[type[Override]] = [
+    NativeLayerNorm,
+    NativeLayerNormBackward,
+    NativeGroupNorm,
+    NativeGroupNormBackward,
+    NativeBatchNorm,
+    NativeBatchNormBackward,
+    CudnnBatchNorm,
+    CudnnBatchNormBackward,
+]

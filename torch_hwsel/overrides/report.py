@@ -1,9 +1,10 @@
 """What the overrides have done."""
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..ops import front
+from .._dispatch import cpp
 from . import override, switch
 
 
@@ -30,9 +31,9 @@ class Acceleration:
         for name, calls in self.ops.items():
             reasons = "".join(f"; {count} {reason}" for reason, count in calls.reasons.items())
             lines.append(f"{name:{width}}  {calls.taken} taken, {calls.left} left to torch{reasons}")
-        if self.groups and front.failure:
+        if self.groups and cpp.failure:
             lines.append(
-                f"Every call passes through Python, which is slower, because a C++ build failed: {front.failure}"
+                f"Every call passes through Python, which is slower, because a C++ build failed: {cpp.failure}"
             )
         return "\n".join(lines)
 
@@ -43,10 +44,8 @@ def acceleration() -> Acceleration:
     >>> acceleration().groups
     ()
     """
-    counts = {
-        name: counter + front.repeats(f"aten::{name}")
-        for name, counter in sorted(override.COUNTS.copy().items())
-        if counter
-    }
-    ops = {name: Calls(c[None], {why: n for why, n in c.most_common() if why}) for name, c in counts.items()}
+    ops = {}
+    for name, counters in sorted(override.COUNTS.copy().items()):
+        if counts := +collections.Counter({reason: count.value for reason, count in counters.copy().items()}):
+            ops[name] = Calls(counts[None], {reason: count for reason, count in counts.most_common() if reason})
     return Acceleration(switch.groups_on(), ops)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from ..ops import front
+from .._dispatch import cpp
 from . import attention, cards, conv, fused_attention, loss, matmul, norm
 
 _TABLES = {
@@ -143,13 +143,13 @@ def _apply(again: bool = False) -> None:
     wanted = frozenset(part for part, on in {k: v for e in _entries for k, v in e.parts.items()}.items() if on)
     if wanted == ON and not again:
         return
-    front.uninstall()
+    cpp.uninstall()
     if _library is not None:
         private.unregister(_library)
     ON.symmetric_difference_update(ON ^ wanted)
     _library = torch.library.Library("aten", "IMPL") if wanted else None
     if _library is not None:
-        overrides = matmul.overrides("matmul float32" in wanted, "matmul half" in wanted)
+        overrides = [*matmul.overrides("matmul float32" in wanted, "matmul half" in wanted)]
         overrides += [override for part in wanted & _TABLES.keys() for override in _TABLES[part]]
         with private.overriding_kernels():
             for backend in _backends():
@@ -162,10 +162,10 @@ def _install_again() -> None:
         _apply(again=True)
 
 
-front.when_loaded.append(_install_again)
+cpp.when_loaded(_install_again)
 cards.when_none_gains.append(_install_again)
 
 
 def _backends() -> list[str]:
     """The dispatch keys to override. With none, torch's calls cost what they did."""
-    return ["CUDA"] * cards.may_gain()
+    return ["CUDA"] if cards.may_gain() else []

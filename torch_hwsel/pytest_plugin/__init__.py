@@ -14,9 +14,12 @@ _WARM_UP_CALLS = 3  # the first compiles, and the next ones fill the allocator's
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("hwsel").addoption(
-        "--hwsel-device", action="append", default=[], metavar="NAMES",
+        "--hwsel-device",
+        action="append",
+        default=[],
+        metavar="NAMES",
         help="run hwsel_device tests only on these backends or devices, such as gpu, cpu or cuda:1",
-    )  # fmt: skip
+    )
 
 
 @functools.cache
@@ -29,9 +32,10 @@ def _devices(names: str) -> list[Any]:
         pytest.exit(f"--hwsel-device: {error}", pytest.ExitCode.USAGE_ERROR)
     return [
         pytest.param(None, id=device[0], marks=pytest.mark.skip(reason=f"--hwsel-device {device[0]}: {device[1]}"))
-        if isinstance(device, tuple) else pytest.param(device, id=str(device))
+        if isinstance(device, tuple)
+        else pytest.param(device, id=str(device))
         for device in found
-    ]  # fmt: skip
+    ]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

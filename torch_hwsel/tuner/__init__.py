@@ -10,11 +10,11 @@ import psutil
 import torch
 import tqdm
 
-from hwsel_kernels.runtime import tuning
-from hwsel_kernels.runtime.tuning import Tuning
+from hwsel_kernels import tuning
+from hwsel_kernels.tuning import Tuning
 
-from ..ops import plans, toolchain
-from . import gains, halves, products
+from .._dispatch import cache, toolchain
+from . import gains, split_kernels, tile_costs
 from .bench import Bench, OutOfTime
 
 # Nothing starts after this many seconds, which leaves what has started a minute of the five.
@@ -31,17 +31,20 @@ def _steps(bench: Bench) -> list[_Step]:
 
     def gain(*names: str) -> list[_Step]:
         is_used = not torch.version.hip and bench.device.type != "xpu"  # by accelerate()
-        return [_Step(", ".join(names), functools.partial(gains.measure, names))] * is_used
+        return [_Step(", ".join(names), functools.partial(gains.measure, names))] if is_used else []
 
     def fit(*kinds: str) -> list[_Step]:
         usable = [kind for kind in kinds if bench.chip.has_tf32 or "tf32" not in kind]
-        return [_Step(f"{kind} tiles", functools.partial(products.measure, kind)) for kind in usable]
+        return [_Step(f"{kind} tiles", functools.partial(tile_costs.measure, kind)) for kind in usable]
 
     others = gain("layer norm", "group norm", "batch norm", "loss", "depthwise")
     if not toolchain.multiplies(bench.device):
         return others
-    first = [_Step("float32 split", halves.measure_split), _Step("attention tiles", halves.measure_attention)]
-    rest = [kind for kind in products.KINDS if not kind.startswith("matmul half n")]
+    first = [
+        _Step("float32 split", split_kernels.measure_split),
+        _Step("attention tiles", split_kernels.measure_attention),
+    ]
+    rest = [kind for kind in tile_costs.KINDS if not kind.startswith("matmul half n")]
     odd = fit("matmul half nt", "matmul half nn") + gain("odd product")
     return first + gain("float32 product", "attention") + others + odd + fit(*rest)
 
@@ -57,7 +60,7 @@ def tune(device: torch.device, started: float | None = None) -> list[str]:
             for step in (bar := tqdm.tqdm(_steps(bench), unit="step", leave=False, dynamic_ncols=True)):
                 bar.set_description(step.name)
                 tuning.FOUND[bench.chip] = tuning.Found(draft, "draft")
-                plans.CACHE.clear()
+                cache.clear()
                 try:
                     draft = step.run(bench, draft)
                 except OutOfTime:
@@ -67,7 +70,7 @@ def tune(device: torch.device, started: float | None = None) -> list[str]:
                 bench.end_step()
     finally:
         tuning.FOUND[bench.chip] = before
-        plans.CACHE.clear()
+        cache.clear()
     if not draft.split:
         draft = dataclasses.replace(draft, gains={k: v for k, v in draft.gains.items() if k != "float32 product"})
     file = tuning.save(bench.chip, draft)

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 import triton
 
-from hwsel_kernels.runtime import target
+from hwsel_kernels.runtime.builder import build
+from hwsel_kernels.runtime.executor import Executor
+from hwsel_kernels.tuning import target
 
 from ..errors import NoDeviceError
 
@@ -20,6 +22,11 @@ Function = Callable[..., Any]
 _CACHE_BYTES = 128 << 20  # more than any GPU's L2 cache
 _BATCH = 1e-3  # seconds, at least, between two readings of the clock
 _SLOWED = 1.7  # a card that is shared by turns takes at least twice as long, and a hot one less than this
+
+
+def planned(function: Function, *args: Any) -> Function:
+    """A function that runs the plan of `function(builder, *args)` on any such arguments."""
+    return Executor(build(function, *args))
 
 
 class OutOfTime(Exception):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from hwsel_kernels.runtime.tuning import Tuning
+from hwsel_kernels.tuning import Tuning
 
 from .bench import Bench, error
 
@@ -18,7 +18,7 @@ _MARGIN = 1.1  # below it, the host time that an override adds would eat the gai
 
 class _Case(NamedTuple):
     op: str  # ours
-    twin: Callable[..., torch.Tensor]
+    reference: Callable[..., torch.Tensor]
     shapes: Sequence[tuple[int, ...]]  # of the tensors that get gradients
     call: Callable[..., torch.Tensor] = lambda op, *tensors: op(*tensors)
     is_half: bool = False
@@ -67,7 +67,7 @@ CASES = {
 
 
 class _Limit(NamedTuple):
-    size: Callable[..., int]  # of a call, from its tensors, as `ops/limits.py` counts it
+    size: Callable[..., int]  # of a call, from its tensors, as `overrides/limits.py` counts it
     host: float  # microseconds that the override adds to a forward and its backward
 
 
@@ -92,7 +92,7 @@ def _step(case: _Case, op: Any, grad: torch.Tensor, *tensors: torch.Tensor) -> t
 def _arguments(bench: Bench, case: _Case) -> list[torch.Tensor]:
     tensors = [bench.randn(bench.half if case.is_half else torch.float32, *shape) for shape in case.shapes]
     tensors = [t.to(memory_format=torch.channels_last) if case.channels_last else t for t in tensors]
-    return [torch.randn_like(case.call(case.twin, *tensors)), *tensors]
+    return [torch.randn_like(case.call(case.reference, *tensors)), *tensors]
 
 
 def _smallest(bench: Bench, case: _Case, limit: _Limit, contenders: dict[str, Any], times: dict[str, float]) -> int:
@@ -121,7 +121,7 @@ def measure(names: Sequence[str], bench: Bench, draft: Tuning) -> Tuning:
     ratios: dict[str, list[float]] = {name: [] for name in names}
     sizes: dict[str, list[int]] = {name: [] for name in names}
     for label, (name, case) in cases.items():
-        theirs = functools.partial(_step, case, case.twin)
+        theirs = functools.partial(_step, case, case.reference)
         exact = theirs(*map(bench.exactly, args[label]))
         allowed = max(2 * error(theirs(*args[label]), exact), 4 * torch.finfo(torch.float32).eps)
         if label in results and (found := error(results[label], exact)) > allowed:

@@ -42,12 +42,15 @@ def probe() -> list[dict[str, Any]]:
         vendor, product = model = _model(adapter)
         devices.append(
             {
-                "index": index, "name": adapter.info["device"], "arch": adapter.info["backend_type"],
+                "index": index,
+                "name": adapter.info["device"],
+                "arch": adapter.info["backend_type"],
                 "uuid": f"wgpu-{vendor:04x}-{product:04x}-{seen[model]}",  # WebGPU gives no UUID
-                "vendor": _VENDORS.get(vendor), "kind": _kind(adapter),
+                "vendor": _VENDORS.get(vendor),
+                "kind": _kind(adapter),
                 "dtypes": ["float32", *["float16"] * ("shader-f16" in adapter.features)],
                 "threads_per_block": adapter.limits["max-compute-invocations-per-workgroup"],
             }
-        )  # fmt: skip
+        )
         seen[model] += 1
     return devices

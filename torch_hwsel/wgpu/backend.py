@@ -7,9 +7,17 @@ from . import _private, autocast, dispatch, module, patches
 _KEY = "PrivateUse1"
 # These only change a tensor's metadata, so the CPU's kernels serve.
 _VIEWS = (
-    "as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
-    "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset",
-)  # fmt: skip
+    "as_strided",
+    "view",
+    "_reshape_alias",
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "is_set_to",
+    "set_.source_Tensor",
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+)
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 

@@ -140,9 +140,10 @@ def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> list[Any]:
     model = next((a for a in args if isinstance(a, torch.Tensor)), None)
     return [
         torch.tensor(value, dtype=_WIDEST[type(value)], device="cpu").to(_dtype_beside(model, value))
-        if model is not None and type(value) in _WIDEST and str(argument.type) == "Tensor" else value
+        if model is not None and type(value) in _WIDEST and str(argument.type) == "Tensor"
+        else value
         for argument, value in zip(_private.schema(op).arguments, args, strict=False)
-    ]  # fmt: skip
+    ]
 
 
 def _has_kernels_for(args: tuple[Any, ...]) -> bool:

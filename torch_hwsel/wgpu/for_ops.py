@@ -16,9 +16,15 @@ Optional = torch.Tensor | None
 
 
 def _conv2d(
-    x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str, stride: Any, padding: Any, dilation: Any,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Optional,
+    finish: str,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
     groups: int,
-) -> torch.Tensor:  # fmt: skip
+) -> torch.Tensor:
     stride, padding, dilation = ([each] if isinstance(each, int) else each for each in (stride, padding, dilation))
     return convolution.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups, finish)
 

@@ -27,10 +27,16 @@ def apply(aten: torch.library.Library) -> None:
     # torch's formatter would compute in float64 on the device.
     _private.before_printing(lambda tensor: tensor.cpu() if _is_ours(tensor) else tensor)
     _private.answer_for_accelerator(
-        synchronizeDevice=module.synchronize, isAllocatorInitialized=lambda: True, emptyCache=module.empty_cache,
-        emptyHostCache=lambda: None, getDeviceStats=module.statistics, resetPeakStats=module.reset_peak_memory_stats,
-        resetAccumulatedStats=lambda index: None, getMemoryInfo=_no_memory_info, getDeviceIndex=module.current_device,
-    )  # fmt: skip
+        synchronizeDevice=module.synchronize,
+        isAllocatorInitialized=lambda: True,
+        emptyCache=module.empty_cache,
+        emptyHostCache=lambda: None,
+        getDeviceStats=module.statistics,
+        resetPeakStats=module.reset_peak_memory_stats,
+        resetAccumulatedStats=lambda index: None,
+        getMemoryInfo=_no_memory_info,
+        getDeviceIndex=module.current_device,
+    )
     _make_the_benchmark_timer_wait()
     _private.around_inductor(_eagerly)
 

@@ -56,9 +56,15 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
                 raise _Unplannable
             found.append(value)
             kind += (
-                block.runtime, blocks.setdefault(block, len(blocks)), value.shape, value.stride(), dtype,
-                value.storage_offset(), storage.nbytes(), value.is_neg(),
-            )  # fmt: skip
+                block.runtime,
+                blocks.setdefault(block, len(blocks)),
+                value.shape,
+                value.stride(),
+                dtype,
+                value.storage_offset(),
+                storage.nbytes(),
+                value.is_neg(),
+            )
         elif value.is_cpu and not value.dim():
             kind += (torch.Tensor, value.dtype, _kind([value.item()], found, blocks))
         else:

@@ -96,8 +96,10 @@ class Runtime:
             yield
         except wgpu.GPUError as error:
             if "device is lost" in str(error).lower():
-                self.refuse(reason := f"{self} was lost, and its tensors with it: the driver reset it, or ran out of "
-                            "memory. Start again from a checkpoint, in a new process")  # fmt: skip
+                self.refuse(
+                    reason := f"{self} was lost, and its tensors with it: the driver reset it, or ran out of "
+                    "memory. Start again from a checkpoint, in a new process"
+                )
                 raise RuntimeError(reason) from error
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower():
                 raise torch.OutOfMemoryError(
@@ -146,9 +148,14 @@ class Runtime:
             self.pools.release_idle()
 
     def dispatch(
-        self, source: Callable[..., str], form: Hashable, blocks: list[Block], writable: tuple[bool, ...],
-        words: Sequence[int], groups: int,
-    ) -> None:  # fmt: skip
+        self,
+        source: Callable[..., str],
+        form: Hashable,
+        blocks: list[Block],
+        writable: tuple[bool, ...],
+        words: Sequence[int],
+        groups: int,
+    ) -> None:
         """Queue `groups` workgroups of the shader `source(form, writable)`, which compiles once."""
         with self._lock:
             if not (compiled := self._pipelines.get(key := (source, form, writable))):

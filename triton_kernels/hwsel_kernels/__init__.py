@@ -1,5 +1,5 @@
-"""Triton kernels and their launchers. Private to torch-hwsel: call them through `torch.ops.hwsel`.
+"""Triton kernels. They are private to torch-hwsel: call them through `torch.ops.hwsel`.
 
-Each kernel has a `plan` function. It reads shapes, strides and dtypes once, and returns a `Plan`:
-a function that only allocates and launches, for any tensors laid out the same way.
+Beside each kernel is a `plan` function. It reads its tensors' shapes, strides and dtypes, and tells a `Builder` what to
+allocate and launch. The plan that results serves any tensors that are laid out the same way.
 """

@@ -5,33 +5,20 @@ instructions over a block of rows at a time. Every branch is uniform. Only the f
 registers; deep trees keep the rest in scratch memory.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from .runtime import layout, target
-from .runtime.launch import Launch
+from .runtime import layout
+from .runtime.builder import Builder
+from .tuning import target
 
 BLOCK = tl.constexpr(256)
 _MOST_SCRATCH = 256 << 20
 _EXP, _LOG, _ROOT = (tl.constexpr(role) for role in range(3))
 _CONSTANT, _VARIABLE, _PREVIOUS, _SLOT = (tl.constexpr(source) for source in range(4))
-
-
-class Forest(NamedTuple):
-    code: torch.Tensor
-    starts: torch.Tensor
-    roles: torch.Tensor
-    variables: int
-    slots: int
-    longest: int
-
-
-# From a forest, its constants, x, and y and grad, which are contiguous or None.
-Plan = Callable[[Forest, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor]
 
 
 @triton.jit
@@ -84,10 +71,19 @@ def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl
 
 @triton.jit
 def hwsel_eml_leaves(
-    table: tl.tensor, leaves: tl.tensor, x: tl.tensor, constants: tl.tensor, roles: tl.tensor,
-    row_stride: tl.tensor, column_stride: tl.tensor, constant_stride: tl.tensor,
-    count: tl.tensor, variables: tl.tensor, blocks: tl.tensor, rows: tl.tensor,
-) -> None:  # fmt: skip
+    table: tl.tensor,
+    leaves: tl.tensor,
+    x: tl.tensor,
+    constants: tl.tensor,
+    roles: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    constant_stride: tl.tensor,
+    count: tl.tensor,
+    variables: tl.tensor,
+    blocks: tl.tensor,
+    rows: tl.tensor,
+) -> None:
     """Take each leaf's exp or log once. `leaves` gets the constants' terms, a zero, and their slopes."""
     number, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if number < variables * blocks:
@@ -137,12 +133,7 @@ def _kept(slot: tl.tensor, slots: tl.tuple, spill: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _operand(
-    source: tl.tensor,
-    index: tl.tensor,
-    previous: tl.tensor,
-    leaves: tl.tensor,
-    terms: tl.tensor,
-    pitch: tl.tensor,
+    source: tl.tensor, index: tl.tensor, previous: tl.tensor, leaves: tl.tensor, terms: tl.tensor, pitch: tl.tensor
 ) -> tl.tensor:
     value = previous
     if source == _CONSTANT:
@@ -154,20 +145,28 @@ def _operand(
 
 @triton.jit
 def _instruction(code: tl.tensor, at: tl.tensor) -> tl.tuple:
-    return (
-        tl.load(code + 4 * at),
-        tl.load(code + 4 * at + 1),
-        tl.load(code + 4 * at + 2),
-        tl.load(code + 4 * at + 3),
-    )
+    return (tl.load(code + 4 * at), tl.load(code + 4 * at + 1), tl.load(code + 4 * at + 2), tl.load(code + 4 * at + 3))
 
 
 @triton.jit
 def hwsel_eml_forest(
-    out: tl.tensor, scratch: tl.tensor, table: tl.tensor, leaves: tl.tensor, code: tl.tensor, starts: tl.tensor,
-    y: tl.tensor, grad: tl.tensor, trees: tl.tensor, count: tl.tensor, blocks: tl.tensor, chunks: tl.tensor,
-    slot_count: tl.tensor, scratch_blocks: tl.tensor, rows: tl.tensor, FAST: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    scratch: tl.tensor,
+    table: tl.tensor,
+    leaves: tl.tensor,
+    code: tl.tensor,
+    starts: tl.tensor,
+    y: tl.tensor,
+    grad: tl.tensor,
+    trees: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.tensor,
+    chunks: tl.tensor,
+    slot_count: tl.tensor,
+    scratch_blocks: tl.tensor,
+    rows: tl.tensor,
+    FAST: tl.constexpr,
+) -> None:
     """Without `grad`, `out` gets the values or, given `y`, each chunk's sum of squared errors.
 
     With `grad`, which is that result's, `out` gathers each chunk's gradient for each constant's term.
@@ -226,48 +225,55 @@ def hwsel_eml_forest(
                         total = tl.sum(flow)
                         tl.atomic_add(sums + left, total, flags & 3 == _CONSTANT, sem="relaxed")
                         tl.atomic_add(
-                            sums + right,
-                            total,
-                            (flags >> 2 & 3 == _CONSTANT) & (right < count),
-                            sem="relaxed",
+                            sums + right, total, (flags >> 2 & 3 == _CONSTANT) & (right < count), sem="relaxed"
                         )
         if y is not None and grad is None:
             tl.store(out + chunk.to(tl.int64) * trees + tree, tl.sum(errors) / rows)
 
 
-def plan(rows: int, dtype: torch.dtype, device: torch.device) -> Plan:
-    """It serves forests of every size, so a new generation costs no plan and no compile."""
-    chip, blocks = target.of(device), layout.cdiv(rows, BLOCK.value)
-    fast = dtype == torch.float32 and chip.arch.startswith("sm_")
-    prepare = Launch(hwsel_eml_leaves, device, rows)
-    walk = Launch(hwsel_eml_forest, device, rows, fast, warps=1)
+class Grid(NamedTuple):
+    """How the trees and the rows are dealt out."""
 
-    def run(
-        forest: Forest, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None, grad: torch.Tensor | None
-    ) -> torch.Tensor:
-        trees, count = forest.starts.shape[0] - 1, constants.shape[0]
-        table, leaves = x.new_empty(3 * forest.variables, blocks * BLOCK.value), x.new_empty(2 * count + 1)
-        prepare(
-            forest.variables * blocks + layout.cdiv(count + 1, BLOCK.value), table, leaves, x, constants, forest.roles,
-            *x.stride(), constants.stride(0), count, forest.variables, blocks,
-        )  # fmt: skip
+    programs: int
+    chunks: int  # of the rows, for each tree
+    slots: int
+    scratch_blocks: int  # for each program
 
-        scratch_blocks = forest.slots + forest.longest * (grad is not None)
-        fitting = _MOST_SCRATCH // max(scratch_blocks * BLOCK.value * dtype.itemsize, 1)
-        programs = max(1, min(32 * chip.multiprocessors, fitting))
-        chunks = max(1, min(blocks, layout.cdiv(8 * programs, trees)))  # enough pieces of work to even out ragged trees
-        programs = min(programs, trees * chunks)
-        if grad is not None:
-            out = x.new_zeros(chunks, count + 1)
-        else:
-            out = x.new_empty((trees, rows) if y is None else (chunks, trees))
-        walk(
-            programs, out, x.new_empty(programs, scratch_blocks, BLOCK.value), table, leaves, forest.code,
-            forest.starts, y, grad, trees, count, blocks, chunks, forest.slots, scratch_blocks,
-        )  # fmt: skip
-        if grad is None:
-            return out if y is None else out.sum(0)
-        slopes = leaves[count + 1 :]
-        return torch.where(slopes == 0, 0, out[:, :count].sum(0) * slopes)
+    @classmethod
+    def of(cls, x: torch.Tensor, trees: int, slots: int, tape: int) -> "Grid":
+        """`tape` is the instructions whose slopes a program must keep."""
+        fitting = _MOST_SCRATCH // max((slots + tape) * BLOCK.value * x.itemsize, 1)
+        programs = max(1, min(32 * target.of(x.device).multiprocessors, fitting))
+        # There must be enough pieces of work to even out ragged trees.
+        chunks = max(1, min(layout.cdiv(len(x), BLOCK.value), layout.cdiv(8 * programs, trees)))
+        return cls(min(programs, trees * chunks), chunks, slots, slots + tape)
 
-    return run
+
+def plan(
+    builder: Builder,
+    out: torch.Tensor,
+    code: torch.Tensor,
+    starts: torch.Tensor,
+    roles: torch.Tensor,
+    variables: int,
+    constants: torch.Tensor,
+    x: torch.Tensor,
+    y: torch.Tensor | None,
+    grad: torch.Tensor | None,
+    grid: Grid,
+) -> torch.Tensor:
+    """It writes `out` and returns the `leaves`, as the kernels have them. A forest's size causes no compile."""
+    rows, trees, count = x.shape[0], starts.shape[0] - 1, constants.shape[0]
+    blocks = layout.cdiv(rows, BLOCK.value)
+    table = builder.empty((3 * variables, blocks * BLOCK.value), x.dtype)
+    leaves = builder.empty((2 * count + 1,), x.dtype)
+    programs = variables * blocks + layout.cdiv(count + 1, BLOCK.value)
+    numbers = *x.stride(), constants.stride(0), count, variables, blocks
+    builder.launch(hwsel_eml_leaves, programs, table, leaves, x, constants, roles, *numbers, constants=(rows,))
+
+    scratch = builder.empty((grid.programs, grid.scratch_blocks, BLOCK.value), x.dtype)
+    fast = x.dtype == torch.float32 and target.of(builder.device).arch.startswith("sm_")
+    tensors = out, scratch, table, leaves, code, starts, y, grad
+    numbers = trees, count, blocks, grid.chunks, grid.slots, grid.scratch_blocks
+    builder.launch(hwsel_eml_forest, grid.programs, *tensors, *numbers, constants=(rows, fast), warps=1)
+    return leaves

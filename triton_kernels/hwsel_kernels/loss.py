@@ -6,21 +6,13 @@ are often odd.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
 from .runtime import layout
-from .runtime.launch import Launch, allocator
-
-_Optional = torch.Tensor | None
-# From the logits, targets, weights, ignored index and smoothing, five numbers for each row: its loss, its
-# weight, 1 if its target is out of range, and two for the backward.
-Forward = Callable[[torch.Tensor, torch.Tensor, _Optional, int, float], torch.Tensor]
-# From the same, then the losses' gradients and those numbers, the gradient of the logits.
-Backward = Callable[[torch.Tensor, torch.Tensor, _Optional, int, float, torch.Tensor, torch.Tensor], torch.Tensor]
+from .runtime.builder import Builder, as_float
 
 
 @triton.jit
@@ -90,10 +82,22 @@ def _labels(target: tl.tensor, row: tl.tensor, live: tl.tensor, ignored: tl.tens
 
 @triton.jit
 def hwsel_cross_entropy(
-    out: tl.tensor, x: tl.tensor, target: tl.tensor, weight: tl.tensor, ignored: tl.tensor, smoothing: tl.tensor,
-    rows: tl.tensor, classes: tl.tensor, positions: tl.tensor, strides: tl.tuple, step: tl.tensor,
-    SMOOTH: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    ignored: tl.tensor,
+    smoothing: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    positions: tl.tensor,
+    strides: tl.tuple,
+    step: tl.tensor,
+    SMOOTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
     row, live = _rows(rows, ROWS)
     start = _starts(row, positions, strides)
     first, offset, count = _middle(start, classes, ALIGN)
@@ -119,9 +123,14 @@ def hwsel_cross_entropy(
 
 @triton.jit
 def _slopes(
-    out: tl.tensor, at: tl.tensor, c: tl.tensor, inside: tl.tensor, numbers: tl.tuple, weight: tl.tensor,
+    out: tl.tensor,
+    at: tl.tensor,
+    c: tl.tensor,
+    inside: tl.tensor,
+    numbers: tl.tuple,
+    weight: tl.tensor,
     SMOOTH: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     label, largest, logarithm, for_all, for_label, for_each = numbers
     values = tl.load(at, inside, 0.0).to(tl.float32)
     slopes = for_all * tl.exp(values - largest - logarithm) - tl.where(c == label, for_label, 0.0)
@@ -132,11 +141,28 @@ def _slopes(
 
 @triton.jit
 def hwsel_cross_entropy_backward(
-    out: tl.tensor, x: tl.tensor, target: tl.tensor, weight: tl.tensor, all_weights: tl.tensor, grad: tl.tensor,
-    stats: tl.tensor, ignored: tl.tensor, smoothing: tl.tensor, rows: tl.tensor, classes: tl.tensor,
-    positions: tl.tensor, strides: tl.tuple, out_strides: tl.tuple, step: tl.tensor, out_step: tl.tensor,
-    grad_step: tl.tensor, SMOOTH: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    x: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    all_weights: tl.tensor,
+    grad: tl.tensor,
+    stats: tl.tensor,
+    ignored: tl.tensor,
+    smoothing: tl.tensor,
+    rows: tl.tensor,
+    classes: tl.tensor,
+    positions: tl.tensor,
+    strides: tl.tuple,
+    out_strides: tl.tuple,
+    step: tl.tensor,
+    out_step: tl.tensor,
+    grad_step: tl.tensor,
+    SMOOTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
     """With `ALIGN`, `out` is laid out as x is."""
     row, live = _rows(rows, ROWS)
     start = _starts(row, positions, strides)
@@ -159,52 +185,65 @@ def hwsel_cross_entropy_backward(
         _slopes(out + out_offset + c * out_step, x + offset + c * step, first + c, inside, numbers, weight, SMOOTH)
 
 
-class _Shared:
-    """What the forward and the backward work out alike."""
+class _Rows:
+    """The logits as the kernels see them."""
 
-    def __init__(self, logits: torch.Tensor) -> None:
+    def __init__(self, builder: Builder, logits: torch.Tensor) -> None:
         classes, positions = logits.shape[1], math.prod(logits.shape[2:])
-        self.rows = logits.shape[0] * positions
-        self.sizes = (self.rows, classes, positions)
-        (sample, self.step, position), self.as_3d = layout.grouped(logits, (1, 1, logits.dim() - 2))
+        self.count = logits.shape[0] * positions
+        self.sizes = (self.count, classes, positions)
+        self.tensor, (sample, self.step, position) = builder.grouped(logits, (1, 1, logits.dim() - 2))
         self.strides = (sample, position)
         if self.step != 1:
             self.tile = (256, 8)
         else:
             self.tile = (1, 4096) if classes > 2048 else (8, 256) if classes > 32 else (64, 32)
-        self.programs = layout.cdiv(self.rows, self.tile[0])
+        self.programs = layout.cdiv(self.count, self.tile[0])
 
 
-def plan(logits: torch.Tensor, smooths: bool) -> Forward:
-    shared = _Shared(logits)
-    launch = Launch(hwsel_cross_entropy, logits.device, shared.step, smooths, shared.tile[0] == 1, *shared.tile)
-    new = allocator(logits.device, (5, shared.rows), torch.float32)
+def plan(
+    builder: Builder,
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    ignored: int,
+    smoothing: float,
+) -> torch.Tensor:
+    """Five numbers for each row: its loss, its weight, 1 if its target is out of range, and two for the backward."""
+    rows = _Rows(builder, logits)
+    stats = builder.empty((5, rows.count), torch.float32)
+    tensors = stats, rows.tensor, builder.contiguous(target), builder.contiguous(weight)
+    numbers = ignored, as_float(smoothing), *rows.sizes, rows.strides
+    constants = rows.step, smoothing != 0, rows.tile[0] == 1, *rows.tile
+    builder.launch(hwsel_cross_entropy, rows.programs, *tensors, *numbers, constants=constants)
+    return stats
 
-    def run(
-        logits: torch.Tensor, target: torch.Tensor, weight: _Optional, ignored: int, smoothing: float
-    ) -> torch.Tensor:
-        tensors = shared.as_3d(logits), target.contiguous(), layout.packed(weight)
-        launch(shared.programs, out := new(), *tensors, ignored, float(smoothing), *shared.sizes, shared.strides)
-        return out
 
-    return run
-
-
-def plan_backward(logits: torch.Tensor, smooths: bool, grad: torch.Tensor) -> Backward:
-    shared, strides = _Shared(logits), layout.dense_like(logits)
-    result = _Shared(torch.empty_strided(logits.shape, strides, device="meta"))
-    steps, aligns = (shared.step, result.step, grad.stride(0)), shared.tile[0] == 1 and result.strides == shared.strides
-    launch = Launch(hwsel_cross_entropy_backward, logits.device, *steps, smooths, aligns, *shared.tile)
-    new = allocator(logits.device, logits.shape, logits.dtype, strides)
-
-    def run(
-        logits: torch.Tensor, target: torch.Tensor, weight: _Optional, ignored: int, smoothing: float,
-        grad: torch.Tensor, rows: torch.Tensor,
-    ) -> torch.Tensor:  # fmt: skip
-        all_weights = weight.sum(dtype=torch.float32) if smooths and weight is not None else None
-        tensors = shared.as_3d(logits), target.contiguous(), layout.packed(weight), all_weights, grad, rows
-        numbers = ignored, float(smoothing), *shared.sizes, shared.strides, result.strides
-        launch(shared.programs, out := new(), *tensors, *numbers)
-        return out
-
-    return run
+def plan_backward(
+    builder: Builder,
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    ignored: int,
+    smoothing: float,
+    weight_sum: torch.Tensor | None,
+    grad: torch.Tensor,
+    stats: torch.Tensor,
+) -> torch.Tensor:
+    """The logits' gradient, from those of the rows' losses. Smoothing with a `weight` needs its float32 sum."""
+    rows = _Rows(builder, logits)
+    result = _Rows(builder, builder.empty(logits.shape, logits.dtype, layout.dense_like(logits)))
+    tensors = (
+        result.tensor,
+        rows.tensor,
+        builder.contiguous(target),
+        builder.contiguous(weight),
+        weight_sum,
+        grad,
+        stats,
+    )
+    numbers = ignored, as_float(smoothing), *rows.sizes, rows.strides, result.strides
+    aligns = rows.tile[0] == 1 and result.strides == rows.strides
+    constants = rows.step, result.step, grad.stride(0), smoothing != 0, aligns, *rows.tile
+    builder.launch(hwsel_cross_entropy_backward, rows.programs, *tensors, *numbers, constants=constants)
+    return result.tensor

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 import triton
@@ -10,12 +9,7 @@ import triton.language as tl
 
 from .blocks import indexing
 from .runtime import layout
-from .runtime.launch import Launch, allocator
-
-
-class Plan(Protocol):
-    def __call__(self, a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
-        """The formula gets those that are not None."""
+from .runtime.builder import Builder, as_float
 
 
 @triton.jit
@@ -28,10 +22,21 @@ def _tile(
 
 @triton.jit
 def hwsel_pointwise(
-    out: tl.tensor, a: tl.tensor, b: tl.tensor, scalar: tl.tensor,
-    sizes: tl.tuple, out_strides: tl.tuple, a_strides: tl.tuple, b_strides: tl.tuple,
-    FORMULA: tl.constexpr, X: tl.constexpr, Y: tl.constexpr, FLAT: tl.constexpr, RUN: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    scalar: tl.tensor,
+    sizes: tl.tuple,
+    out_strides: tl.tuple,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    FORMULA: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+    FLAT: tl.constexpr,
+    RUN: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """One Y by X tile of the first two axes. `FLAT` says that there is only one, and saves dividing."""
     number = indexing.program(WIDE)
     if FLAT:
@@ -55,17 +60,25 @@ def hwsel_pointwise(
     tl.store(_tile(out, outer, y, x, sizes, out_strides, RUN), FORMULA(*values).to(promoted), inside)
 
 
-def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Sequence[int] | None = None) -> Plan:
+def plan(
+    builder: Builder,
+    formula: triton.JITFunction,
+    a: torch.Tensor,
+    b: torch.Tensor | None = None,
+    scalar: float | None = None,
+    result_strides: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """The formula gets those of `a`, `b` and `scalar` that are not None."""
+    inputs = [a] if b is None else [a, b]
     shape, strides, dtype = layout.pointwise_result(*inputs)
     strides = tuple(result_strides or strides)
-    device = inputs[0].device
-    new = allocator(device, shape, dtype, strides)
 
     steps = [strides] + [layout.broadcast_strides(t.shape, t.stride(), shape) for t in (inputs[0], inputs[-1])]
     order = sorted(range(len(shape)), key=strides.__getitem__)
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
     flat = len(axes) <= 1
-    axes += [layout.Axis(1, (0, 0, 0))] * (3 - len(axes))
+    while len(axes) < 3:
+        axes.append(layout.Axis(1, (0, 0, 0)))
 
     # An input that runs along another axis than the output makes that the tile's second axis, so
     # that reads and writes both cover whole cache lines.
@@ -79,15 +92,10 @@ def plan(formula: triton.JITFunction, *inputs: torch.Tensor, result_strides: Seq
     wide = layout.needs_int64(*inputs, counts=[shape[dim] * strides[dim] for dim in order])
     # Triton itself uses vectors only if the rows' length and strides are multiples of 16.
     eights = not flat and math.gcd(16, axes[0].size, *(step for axis in axes[1:] for step in axis.strides)) == 8
-    fixed = *layout.columns(axes, 3), formula, x, y, flat, 8 if eights else 1, wide
-    launch = Launch(hwsel_pointwise, device, *fixed, warps=warps)
-
-    def run(a: torch.Tensor, b: torch.Tensor | None = None, scalar: float | None = None) -> torch.Tensor:
-        out = new()
-        launch(programs, out, a, b, None if scalar is None else float(scalar))
-        return out
-
-    return run
+    constants = *layout.columns(axes, 3), formula, x, y, flat, 8 if eights else 1, wide
+    out, scalar = builder.empty(shape, dtype, strides), None if scalar is None else as_float(scalar)
+    builder.launch(hwsel_pointwise, programs, out, a, b, scalar, constants=constants, warps=warps)
+    return out
 
 
 def _block(dtype: torch.dtype, crossing: bool) -> tuple[int, int, int]:

@@ -18,14 +18,22 @@ from .probes import kernel
 repeatedly = child.repeatedly
 
 _NATIVE = {
-    Backend.CUDA: cuda, Backend.ROCM: rocm, Backend.TPU: tpu, Backend.XPU: xpu, Backend.MPS: mps, Backend.CPU: cpu,
-}  # fmt: skip
+    Backend.CUDA: cuda,
+    Backend.ROCM: rocm,
+    Backend.TPU: tpu,
+    Backend.XPU: xpu,
+    Backend.MPS: mps,
+    Backend.CPU: cpu,
+}
 # All that a snapshot records of the environment.
 _VARIABLES = {
-    "HWSEL_DEVICE", CLAIMED, "CUDA_DEVICE_ORDER", "HSA_OVERRIDE_GFX_VERSION",
+    "HWSEL_DEVICE",
+    CLAIMED,
+    "CUDA_DEVICE_ORDER",
+    "HSA_OVERRIDE_GFX_VERSION",
     *(name for names in MASKS.values() for name in names),
     *(name for launcher in ranks.LAUNCHERS for name in launcher[:2]),
-}  # fmt: skip
+}
 
 
 def native(only: Backend | None = None) -> Machine:

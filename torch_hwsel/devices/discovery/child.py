@@ -145,8 +145,10 @@ class Probe(_Asking):
             process = subprocess.Popen(
                 [*command, file, *args],
                 stdin=subprocess.PIPE if self.repeats else subprocess.DEVNULL,
-                stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=self.repeats,
-            )  # fmt: skip
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=self.repeats,
+            )
         except OSError as error:
             raise ProbeError(f"the {self._name} probe could not start: {error}") from None
         assert process.stdout

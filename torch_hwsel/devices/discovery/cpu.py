@@ -10,20 +10,7 @@ from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
 from . import sysfs
 
-_VECTOR_PREFIXES = (
-    "sse",
-    "ssse",
-    "avx",
-    "fma",
-    "amx",
-    "asimd",
-    "neon",
-    "sve",
-    "bf16",
-    "vsx",
-    "altivec",
-    "vx",
-)
+_VECTOR_PREFIXES = ("sse", "ssse", "avx", "fma", "amx", "asimd", "neon", "sve", "bf16", "vsx", "altivec", "vx")
 _NATIVE_HALVES = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "asimdhp"}}
 
 
@@ -36,19 +23,21 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     }
     flags = (info.get("flags") or info.get("features") or "").split()
     vectors = [flag for flag in flags if flag.startswith(_VECTOR_PREFIXES)]
-    if not flags and (capability := torch.backends.cpu.get_cpu_capability().lower()) not in (
-        "default",
-        "no avx",
-    ):
+    if not flags and (capability := torch.backends.cpu.get_cpu_capability().lower()) not in ("default", "no avx"):
         vectors = [capability]
     total, free = _memory()
     return [
         DeviceInfo(
-            Backend.CPU, info.get("model name") or platform.machine() or "CPU", arch=platform.machine() or None,
-            total_memory=total, free_memory=free, vector_instructions=tuple(vectors) or None, cores=_cores(),
+            Backend.CPU,
+            info.get("model name") or platform.machine() or "CPU",
+            arch=platform.machine() or None,
+            total_memory=total,
+            free_memory=free,
+            vector_instructions=tuple(vectors) or None,
+            cores=_cores(),
             dtypes=("float32", "float64", *(name for name, signs in _NATIVE_HALVES.items() if signs & {*flags})),
         )
-    ]  # fmt: skip
+    ]
 
 
 def _groups(controller: str) -> Iterator[str]:

@@ -90,15 +90,20 @@ def _numbered_by_torch() -> dict[str, Any]:
     return {
         "devices": [
             {
-                "index": index, "name": card.name, "uuid": f"GPU-{card.uuid}", "arch": f"sm_{card.major}{card.minor}",
-                "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
+                "index": index,
+                "name": card.name,
+                "uuid": f"GPU-{card.uuid}",
+                "arch": f"sm_{card.major}{card.minor}",
+                "total_memory": card.total_memory,
+                "multiprocessors": card.multi_processor_count,
                 "kind": "integrated" if card.is_integrated else "discrete",
                 "kilohertz": card.clock_rate if clocks is None else clocks.get(str(card.uuid)),
-                "threads_per_block": card.max_threads_per_block, "in_use_here": private.cuda_has_context(index),
+                "threads_per_block": card.max_threads_per_block,
+                "in_use_here": private.cuda_has_context(index),
             }
             for index, card in enumerate(cards)
         ]
-    }  # fmt: skip
+    }
 
 
 def _in_bus_order() -> list[dict[str, Any]]:

@@ -8,16 +8,7 @@ from ..policy.machine import DeviceInfo
 from . import sysfs
 
 _VENDOR = 0x1AE0  # its network cards and disks have other product ids
-_CHIPS = {
-    0x27: "v2/v3",
-    0x5E: "v4",
-    0x62: "v5p",
-    0x63: "v5e",
-    0x6F: "v6e",
-    0x76: "7x",
-    0x7C: "8t",
-    0x83: "8i",
-}
+_CHIPS = {0x27: "v2/v3", 0x5E: "v4", 0x62: "v5p", 0x63: "v5e", 0x6F: "v6e", 0x76: "7x", 0x7C: "8t", 0x83: "8i"}
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
@@ -27,11 +18,15 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     visible = numbers if mask is None else [n for n in numbers if n in mask.replace(" ", "").split(",")]
     return [
         DeviceInfo(
-            Backend.TPU, f"TPU {_CHIPS[chip.product]}", visible.index(n) if n in visible else None,
-            uuid=f"tpu-{chip.address}", vendor="google", arch=_CHIPS[chip.product],
+            Backend.TPU,
+            f"TPU {_CHIPS[chip.product]}",
+            visible.index(n) if n in visible else None,
+            uuid=f"tpu-{chip.address}",
+            vendor="google",
+            arch=_CHIPS[chip.product],
         )
         for n, chip in zip(numbers, chips, strict=True)
-    ]  # fmt: skip
+    ]
 
 
 def has_driver() -> bool:

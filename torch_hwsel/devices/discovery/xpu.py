@@ -32,12 +32,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         masked = any(name in os.environ for name in MASKS[Backend.XPU])
         fault = "Level Zero does not list it: install Intel's compute runtime" if torch.version.xpu else None
         devices = [
-            {
-                "name": f"Intel GPU {c.product:04x}",
-                "index": None if masked else i,
-                "product": c.product,
-                "fault": fault,
-            }
+            {"name": f"Intel GPU {c.product:04x}", "index": None if masked else i, "product": c.product, "fault": fault}
             for i, c in enumerate(cards)
         ]
     integrated = {card.product for card in cards if card.address == _INTEGRATED_ADDRESS}

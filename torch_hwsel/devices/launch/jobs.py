@@ -37,9 +37,13 @@ def _witness(job: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes] |
     try:
         # By its real path, so that `pkill -f` of a project's or of this program's name does not pass for a group.
         return subprocess.Popen(
-            [os.path.realpath(python), "-I", "-S", "-c", _WITNESS, str(job)], bufsize=0, pass_fds=descriptors,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-        )  # fmt: skip
+            [os.path.realpath(python), "-I", "-S", "-c", _WITNESS, str(job)],
+            bufsize=0,
+            pass_fds=descriptors,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
     except OSError:  # the command is running, and must still be waited for
         return None
     finally:

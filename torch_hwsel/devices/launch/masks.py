@@ -70,8 +70,11 @@ def _tpu(env: Env, devices: Sequence[DeviceInfo]) -> Changes:
 
 
 _VENDORS: dict[Backend, Callable[[Env, Sequence[DeviceInfo]], Changes]] = {
-    Backend.CUDA: _cuda, Backend.ROCM: _rocm, Backend.XPU: _xpu, Backend.TPU: _tpu,
-}  # fmt: skip
+    Backend.CUDA: _cuda,
+    Backend.ROCM: _rocm,
+    Backend.XPU: _xpu,
+    Backend.TPU: _tpu,
+}
 
 
 def confined(env: Env, devices: Sequence[DeviceInfo]) -> dict[str, str]:

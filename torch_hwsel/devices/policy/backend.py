@@ -50,10 +50,19 @@ class Backend(enum.Enum):
 
 
 _ALIASES = {
-    "nvidia": "cuda", "oxicuda": "cuda", "hip": "rocm", "amd": "rocm", "xla": "tpu",
-    "levelzero": "xpu", "level_zero": "xpu", "intel": "xpu", "metal": "mps", "apple": "mps",
-    "webgpu": "wgpu", "scirs": "cpu",
-}  # fmt: skip
+    "nvidia": "cuda",
+    "oxicuda": "cuda",
+    "hip": "rocm",
+    "amd": "rocm",
+    "xla": "tpu",
+    "levelzero": "xpu",
+    "level_zero": "xpu",
+    "intel": "xpu",
+    "metal": "mps",
+    "apple": "mps",
+    "webgpu": "wgpu",
+    "scirs": "cpu",
+}
 
 ORDER = {backend: position for position, backend in enumerate(Backend)}
 BRIDGED = (Backend.VULKAN, Backend.WGPU)

@@ -202,9 +202,12 @@ def _stand_ins(judge: _Judge, rejections: dict[DeviceInfo, Rejection | None]) ->
     return {
         device: Rejection(f"no stand-in for a busy {best}", deliberate=True)
         for device, why in rejections.items()
-        if best and not why and device.backend is not best.backend and judge.rank(best) < judge.rank(device)
+        if best
+        and not why
+        and device.backend is not best.backend
+        and judge.rank(best) < judge.rank(device)
         and (device.backend is Backend.CPU or (device.backend in BRIDGED and not judge.is_wanted(device)))
-    }  # fmt: skip
+    }
 
 
 def _model(device: DeviceInfo) -> Hashable:
@@ -251,10 +254,7 @@ def _share_of_rank(judge: _Judge, local_rank: int) -> list[DeviceInfo]:
 
 
 def _warnings(
-    judge: _Judge,
-    devices: list[DeviceInfo],
-    chosen: list[DeviceInfo],
-    rejections: dict[DeviceInfo, Rejection | None],
+    judge: _Judge, devices: list[DeviceInfo], chosen: list[DeviceInfo], rejections: dict[DeviceInfo, Rejection | None]
 ) -> tuple[str, ...]:
     if not chosen:
         return ()
@@ -265,9 +265,10 @@ def _warnings(
     passed_over = [
         f"{device} ({device.name}): {why}"
         for device in devices
-        if (why := rejections[device]) and not why.deliberate
+        if (why := rejections[device])
+        and not why.deliberate
         and (ORDER[device.backend] < ORDER[best.backend] or (missed and judge.is_wanted(device)))
-    ]  # fmt: skip
+    ]
     if missed:
         detail = "; ".join(passed_over) or "there is none here. Fix: change prefer, or run `hwsel doctor`"
         return (f"using {best}, not the preferred {judge.asked}: {detail}",)
@@ -275,10 +276,7 @@ def _warnings(
 
 
 def _describe(
-    judge: _Judge,
-    devices: list[DeviceInfo],
-    chosen: list[DeviceInfo],
-    rejections: dict[DeviceInfo, Rejection | None],
+    judge: _Judge, devices: list[DeviceInfo], chosen: list[DeviceInfo], rejections: dict[DeviceInfo, Rejection | None]
 ) -> tuple[str, ...]:
     request = judge.request
     if chosen:

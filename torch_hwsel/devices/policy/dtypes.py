@@ -9,10 +9,22 @@ _EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32"
 _PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _NAMES = ("float16", "bfloat16", "float32", "float64", *FLOAT8, *_PARTS, *_EXACT)
 _ALIASES = {
-    "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16", "float": "float32",
-    "fp32": "float32", "f32": "float32", "double": "float64", "fp64": "float64", "f64": "float64",
-    "long": "int64", "int": "int32", "short": "int16", "cfloat": "complex64", "cdouble": "complex128",
-}  # fmt: skip
+    "half": "float16",
+    "fp16": "float16",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "f32": "float32",
+    "double": "float64",
+    "fp64": "float64",
+    "f64": "float64",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+}
 
 
 def parse(dtype: object) -> str:

@@ -30,10 +30,7 @@ class Selector(NamedTuple):
         elif self.backend is Backend.CUDA and Backend.ROCM in build.backends:
             same = device.backend is Backend.ROCM
         else:
-            same = device.backend is self.backend or (self.backend, device.backend) == (
-                Backend.WGPU,
-                Backend.VULKAN,
-            )
+            same = device.backend is self.backend or (self.backend, device.backend) == (Backend.WGPU, Backend.VULKAN)
         return same and self.index in (None, device.index)
 
 
@@ -55,9 +52,13 @@ class Request(NamedTuple):
 
 
 def parse(
-    prefer: Any = None, min_memory: Any = None, dtype: Any = None, fallback: bool = True, count: int = 1,
+    prefer: Any = None,
+    min_memory: Any = None,
+    dtype: Any = None,
+    fallback: bool = True,
+    count: int = 1,
     idle: bool = False,
-) -> Request:  # fmt: skip
+) -> Request:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise ValueError(f"count must be a whole number of at least 1, not {count!r}")
     return Request(

@@ -28,9 +28,11 @@ _TEXTS: _Check = (lambda v: isinstance(v, list) and all(map(_is_text, v)), "a li
 _OBJECT: _Check = (lambda v: isinstance(v, dict), "an object", dict)
 
 _BUILD = {
-    "version": _TEXT, "runtime": _TEXT, "archs": _TEXTS,
+    "version": _TEXT,
+    "runtime": _TEXT,
+    "archs": _TEXTS,
     "backends": (*_TEXTS[:2], lambda names: tuple(map(Backend.parse, names))),
-}  # fmt: skip
+}
 _DEVICE: dict[str, _Check] = {
     **dict.fromkeys(("name", "uuid", "vendor", "arch", "driver", "fault"), _TEXT),
     **dict.fromkeys(("index", "total_memory", "free_memory", "processes", "claims", "waiters"), _COUNT),

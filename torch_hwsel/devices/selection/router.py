@@ -45,9 +45,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def best_device(
-    *, prefer: Any = None, min_memory: int | float | str | None = None, dtype: torch.dtype | str | None = None,
-    fallback: bool = True, verify: bool = False, wait: float | None = None, idle: bool = False,
-) -> torch.device:  # fmt: skip
+    *,
+    prefer: Any = None,
+    min_memory: int | float | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    fallback: bool = True,
+    verify: bool = False,
+    wait: float | None = None,
+    idle: bool = False,
+) -> torch.device:
     """A device that works, fits and is free. The same request gives the same device until `release()`.
 
     `prefer` is a backend, a device such as "cuda:1", or a sequence of them; `HWSEL_DEVICE` overrides it.
@@ -73,10 +79,16 @@ def best_device(
 
 
 def best_devices(
-    count: int, *, prefer: Any = None, min_memory: int | float | str | None = None,
-    dtype: torch.dtype | str | None = None, fallback: bool = True, verify: bool = False, wait: float | None = None,
+    count: int,
+    *,
+    prefer: Any = None,
+    min_memory: int | float | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    fallback: bool = True,
+    verify: bool = False,
+    wait: float | None = None,
     idle: bool = False,
-) -> list[torch.device]:  # fmt: skip
+) -> list[torch.device]:
     """`count` distinct devices of one backend, best first. The other arguments are `best_device`'s.
 
     >>> best_devices(1, prefer="cpu")
@@ -120,10 +132,16 @@ def _within(inner: Selector, outer: Selector) -> bool:
 
 
 def explain(
-    *, machine: Machine | None = None, prefer: Any = None, min_memory: int | float | str | None = None,
-    dtype: torch.dtype | str | None = None, fallback: bool = True, verify: bool = False, wait: float | None = None,
+    *,
+    machine: Machine | None = None,
+    prefer: Any = None,
+    min_memory: int | float | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    fallback: bool = True,
+    verify: bool = False,
+    wait: float | None = None,
     idle: bool = False,
-) -> Decision:  # fmt: skip
+) -> Decision:
     """What `best_device` would choose, here or on `machine`, and why. It neither claims nor waits.
 
     >>> print(explain(prefer="cpu"))  # doctest: +ELLIPSIS

@@ -50,14 +50,31 @@ class _Window(NamedTuple):
           at = (((image * groups + z) * outputs + {channel}) * y_height + i) * y_width + j;"""
 
     def run(
-        self, access: Access, a: torch.Tensor, b: torch.Tensor, x: Sequence[int], y: Sequence[int],
-        shape: Sequence[int], sizes: Sequence[int], *epilogue: Any,
-    ) -> torch.Tensor:  # fmt: skip
+        self,
+        access: Access,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        x: Sequence[int],
+        y: Sequence[int],
+        shape: Sequence[int],
+        sizes: Sequence[int],
+        *epilogue: Any,
+    ) -> torch.Tensor:
         return gemm.product(
-            access, a.contiguous(), b.contiguous(), shape, sizes, *epilogue, groups=self.groups,
-            inputs=x[1] // self.groups, outputs=y[1] // self.groups, x_height=x[2], x_width=x[3], y_height=y[2],
+            access,
+            a.contiguous(),
+            b.contiguous(),
+            shape,
+            sizes,
+            *epilogue,
+            groups=self.groups,
+            inputs=x[1] // self.groups,
+            outputs=y[1] // self.groups,
+            x_height=x[2],
+            x_width=x[3],
+            y_height=y[2],
             y_width=y[3],
-        )  # fmt: skip
+        )
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, y: Sequence[int], *epilogue: Any) -> torch.Tensor:
         weights = "at = (z * outputs + row) * K + k;"
@@ -116,9 +133,17 @@ def _planar(tensor: torch.Tensor) -> torch.Tensor:
 
 @kernel(aten.convolution.default)
 def convolution(
-    x: torch.Tensor, weight: torch.Tensor, bias: Optional, stride: Sequence[int], padding: Sequence[int],
-    dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int, finish: str = "a",
-) -> torch.Tensor:  # fmt: skip
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Optional,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    finish: str = "a",
+) -> torch.Tensor:
     window = _window(weight, (stride, padding, dilation), groups)
     inputs, outputs = (weight.shape[0], weight.shape[1] * groups)[:: 1 if transposed else -1]
     extra = [0, *output_padding][-2:] if weight.dim() == 3 else [*output_padding] * (2 // len(output_padding))
@@ -126,10 +151,11 @@ def convolution(
     if not valid or min(*window.stride, *window.dilation) < 1 or min(window.padding) < 0:
         raise Unsupported
     image = [
-        (size - 1) * step - 2 * pad + gap * (taps - 1) + more + 1 if transposed
+        (size - 1) * step - 2 * pad + gap * (taps - 1) + more + 1
+        if transposed
         else (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
         for size, taps, step, pad, gap, more in zip(_planar(x).shape[2:], *window[:4], extra, strict=True)
-    ]  # fmt: skip
+    ]
     if min(image) < 1 or (bias is not None and (bias.shape, bias.dtype) != ((outputs,), x.dtype)):
         raise Unsupported
     convolve, bias = window.backward if transposed else window.forward, None if bias is None else bias.contiguous()
@@ -142,10 +168,18 @@ def convolution(
 
 @kernel(aten.convolution_backward.default)
 def convolution_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_sizes: Any, stride: Sequence[int],
-    padding: Sequence[int], dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias_sizes: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
     needed: Sequence[bool],
-) -> tuple[Optional, ...]:  # fmt: skip
+) -> tuple[Optional, ...]:
     window = _window(weight, (stride, padding, dilation), groups)
     g, image, taps = _planar(grad).contiguous(), _planar(x), _planar(weight)
     pair = (g, image) if transposed else (image, g)

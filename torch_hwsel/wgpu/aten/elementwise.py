@@ -13,9 +13,13 @@ from ..shaders.shader import Unsupported
 from .memory import apart_from
 
 ACTIVATIONS = {
-    "relu": "select(a, 0.0, less(a, 0.0))", "sigmoid": "sigmoid(a)", "tanh": "hyperbolic_tangent(a)",
-    "gelu": "a * normal_cdf(a)", "gelu_tanh": "a * gelu_gate(a)", "silu": "a * sigmoid(a)",
-}  # fmt: skip
+    "relu": "select(a, 0.0, less(a, 0.0))",
+    "sigmoid": "sigmoid(a)",
+    "tanh": "hyperbolic_tangent(a)",
+    "gelu": "a * normal_cdf(a)",
+    "gelu_tanh": "a * gelu_gate(a)",
+    "silu": "a * sigmoid(a)",
+}
 PROMOTES = "promotes"  # integers become the default float type
 _SAMPLES: dict[type, Any] = {bool: True, int: 1, float: 1.0, complex: 1j}
 
@@ -115,19 +119,40 @@ def _plain(rule: Rule) -> Callable[..., tuple[Any, ...]]:
 
 
 _FLOAT_FUNCTIONS = {
-    "exp": "exponential(a)", "exp2": "power(2.0, a)", "expm1": "exp_minus_one(a)", "log": "logarithm(a)",
-    "log2": "logarithm(a) * 1.4426950409", "log10": "logarithm(a) * 0.4342944819", "log1p": "log_one_plus(a)",
-    "sqrt": "exact_root(a)", "rsqrt": "1.0 / root(a)", "reciprocal": "quotient(1.0, a)",
-    "sigmoid": ACTIVATIONS["sigmoid"], "tanh": ACTIVATIONS["tanh"], "erf": "erf(a)",
-    "sin": "sine_cosine(a).x", "cos": "sine_cosine(a).y", "tan": "sine_cosine(a).x / sine_cosine(a).y",
+    "exp": "exponential(a)",
+    "exp2": "power(2.0, a)",
+    "expm1": "exp_minus_one(a)",
+    "log": "logarithm(a)",
+    "log2": "logarithm(a) * 1.4426950409",
+    "log10": "logarithm(a) * 0.4342944819",
+    "log1p": "log_one_plus(a)",
+    "sqrt": "exact_root(a)",
+    "rsqrt": "1.0 / root(a)",
+    "reciprocal": "quotient(1.0, a)",
+    "sigmoid": ACTIVATIONS["sigmoid"],
+    "tanh": ACTIVATIONS["tanh"],
+    "erf": "erf(a)",
+    "sin": "sine_cosine(a).x",
+    "cos": "sine_cosine(a).y",
+    "tan": "sine_cosine(a).x / sine_cosine(a).y",
     "sinh": "(exp_minus_one(a) - exp_minus_one(-a)) / 2.0",
-    "cosh": "(exponential(a) + exponential(-a)) / 2.0", "atanh": "(log_one_plus(a) - log_one_plus(-a)) / 2.0",
-    "asin": "angle_of(a, other_side(a))", "acos": "angle_of(other_side(a), a)", "atan": "angle_of(a, 1.0)",
-    "atan2": "angle_of(a, b)", "asinh": "area_sine(a)", "acosh": "area_cosine(a)", "erfc": "erfc(a)",
-    "erfinv": "inverse_erf(a, 1.0 - abs(a))", "special_erfcx": "erfcx(a)", "special_log_ndtr": "log_normal_cdf(a)",
-    "special_ndtri": "1.4142135624 * inverse_erf(2.0 * a - 1.0, 2.0 * smaller(a, 1.0 - a))", "lgamma": "log_gamma(a)",
-    "digamma": "digamma(a)", "angle": "select(3.1415926536 * f32(less(a, 0.0)), a, is_nan(a))",
-}  # fmt: skip
+    "cosh": "(exponential(a) + exponential(-a)) / 2.0",
+    "atanh": "(log_one_plus(a) - log_one_plus(-a)) / 2.0",
+    "asin": "angle_of(a, other_side(a))",
+    "acos": "angle_of(other_side(a), a)",
+    "atan": "angle_of(a, 1.0)",
+    "atan2": "angle_of(a, b)",
+    "asinh": "area_sine(a)",
+    "acosh": "area_cosine(a)",
+    "erfc": "erfc(a)",
+    "erfinv": "inverse_erf(a, 1.0 - abs(a))",
+    "special_erfcx": "erfcx(a)",
+    "special_log_ndtr": "log_normal_cdf(a)",
+    "special_ndtri": "1.4142135624 * inverse_erf(2.0 * a - 1.0, 2.0 * smaller(a, 1.0 - a))",
+    "lgamma": "log_gamma(a)",
+    "digamma": "digamma(a)",
+    "angle": "select(3.1415926536 * f32(less(a, 0.0)), a, is_nan(a))",
+}
 _ONE_FORM = {
     **{name: Rule(code, PROMOTES) for name, code in _FLOAT_FUNCTIONS.items()},
     **{name: Rule(f"{name}(a)", "a") for name in ("floor", "ceil", "trunc", "round")},
@@ -157,9 +182,13 @@ _ONE_FORM = {
     },
 }
 _COMPARISONS = {
-    "eq": "equal(a, b)", "ne": "!equal(a, b)", "lt": "less(a, b)", "gt": "less(b, a)", "le": "at_most(a, b)",
+    "eq": "equal(a, b)",
+    "ne": "!equal(a, b)",
+    "lt": "less(a, b)",
+    "gt": "less(b, a)",
+    "le": "at_most(a, b)",
     "ge": "at_most(b, a)",
-}  # fmt: skip
+}
 _TENSOR_OR_SCALAR = {
     **{
         name: Rule(code, "!" * (name == "ne") + "long_" + code.lstrip("!"), tests=True)
@@ -179,9 +208,10 @@ for _name, _rule in _TENSOR_OR_SCALAR.items():
 
 _ADD = Rule("a + c * b", "long_add(a, long_mul(c, b))")
 _DIVISIONS = {
-    None: _TENSOR_OR_SCALAR["div"], "floor": _ONE_FORM["floor_divide"],
+    None: _TENSOR_OR_SCALAR["div"],
+    "floor": _ONE_FORM["floor_divide"],
     "trunc": Rule("trunc(quotient(a, b))", "long_trunc_divide(a, b)"),
-}  # fmt: skip
+}
 _GELU_SLOPES = {
     "none": "normal_cdf(b) + b * 0.3989422804 * exponential(-0.5 * b * b)",
     "tanh": "gelu_gate(b) * (1.0 + b * (1.0 - gelu_gate(b)) * 1.5957691216 * (1.0 + 0.134145 * b * b))",
@@ -245,11 +275,7 @@ define("pow", "Tensor_Scalar Tensor_Tensor", _power)
 define("clamp", "default Tensor", _clamp)
 define("clamp_min", "default Tensor", _clamp)
 define("clamp_max", "default Tensor", lambda x, bound: _clamp(x, None, bound))
-define(
-    "bitwise_not",
-    "default",
-    lambda x: (Rule(None, "a ^ long(1)" if x.dtype == torch.bool else "~a"), (x,)),
-)
+define("bitwise_not", "default", lambda x: (Rule(None, "a ^ long(1)" if x.dtype == torch.bool else "~a"), (x,)))
 define("gelu", "default", lambda x, approximate="none": (Rule(_known(_GELUS, approximate)), (x,)))
 define(
     "gelu_backward",

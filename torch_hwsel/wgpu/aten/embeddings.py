@@ -30,9 +30,16 @@ def embedding_backward(
 
 @kernel(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
-    weight: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, by_frequency: bool = False, mode: int = _SUM,
-    sparse: bool = False, scales: Optional = None, has_end: bool = False, padding: int = -1,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    by_frequency: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    scales: Optional = None,
+    has_end: bool = False,
+    padding: int = -1,
+) -> tuple[torch.Tensor, ...]:
     """Returns the bags, each index's bag, each bag's size, and for a maximum the rows that gave it."""
     count = len(offsets) - has_end
     if not (weight.is_floating_point() and weight.dim() == 2 and indices.dim() == offsets.dim() == 1 and count >= 0):
@@ -68,9 +75,19 @@ def embedding_bag(
 
 @kernel(aten._embedding_bag_backward.default)
 def embedding_bag_backward(
-    grad: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, bags: torch.Tensor, sizes: torch.Tensor,
-    winners: torch.Tensor, count: int, by_frequency: bool, mode: int, sparse: bool, scales: Optional, padding: int = -1,
-) -> torch.Tensor:  # fmt: skip
+    grad: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    bags: torch.Tensor,
+    sizes: torch.Tensor,
+    winners: torch.Tensor,
+    count: int,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    scales: Optional,
+    padding: int = -1,
+) -> torch.Tensor:
     if sparse:
         raise NotImplementedError("wgpu has no sparse tensors: make the EmbeddingBag with sparse=False")
     if mode == _MAX:
@@ -81,8 +98,13 @@ def embedding_bag_backward(
 
 @kernel(aten._embedding_bag_per_sample_weights_backward.default)
 def scales_backward(
-    grad: torch.Tensor, weight: torch.Tensor, indices: torch.Tensor, offsets: Any, bags: torch.Tensor, mode: int,
+    grad: torch.Tensor,
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: Any,
+    bags: torch.Tensor,
+    mode: int,
     padding: int = -1,
-) -> torch.Tensor:  # fmt: skip
+) -> torch.Tensor:
     indices = indices.to(grad.device)
     return torch.where(indices != padding, (grad.index_select(0, bags) * weight.index_select(0, indices)).sum(1), 0)

@@ -20,8 +20,9 @@ from .reductions import terms, wrapped
 _STEP = Formula(
     f"""if negative(a) || long_less(b, e) || long_at_most(c, b) {{ fault({faults.INDEX}u); return long(-1); }}
     return Long(a.x + (b.x + select(0u, c.x, negative(b))) * d.x, 0u);""",
-    "iiiii", "i",
-)  # fmt: skip
+    "iiiii",
+    "i",
+)
 _GATHER = Formula("if negative(a) { return Long(); } return read0(i32(a.x));", "i", "r", "r")
 # Sets `at` in a contiguous tensor of size n0 along a dimension, for element `i` of one that index `a` picks from it
 # there. That one has size n1 there, and in both the dimension's stride is n2.
@@ -71,10 +72,7 @@ def _advanced(x: torch.Tensor, indices: Sequence[torch.Tensor | None], from_end:
         raise Unsupported
     # The indices' dimensions stand where the indices do if those are adjacent, and otherwise first.
     before = min(used) if max(used) - min(used) + 1 == len(used) else 0
-    plain, width = (
-        [dim for dim in range(x.dim()) if dim not in used],
-        max(index.dim() for index in used.values()),
-    )
+    plain, width = ([dim for dim in range(x.dim()) if dim not in used], max(index.dim() for index in used.values()))
     full = {dim: index[(..., *[None] * (len(plain) - before))] for dim, index in used.items()}
     for place, dim in enumerate(plain):
         full[dim] = _counting(x, x.shape[dim], place + width * (place >= before), len(plain) + width)

@@ -53,9 +53,14 @@ def nll_loss(
 
 @kernel(aten.nll_loss_backward.default)
 def nll_loss_backward(
-    grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: Optional, reduction: int, ignored: int,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: Optional,
+    reduction: int,
+    ignored: int,
     total_weight: torch.Tensor,
-) -> torch.Tensor:  # fmt: skip
+) -> torch.Tensor:
     code = "select(0.0, -a * d / e, long_equal(b, long(i32(i) % n0)) && !long_equal(b, c))"
     rows = (-1, 1)[: x.dim()]
     inputs = (grad.reshape(rows), target.reshape(rows), ignored, 1.0 if weight is None else weight)

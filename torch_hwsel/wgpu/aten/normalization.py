@@ -97,9 +97,15 @@ def layer_norm(
 
 @kernel(aten.native_layer_norm_backward.default)
 def layer_norm_backward(
-    grad: torch.Tensor, x: torch.Tensor, shape: Sequence[int], mean: torch.Tensor, scale: torch.Tensor,
-    weight: Optional, bias: Optional, needed: Sequence[bool],
-) -> Sequence[Optional]:  # fmt: skip
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    shape: Sequence[int],
+    mean: torch.Tensor,
+    scale: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    needed: Sequence[bool],
+) -> Sequence[Optional]:
     if not 0 < (width := terms(x, range(-len(shape), 0))) <= rows.WIDEST:
         return decomposed(aten.native_layer_norm_backward.default, grad, x, shape, mean, scale, weight, bias, needed)
     inputs = (grad.reshape(-1, width), x.reshape(-1, width), mean.reshape(-1, 1), scale.reshape(-1, 1))
@@ -119,9 +125,15 @@ def _by_channel(x: torch.Tensor, values: Optional, default: float = 0.0) -> torc
 
 @kernel(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def batch_norm(
-    x: torch.Tensor, weight: Optional, bias: Optional, running_mean: Optional, running_var: Optional,
-    training: bool, momentum: float, eps: float,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    x: torch.Tensor,
+    weight: Optional,
+    bias: Optional,
+    running_mean: Optional,
+    running_var: Optional,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[torch.Tensor, ...]:
     if (
         not x.numel()
         or not x.is_floating_point()
@@ -131,12 +143,7 @@ def batch_norm(
     dims = [0, *range(2, x.dim())]
     variance, centre = (t.flatten() for t in moments(x, dims)) if training else (running_var, running_mean)
     scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), variance, eps)
-    inputs = (
-        _by_channel(x, centre),
-        _by_channel(x, scale),
-        _by_channel(x, weight, 1.0),
-        _by_channel(x, bias),
-    )
+    inputs = (_by_channel(x, centre), _by_channel(x, scale), _by_channel(x, weight, 1.0), _by_channel(x, bias))
     out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), x, *inputs)
     if not training:
         return out, x.new_empty(0), x.new_empty(0)
@@ -144,12 +151,7 @@ def batch_norm(
     for running, value, factor in ((running_mean, centre, 1.0), (running_var, variance, unbiased)):
         if running is not None:
             pointwise.into(
-                running,
-                Formula("a * c + b * d", "ffff", "f"),
-                running,
-                value,
-                1 - momentum,
-                momentum * factor,
+                running, Formula("a * c + b * d", "ffff", "f"), running, value, 1 - momentum, momentum * factor
             )
     assert centre is not None
     return out, centre, scale
@@ -157,9 +159,17 @@ def batch_norm(
 
 @kernel(aten.native_batch_norm_backward.default)
 def batch_norm_backward(
-    grad: torch.Tensor, x: torch.Tensor, weight: Optional, running_mean: Optional, running_var: Optional,
-    saved_mean: Optional, saved_scale: Optional, training: bool, eps: float, needed: Sequence[bool],
-) -> tuple[Optional, ...]:  # fmt: skip
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    weight: Optional,
+    running_mean: Optional,
+    running_var: Optional,
+    saved_mean: Optional,
+    saved_scale: Optional,
+    training: bool,
+    eps: float,
+    needed: Sequence[bool],
+) -> tuple[Optional, ...]:
     if not training:
         saved_mean = running_mean
         saved_scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), running_var, eps)
@@ -169,14 +179,7 @@ def batch_norm_backward(
     grad_x = None
     if needed[0]:
         code = "(a - (f + (b - c) * d * g) * h) * d * e" if training else "a * d * e"
-        inputs = (
-            centre,
-            scale,
-            _by_channel(x, weight, 1.0),
-            grad_bias,
-            grad_weight,
-            1 / max(terms(x, dims), 1),
-        )
+        inputs = (centre, scale, _by_channel(x, weight, 1.0), grad_bias, grad_weight, 1 / max(terms(x, dims), 1))
         grad_x = pointwise.new(x.dtype, Formula(code, "f" * 8, "f"), grad, x, *inputs)
     dtype = x.dtype if weight is None else weight.dtype
     return grad_x, *(

@@ -18,14 +18,18 @@ Optional = torch.Tensor | None
 # The result from `x` and the op's next arguments `a`, `b` and `c`, those arguments' defaults, and the overloads.
 _BINARY = "Scalar List ScalarList Tensor"
 _FOREACH = {
-    "add": ("x + a * b", (None, 1), _BINARY), "sub": ("x - a * b", (None, 1), "Scalar List ScalarList"),
-    "mul": ("x * a", (None,), _BINARY), "div": ("quotient(x, a)", (None,), _BINARY),
+    "add": ("x + a * b", (None, 1), _BINARY),
+    "sub": ("x - a * b", (None, 1), "Scalar List ScalarList"),
+    "mul": ("x * a", (None,), _BINARY),
+    "div": ("quotient(x, a)", (None,), _BINARY),
     "maximum": ("larger(x, a)", (None,), "Scalar List ScalarList"),
     "addcmul": ("x + c * a * b", (None, None, 1), "Scalar ScalarList"),
     "addcdiv": ("x + c * a / b", (None, None, 1), "Scalar ScalarList"),
     "lerp": ("select(a - (a - x) * (1.0 - b), x + b * (a - x), abs(b) < 0.5)", (None, None), "Scalar List ScalarList"),
-    "sqrt": ("exact_root(x)", (), "default"), "neg": ("-x", (), "default"), "zero": ("0.0", (), "default"),
-}  # fmt: skip
+    "sqrt": ("exact_root(x)", (), "default"),
+    "neg": ("-x", (), "default"),
+    "zero": ("0.0", (), "default"),
+}
 
 
 def _foreach(op: Any, name: str, in_place: bool, members: Tensors, *args: Any, **kwargs: Any) -> Tensors | None:
@@ -78,10 +82,24 @@ def _step(code: str, writes: str, grad_scale: Optional, found_inf: Optional, **o
 
 
 def _adam(
-    decoupled: bool, params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, peaks: Tensors, steps: Tensors,
-    *, lr: Any, beta1: float, beta2: float, weight_decay: float, eps: float, amsgrad: bool, maximize: bool,
-    grad_scale: Optional = None, found_inf: Optional = None,
-) -> None:  # fmt: skip
+    decoupled: bool,
+    params: Tensors,
+    grads: Tensors,
+    means: Tensors,
+    squares: Tensors,
+    peaks: Tensors,
+    steps: Tensors,
+    *,
+    lr: Any,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    grad_scale: Optional = None,
+    found_inf: Optional = None,
+) -> None:
     code = "let g = slope; param -= lr * decay * param;" if decoupled else "let g = slope + decay * param;"
     # The betas come as their distances from 1, which float32 holds far better.
     code += f"""mean += fade1 * (g - mean); square += fade2 * (g * g - square);
@@ -90,10 +108,23 @@ def _adam(
       let second_bias = -exp_minus_one(steps * log_one_plus(-fade2));
       param -= lr / first_bias * mean / (root({"peak" if amsgrad else "square"} / second_bias) + eps);"""
     _step(
-        code, "param mean square" + " peak" * amsgrad, grad_scale, found_inf, param=params, grad=grads, mean=means,
-        square=squares, **({"peak": peaks} if amsgrad else {}), steps=steps, lr=lr, fade1=1 - beta1, fade2=1 - beta2,
-        decay=weight_decay, eps=eps, direction=-1 if maximize else 1,
-    )  # fmt: skip
+        code,
+        "param mean square" + " peak" * amsgrad,
+        grad_scale,
+        found_inf,
+        param=params,
+        grad=grads,
+        mean=means,
+        square=squares,
+        **({"peak": peaks} if amsgrad else {}),
+        steps=steps,
+        lr=lr,
+        fade1=1 - beta1,
+        fade2=1 - beta2,
+        decay=weight_decay,
+        eps=eps,
+        direction=-1 if maximize else 1,
+    )
 
 
 kernel(aten._fused_adam_.default, aten._fused_adam_.tensor_lr, planned=False)(functools.partial(_adam, False))
@@ -102,10 +133,20 @@ kernel(aten._fused_adamw_.default, aten._fused_adamw_.tensor_lr, planned=False)(
 
 @kernel(aten._fused_sgd_.default, aten._fused_sgd_.tensor_lr, planned=False)
 def sgd(
-    params: Tensors, grads: Tensors, velocities: Tensors, *, weight_decay: float, momentum: float, lr: Any,
-    dampening: float, nesterov: bool, maximize: bool, is_first_step: bool, grad_scale: Optional = None,
+    params: Tensors,
+    grads: Tensors,
+    velocities: Tensors,
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: Any,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    grad_scale: Optional = None,
     found_inf: Optional = None,
-) -> None:  # fmt: skip
+) -> None:
     code = "var g = slope + decay * param;"
     if velocities:
         if is_first_step:  # torch leaves them uninitialised, and the scaler may skip this step
@@ -113,10 +154,19 @@ def sgd(
         code += f"velocity = {'g' if is_first_step else 'momentum * velocity + kept * g'};"
         code += f"g = {'g + momentum * velocity' if nesterov else 'velocity'};"
     _step(
-        f"{code} param -= lr * g;", "param" + " velocity" * bool(velocities), grad_scale, found_inf, param=params,
-        grad=grads, **({"velocity": velocities} if velocities else {}), lr=lr, decay=weight_decay, momentum=momentum,
-        kept=1 - dampening, direction=-1 if maximize else 1,
-    )  # fmt: skip
+        f"{code} param -= lr * g;",
+        "param" + " velocity" * bool(velocities),
+        grad_scale,
+        found_inf,
+        param=params,
+        grad=grads,
+        **({"velocity": velocities} if velocities else {}),
+        lr=lr,
+        decay=weight_decay,
+        momentum=momentum,
+        kept=1 - dampening,
+        direction=-1 if maximize else 1,
+    )
 
 
 @kernel(aten._amp_foreach_non_finite_check_and_unscale_.default)

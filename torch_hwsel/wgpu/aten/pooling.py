@@ -78,12 +78,7 @@ def _pool(formula: Formula, x: torch.Tensor, dtype: torch.dtype, settings: list[
 
 @kernel(aten.max_pool2d_with_indices.default)
 def max_pool(
-    x: torch.Tensor,
-    taps: Pair,
-    stride: Pair = (),
-    padding: Pair = (0,),
-    dilation: Pair = (1,),
-    ceil: bool = False,
+    x: torch.Tensor, taps: Pair, stride: Pair = (), padding: Pair = (0,), dilation: Pair = (1,), ceil: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     settings = _geometry(x, taps, stride, padding, dilation, ceil)
     return _pool(_MAX, x, x.dtype, settings), _pool(_ARGMAX, x, torch.int64, settings)
@@ -96,9 +91,14 @@ def max_pool_backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> torch.
 
 
 def _mean_settings(
-    x: torch.Tensor, taps: Pair, stride: Pair = (), padding: Pair = (0,), ceil: bool = False,
-    count_padding: bool = True, divisor: int | None = None,
-) -> list[int]:  # fmt: skip
+    x: torch.Tensor,
+    taps: Pair,
+    stride: Pair = (),
+    padding: Pair = (0,),
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> list[int]:
     if divisor == 0:
         raise Unsupported
     return [*_geometry(x, taps, stride, padding, (1,), ceil), divisor or 0, count_padding]

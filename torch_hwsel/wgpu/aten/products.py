@@ -44,10 +44,13 @@ def _of_floats(
     a: torch.Tensor, b: torch.Tensor, shape: tuple[int, ...], bias: Optional = None, finish: str = "a"
 ) -> torch.Tensor:
     access = Access(
-        "at = z * a_z + row * a_row + k * a_k;", "at = z * b_z + row * b_row + k * b_k;",
-        "at = (z * height + m) * width + n;", a.stride(-1) == 1, b.stride(-2) == 1,
+        "at = z * a_z + row * a_row + k * a_k;",
+        "at = z * b_z + row * b_row + k * b_k;",
+        "at = (z * height + m) * width + n;",
+        a.stride(-1) == 1,
+        b.stride(-2) == 1,
         "z * bias_z + m * bias_m + n * bias_n",
-    )  # fmt: skip
+    )
     names = ("height", "width", "a_z", "a_row", "a_k", "b_z", "b_k", "b_row", "bias_z", "bias_m", "bias_n")
     values = [*shape[-2:], *(step for t in (a, b, bias) if t is not None for step in (0, *t.stride())[-3:])]
     sizes = (math.prod(shape[:-2]), *shape[-2:], a.shape[-1])

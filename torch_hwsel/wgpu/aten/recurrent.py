@@ -15,9 +15,12 @@ def _biased(gates: torch.Tensor, bias: Bias) -> torch.Tensor:
 
 
 def lstm_cell(
-    from_input: torch.Tensor, from_hidden: torch.Tensor, cell: torch.Tensor, input_bias: Bias = None,
+    from_input: torch.Tensor,
+    from_hidden: torch.Tensor,
+    cell: torch.Tensor,
+    input_bias: Bias = None,
     hidden_bias: Bias = None,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
+) -> tuple[torch.Tensor, ...]:
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
     admit, keep, candidate, emit = gates.chunk(4, 1)
     cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
@@ -25,9 +28,12 @@ def lstm_cell(
 
 
 def gru_cell(
-    from_input: torch.Tensor, from_hidden: torch.Tensor, hidden: torch.Tensor, input_bias: Bias = None,
+    from_input: torch.Tensor,
+    from_hidden: torch.Tensor,
+    hidden: torch.Tensor,
+    input_bias: Bias = None,
     hidden_bias: Bias = None,
-) -> tuple[torch.Tensor, ...]:  # fmt: skip
+) -> tuple[torch.Tensor, ...]:
     x, h = _biased(from_input, input_bias).chunk(3, 1), _biased(from_hidden, hidden_bias).chunk(3, 1)
     candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
     return candidate + (x[1] + h[1]).sigmoid() * (hidden - candidate), hidden.new_empty(0)

@@ -51,9 +51,7 @@ _LINEAR = _Filter(
 _CUBIC = _Filter(
     f"let x = {_SOURCE}; let first = i32(floor(x)) - 1; let last = first + 3;", "cubic(abs(x - f32(tap)), -0.75)", 2
 )
-_AREA = _Filter(
-    "let first = o * n0 / n1; let last = ((o + 1) * n0 - 1) / n1;", "1.0 / f32(last - first + 1)", 1, True
-)  # fmt: skip
+_AREA = _Filter("let first = o * n0 / n1; let last = ((o + 1) * n0 - 1) / n1;", "1.0 / f32(last - first + 1)", 1, True)
 
 
 @functools.cache
@@ -66,8 +64,10 @@ def _formula(way: _Filter, backward: bool) -> Formula:
             for (var tap = first; tap <= last; tap++) {{
               total += ({way.weight}) * read0(base + clamp(tap, 0, n0 - 1) * n2);
             }} return total;""",
-            "ff", "f", "f",
-        )  # fmt: skip
+            "ff",
+            "f",
+            "f",
+        )
     return Formula(
         f"""let half = b; let at = i32(i) / n2 % n0; let base = i32(i) / n2 / n0 * n1 * n2 + i32(i) % n2;
         var low = 0; var high = n1 - 1; var total = 0.0;
@@ -82,14 +82,21 @@ def _formula(way: _Filter, backward: bool) -> Formula:
             total += ({way.weight}) * read0(base + o * n2);
           }}
         }} return total;""",
-        "ff", "f", "f",
-    )  # fmt: skip
+        "ff",
+        "f",
+        "f",
+    )
 
 
 def _resample(
-    way: _Filter, x: torch.Tensor, inputs: Sequence[int], outputs: Sequence[int], backward: bool,
-    corners: bool = False, factors: Sequence[float | None] = (),
-) -> torch.Tensor:  # fmt: skip
+    way: _Filter,
+    x: torch.Tensor,
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    backward: bool,
+    corners: bool = False,
+    factors: Sequence[float | None] = (),
+) -> torch.Tensor:
     """Along the last dimensions, from the sizes `inputs` to `outputs`, or the other way for `backward`."""
     rank = len(outputs)
     if (

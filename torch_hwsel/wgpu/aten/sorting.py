@@ -23,8 +23,11 @@ _COUNT = Formula(
     for (var other = first; other < min(first + {_RUN}, n0); other++) {{
       let its = read0(row + other); place += i32(long_less(its, key) || (other < at && long_equal(its, key)));
     }} write(row + place, long(at));""",
-    "", "i", "i", "once",
-)  # fmt: skip
+    "",
+    "i",
+    "i",
+    "once",
+)
 _MERGE = Formula(
     f"""{_PLACE} let own = read1(i32(i)); let key = read0(row + i32(own.x));
     let run = at / n1; let first = min((run ^ 1) * n1, n0); var low = first; var high = min(first + n1, n0);
@@ -32,8 +35,11 @@ _MERGE = Formula(
       let middle = low + (high - low) / 2; let its = read0(row + i32(read1(row + middle).x));
       if long_less(its, key) || (run % 2 == 1 && long_equal(its, key)) {{ low = middle + 1; }} else {{ high = middle; }}
     }} write(row + run / 2 * 2 * n1 + at % n1 + low - first, own);""",
-    "", "i", "ii", "once",
-)  # fmt: skip
+    "",
+    "i",
+    "ii",
+    "once",
+)
 # n0 is a sequence's length, n1 how many values look in each, and with n2 a value goes after its equals.
 _SEARCH = Formula(
     """let row = i32(i) / n1 * n0; var low = 0; var high = n0;
@@ -41,8 +47,10 @@ _SEARCH = Formula(
       let middle = low + (high - low) / 2; let its = read0(row + middle);
       if long_less(its, a) || (n2 != 0 && long_equal(its, a)) { low = middle + 1; } else { high = middle; }
     } return long(low);""",
-    "i", "i", "i",
-)  # fmt: skip
+    "i",
+    "i",
+    "i",
+)
 
 
 def _keys(x: torch.Tensor, descending: bool = False) -> torch.Tensor:
@@ -125,9 +133,14 @@ kernel(aten.nanmedian.default, aten.nanmedian.dim)(lambda *args: _median(True, *
 
 @kernel(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
-    sequence: torch.Tensor, values: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None,
+    sequence: torch.Tensor,
+    values: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
     sorter: torch.Tensor | None = None,
-) -> torch.Tensor:  # fmt: skip
+) -> torch.Tensor:
     dtype = torch.result_type(sequence, values)
     if not isinstance(values, torch.Tensor):
         values = sequence.new_full((), values, dtype=dtype)

@@ -11,10 +11,20 @@ _PADDING = 1  # the mask type that has a row for each sequence, and a column for
 
 @kernel(aten._native_multi_head_attention.default)
 def attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, width: int, heads: int, in_weight: torch.Tensor,
-    in_bias: torch.Tensor, out_weight: torch.Tensor, out_bias: torch.Tensor, mask: Optional = None,
-    need_weights: bool = True, average: bool = True, mask_type: int | None = None,
-) -> tuple[torch.Tensor, Optional]:  # fmt: skip
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    width: int,
+    heads: int,
+    in_weight: torch.Tensor,
+    in_bias: torch.Tensor,
+    out_weight: torch.Tensor,
+    out_bias: torch.Tensor,
+    mask: Optional = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[torch.Tensor, Optional]:
     q, k, v = (
         functional.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
@@ -32,11 +42,27 @@ def attention(
 
 @kernel(aten._transformer_encoder_layer_fwd.default)
 def encoder_layer(
-    x: torch.Tensor, width: int, heads: int, in_weight: torch.Tensor, in_bias: torch.Tensor, out_weight: torch.Tensor,
-    out_bias: torch.Tensor, use_gelu: bool, norm_first: bool, eps: float, gain1: torch.Tensor, shift1: torch.Tensor,
-    gain2: torch.Tensor, shift2: torch.Tensor, up_weight: torch.Tensor, up_bias: torch.Tensor,
-    down_weight: torch.Tensor, down_bias: torch.Tensor, mask: Optional = None, mask_type: int | None = None,
-) -> torch.Tensor:  # fmt: skip
+    x: torch.Tensor,
+    width: int,
+    heads: int,
+    in_weight: torch.Tensor,
+    in_bias: torch.Tensor,
+    out_weight: torch.Tensor,
+    out_bias: torch.Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    gain1: torch.Tensor,
+    shift1: torch.Tensor,
+    gain2: torch.Tensor,
+    shift2: torch.Tensor,
+    up_weight: torch.Tensor,
+    up_bias: torch.Tensor,
+    down_weight: torch.Tensor,
+    down_bias: torch.Tensor,
+    mask: Optional = None,
+    mask_type: int | None = None,
+) -> torch.Tensor:
     def attend(x: torch.Tensor) -> torch.Tensor:
         return attention(x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, True, mask_type)[
             0

@@ -233,18 +233,27 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
 
 
 def _run(
-    body: Callable[[_Form], str], written: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor | None],
+    body: Callable[[_Form], str],
+    written: Mapping[str, torch.Tensor],
+    given: Mapping[str, torch.Tensor | None],
     options: Options,
-) -> None:  # fmt: skip
+) -> None:
     read = {name: t for name, t in given.items() if t is not None}
     q, k, v = read["q"], read["k"], read["v"]
     batches, heads, owned, _ = next(iter(written.values())).shape
     scale_bits, boost_bits = (shader.scalar_words(number, "f")[0] for number in (options.scale, options.boost))
     settings = {
-        "matrices": batches * heads, "heads": heads, "share": heads // k.shape[1], "owned": owned,
-        "queries": q.shape[2], "keys": k.shape[2], "scale_bits": scale_bits, "boost_bits": boost_bits,
-        "threshold": options.threshold, "ahead": 0 if options.causal else k.shape[2],  # how far a query sees
-    }  # fmt: skip
+        "matrices": batches * heads,
+        "heads": heads,
+        "share": heads // k.shape[1],
+        "owned": owned,
+        "queries": q.shape[2],
+        "keys": k.shape[2],
+        "scale_bits": scale_bits,
+        "boost_bits": boost_bits,
+        "threshold": options.threshold,
+        "ahead": 0 if options.causal else k.shape[2],  # how far a query sees
+    }
     settings |= {f"{name}_width": t.shape[3] for name, t in written.items()}
     for name, t in read.items():
         if name != "seed":

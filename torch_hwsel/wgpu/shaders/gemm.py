@@ -59,9 +59,16 @@ def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k
 
 
 def product(
-    access: Access, a: torch.Tensor, b: torch.Tensor, shape: Sequence[int], sizes: Sequence[int],
-    bias: torch.Tensor | None = None, finish: str = "a", /, **settings: int,
-) -> torch.Tensor:  # fmt: skip
+    access: Access,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    shape: Sequence[int],
+    sizes: Sequence[int],
+    bias: torch.Tensor | None = None,
+    finish: str = "a",
+    /,
+    **settings: int,
+) -> torch.Tensor:
     """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K). A `bias` or `finish` needs K to be positive.
 
     `finish` is an expression of `a`, the float32 sum with its bias.
@@ -83,10 +90,17 @@ def product(
     out = tensors.empty(a.device, *((shape, a.dtype) if whole else ((cut.parts, *shape), torch.float32)))
     read = [a, b] if bias is None else [a, b, bias]
     settings |= {
-        "matrices": matrices, "M": m, "N": n, "K": k, "parts": cut.parts, "steps": layout.cdiv(cut.steps, cut.parts),
-        "count": math.prod(shape), "a_start": int(a.storage_offset()), "b_start": int(b.storage_offset()),
+        "matrices": matrices,
+        "M": m,
+        "N": n,
+        "K": k,
+        "parts": cut.parts,
+        "steps": layout.cdiv(cut.steps, cut.parts),
+        "count": math.prod(shape),
+        "a_start": int(a.storage_offset()),
+        "b_start": int(b.storage_offset()),
         "bias_start": int(read[-1].storage_offset()),
-    }  # fmt: skip
+    }
     form = Form(access, tuple(settings), (out.dtype, *(t.dtype for t in read)), finish if whole else "a")
     shader.run(cut.generate, (form, cut.shape), [out], read, list(settings.values()), cut.groups * cut.parts)
     if whole:

@@ -176,9 +176,13 @@ def _plan(
 
 
 def into(
-    out: torch.Tensor, formula: Formula, *inputs: Any, whole: Sequence[torch.Tensor] = (),
-    settings: Sequence[int] = (), over: Sequence[int] | None = None,
-) -> torch.Tensor:  # fmt: skip
+    out: torch.Tensor,
+    formula: Formula,
+    *inputs: Any,
+    whole: Sequence[torch.Tensor] = (),
+    settings: Sequence[int] = (),
+    over: Sequence[int] | None = None,
+) -> torch.Tensor:
     """Fill `out`. The inputs broadcast to its shape or, for a formula that scatters, to `over`.
 
     With `whole` tensors or `settings`, `i` counts in row-major order, and otherwise in memory's.
@@ -187,11 +191,7 @@ def into(
     strided, shape = [out, *found], out.shape if over is None else tuple(over)
     offsets = [int(t.storage_offset()) for t in (*strided, *whole)]
     form = _Form(formula, (out.dtype, *dtypes), tuple([t.dtype for t in whole]), len(settings), 0, None)
-    key = (
-        form,
-        shape,
-        *[(t.shape, t.stride(), offset % 4) for t, offset in zip(strided, offsets, strict=False)],
-    )
+    key = (form, shape, *[(t.shape, t.stride(), offset % 4) for t, offset in zip(strided, offsets, strict=False)])
     if key not in _plans:
         if len(_plans) > 8192:
             _plans.clear()

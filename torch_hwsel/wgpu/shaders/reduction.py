@@ -71,9 +71,14 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
 
 
 def reduce(
-    fold: str, dims: Collection[int], dtype: torch.dtype, formula: Formula, *inputs: Any, keepdim: bool = True,
+    fold: str,
+    dims: Collection[int],
+    dtype: torch.dtype,
+    formula: Formula,
+    *inputs: Any,
+    keepdim: bool = True,
     finish: str = "a",
-) -> torch.Tensor:  # fmt: skip
+) -> torch.Tensor:
     """A contiguous tensor of `dtype`, with `finish` of each total `a`.
 
     In `formula`, `i` counts through `dims` in row-major order.

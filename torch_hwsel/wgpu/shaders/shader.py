@@ -34,9 +34,13 @@ _CODECS = {
     torch.bool: ("b", "({}.x != 0u)", "Long(u32({}), 0u)"),
 }
 _CASTS = {
-    "fi": "float_to_long({})", "fb": "(magnitude({}) != 0u)", "if": "long_to_float({})", "ib": "nonzero({})",
-    "bf": "f32({})", "bi": "Long(u32({}), 0u)",
-}  # fmt: skip
+    "fi": "float_to_long({})",
+    "fb": "(magnitude({}) != 0u)",
+    "if": "long_to_float({})",
+    "ib": "nonzero({})",
+    "bf": "f32({})",
+    "bi": "Long(u32({}), 0u)",
+}
 # How two floats, two integers and two bools become one.
 JOINS = {
     "add": ("{} + {}", "long_add({}, {})", "{} || {}"),
@@ -112,12 +116,8 @@ def binding(slot: int, name: str, writable: bool, element: str = "u32") -> str:
 def source(slot: int, name: str, dtype: torch.dtype, kind: str, writable: bool) -> str:
     """A binding, and `load_NAME(at)`."""
     per_word, width = max(4 // dtype.itemsize, 1), 8 * dtype.itemsize
-    bits = {
-        8: f"Long({name}_words[2u * at], {name}_words[2u * at + 1u])",
-        4: f"Long({name}_words[at], 0u)",
-    }.get(
-        dtype.itemsize,
-        f"Long(extractBits({name}_words[at / {per_word}u], at % {per_word}u * {width}u, {width}u), 0u)",
+    bits = {8: f"Long({name}_words[2u * at], {name}_words[2u * at + 1u])", 4: f"Long({name}_words[at], 0u)"}.get(
+        dtype.itemsize, f"Long(extractBits({name}_words[at / {per_word}u], at % {per_word}u * {width}u, {width}u), 0u)"
     )
     function = f"fn load_{name}(at: u32) -> {TYPES[kind]} {{ return {decode(bits, dtype, kind)}; }}\n"
     return binding(slot, name, writable) + function
@@ -218,9 +218,14 @@ def program(declarations: str, body: str) -> str:
 
 
 def run(
-    generate: Callable[..., str], form: Hashable, written: Sequence[torch.Tensor], read: Sequence[torch.Tensor],
-    words: Sequence[int], groups: int, reports_faults: bool = False,
-) -> None:  # fmt: skip
+    generate: Callable[..., str],
+    form: Hashable,
+    written: Sequence[torch.Tensor],
+    read: Sequence[torch.Tensor],
+    words: Sequence[int],
+    groups: int,
+    reports_faults: bool = False,
+) -> None:
     """Bind `written`, then `read`, then if asked the device's fault word, and dispatch."""
     blocks = [tensors.block_of(t) for t in (*written, *read)]
     owner, outputs = blocks[0].runtime, blocks[: len(written)]

@@ -7,14 +7,17 @@ Each direction has a *lean* plan, which needs no more workspace than torch's ker
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..runtime import layout, rehearsal, target, tuning
-from ..runtime.launch import Launch, allocator, shared_launch
-from ..runtime.tiles import ATTENTION, AttentionTile, AttentionTiles
+from .. import tuning
+from ..runtime import compiler, layout
+from ..runtime.builder import Builder, as_float, build
+from ..runtime.plan import DynamicInt
+from ..tuning import target
+from ..tuning.tiles import ATTENTION, AttentionTile, AttentionTiles
 from . import backward, dropout, forward
 from .rows import BLOCK, PADDING
 
@@ -33,14 +36,15 @@ class Inputs(NamedTuple):
     scale: float
     causal: bool = False
     style: Style = "plain"
-    dropout: float = 0.0
-    seed: torch.Tensor | int | None = None  # for dropout: an int64, on the device or the host
+    # The rest is for dropout, and `with_dropout` fills it in.
+    seed: torch.Tensor | int | None = None  # an int64, on the device or the host
     offset: int = 0  # of its first random number, a multiple of 4
+    threshold: int = 0  # the least random word that keeps a score
+    gain: float = 1.0  # of the scores that are kept
 
-
-Forward = Callable[[Inputs], tuple[torch.Tensor, torch.Tensor]]  # to the result and the log-sums
-# From the inputs, the result's gradient, the result and the log-sums, those of the query, key, value and scores.
-Backward = Callable[[Inputs, torch.Tensor, torch.Tensor, torch.Tensor], tuple[Any, ...]]
+    def with_dropout(self, chance: float, seed: torch.Tensor | int, offset: int = 0) -> "Inputs":
+        seed, threshold = DynamicInt(seed) if isinstance(seed, int) else seed, DynamicInt(dropout.threshold(chance))
+        return self._replace(seed=seed, offset=DynamicInt(offset), threshold=threshold, gain=1 / (1 - chance))
 
 
 def _rounded(length: int, unit: int) -> int:
@@ -77,13 +81,13 @@ def _in_rows(*all_strides: Sequence[int], widths: Sequence[int]) -> tuple[tuple[
     return tuple(tuple(step // width for step in own[:3]) for own, width in zip(all_strides, widths, strict=True))
 
 
-def _tiles_for(x: Inputs) -> AttentionTiles:
+def _tiles_for(device: torch.device, x: Inputs) -> AttentionTiles:
     """The card's for this width, adjusted where the call needs less shared memory than the tuner's did, or more."""
-    chip, width = target.of(x.query.device), max(x.query.shape[3], x.value.shape[3])
+    chip, width = target.of(device), max(x.query.shape[3], x.value.shape[3])
     full = layout.power_of_two(width, 64)
     tiles = tuning.of(chip).attention.get(full, ATTENTION[full][-1])
     if full == 128 and width <= 96 and x.mask is None and chip.shared_memory >= 200 << 10:
-        return AttentionTiles(*[tiles.forward] * 3)  # the backward too then has room to load a step ahead
+        return AttentionTiles(tiles.forward, tiles.forward, tiles.forward)  # The backward too can load a step ahead.
     if full == 64 and x.mask is not None and x.seed is not None:  # so that two programs still share a multiprocessor
         return tiles._replace(key_gradients=tiles.key_gradients._replace(step=32))
     return tiles
@@ -92,139 +96,132 @@ def _tiles_for(x: Inputs) -> AttentionTiles:
 class _Shared:
     """What the forward and the backward work out alike."""
 
-    def __init__(self, x: Inputs, tiles: AttentionTiles | None) -> None:
+    def __init__(self, builder: Builder, x: Inputs, tiles: AttentionTiles | None) -> None:
         (batch, heads, queries, _), keys = x.query.shape, x.key.shape[2]
-        self.device, self.queries, self.keys = x.query.device, queries, keys
+        self.builder, self.x, self.queries, self.keys = builder, x, queries, keys
         self.heads, self.key_heads = batch * heads, batch * x.key.shape[1]
         self.sizes = (self.heads, heads, heads // x.key.shape[1], queries, keys)
         self.strides = tuple(t.stride() for t in (x.query, x.key, x.value))
-        self.mask_strides: tuple[int, ...] = (0,) * 4
+        self.mask_strides: tuple[int, ...] = (0, 0, 0, 0)
         if x.mask is not None:
             self.mask_strides = layout.broadcast_strides(x.mask.shape, x.mask.stride(), (batch, heads, queries, keys))
-        self.causal, self.widths = x.causal, (x.query.shape[3], x.value.shape[3])
-        self.types = (None if x.mask is None else x.mask.dtype, isinstance(x.seed, torch.Tensor), x.seed is None)
-        self.tiles = tiles or _tiles_for(x)
-        self.new_key_notes = self.notes_allocator(self.key_heads, keys, 2)
+        self.widths, self.tiles = (x.query.shape[3], x.value.shape[3]), tiles or _tiles_for(builder.device, x)
+        # The arguments that all three main kernels have, from the mask to `skips`.
+        self.settings = x.mask, x.seed, x.offset, x.threshold, as_float(x.scale), x.gain, int(x.style != "math")
 
-    def allocator(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Callable[[], torch.Tensor]:
-        return allocator(self.device, shape, torch.float32, strides)
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> torch.Tensor:
+        return self.builder.empty(shape, torch.float32, strides)
 
-    def notes_allocator(self, heads: int, length: int, vectors: int) -> Callable[[], torch.Tensor]:
+    def empty_notes(self, heads: int, length: int, vectors: int) -> torch.Tensor:
         length = _rounded(length, PADDING.value)
-        return self.allocator((heads, vectors * length + _rounded(length // BLOCK.value, 4)))
+        return self.empty((heads, vectors * length + _rounded(length // BLOCK.value, 4)))
 
-    def splitter(self, stores_halves: bool, halves_strides: Any) -> Callable[..., None]:
-        is_dense = _are_dense(*self.strides)
-        launch = shared_launch(forward.hwsel_attention_split, self.device, stores_halves, *self.widths, is_dense)
+    def split_keys(self, buffers: Sequence[torch.Tensor | None], buffer_strides: Any) -> torch.Tensor:
+        """The notes on the keys and values. Their split rows go into the two `buffers`, unless those are None."""
+        notes = self.empty_notes(self.key_heads, self.keys, 2)
         programs = self.key_heads * _rounded(self.keys, PADDING.value) // BLOCK.value
-        return lambda *tensors: launch(programs, *tensors, self.sizes, self.strides, halves_strides)
+        args = notes, *buffers, self.x.key, self.x.value, self.sizes, self.strides, buffer_strides
+        constants = *self.widths, _are_dense(*self.strides)
+        self.builder.launch(forward.hwsel_attention_split, programs, *args, constants=constants)
+        return notes
 
-    def launch(self, kernel: Any, tile: AttentionTile, types: Any, *more_strides: Sequence[int]) -> Launch:
-        dense_flags = _are_dense(*self.strides, *more_strides), _are_dense(self.mask_strides)
-        return shared_launch(
-            kernel, self.device, (self.types, types), self.causal, *self.widths, *dense_flags, tile.own, tile.step,
-            warps=tile.warps, stages=tile.stages,
-        )  # fmt: skip
-
-    def settings(self, x: Inputs) -> tuple[Any, ...]:
-        """The arguments that all three main kernels have, from the mask to `skips`."""
-        threshold = 0 if x.seed is None else dropout.threshold(x.dropout)
-        return x.mask, x.seed, x.offset, threshold, x.scale, 1 / (1 - x.dropout), int(x.style != "math")
+    def launch(self, kernel: Any, programs: int, tile: AttentionTile, more_strides: Any, *args: Any) -> None:
+        """`more_strides` are those of the kernel's other tensors with rows."""
+        are_dense = _are_dense(*self.strides, *more_strides), _are_dense(self.mask_strides)
+        constants = self.x.causal, *self.widths, *are_dense, tile.own, tile.step
+        self.builder.launch(kernel, programs, *args, constants=constants, warps=tile.warps, stages=tile.stages)
 
 
 def plan(
-    x: Inputs, interleaved: bool, keeps_sums: bool = True, lean: bool = False, tiles: AttentionTiles | None = None
-) -> Forward:
-    """Without `keeps_sums`, the log-sums are empty. `tiles` is for the tuner.
+    builder: Builder, interleaved: bool, keeps_sums: bool, *inputs: Any, tiles: AttentionTiles | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result and the log-sums, which are empty without `keeps_sums`. `inputs` are the fields of an `Inputs`.
 
-    A lean plan stores no halves of the keys and values, and splits each block wherever it is used.
+    The lean plan stores no split keys and values, and splits each block wherever it is used. `tiles` is for the tuner,
+    and leaves that plan out.
     """
-    shared, shape = _Shared(x, tiles), (*x.query.shape[:3], x.value.shape[3])
-    strides, sums_shape = dense(shape, interleaved), log_sums_shape(x.query) if keeps_sums else (*shape[:2], 0)
-    split = shared.splitter(
-        not lean, _in_rows(*(dense(t.shape, False) for t in (x.key, x.value)), widths=shared.widths)
+    x = Inputs(*inputs)
+    shared, shape = _Shared(builder, x, tiles), (*x.query.shape[:3], x.value.shape[3])
+    out = shared.empty(shape, dense(shape, interleaved))
+    log_sums = shared.empty(log_sums_shape(x.query) if keeps_sums else (*shape[:2], 0))
+    lean = not tiles and builder.offer_lean()
+    buffers = [None if lean else shared.empty(t.shape) for t in (x.key, x.value)]
+    notes = shared.split_keys(
+        buffers, _in_rows(*(dense(t.shape, False) for t in (x.key, x.value)), widths=shared.widths)
     )
-    launch = shared.launch(forward.hwsel_attention, shared.tiles.forward, lean, strides)
-    programs = shared.heads * layout.cdiv(shared.queries, shared.tiles.forward.own)
-    new, new_sums = shared.allocator(shape, strides), shared.allocator(sums_shape)
-    new_halves = [shared.allocator(t.shape) for t in (x.key, x.value)]
+
+    tile = shared.tiles.forward
     floor = torch.finfo(torch.float32).min / math.log2(math.e) if x.style == "efficient" else -math.inf
-    last = shared.sizes, shared.strides, shared.mask_strides, strides, floor, sums_shape[2]
-
-    def run(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
-        out, log_sums = new(), new_sums()
-        keys = shared.new_key_notes(), *(None if lean else allocate() for allocate in new_halves)
-        split(*keys, x.key, x.value)
-        # An empty tensor has no address, so the result stands in where no log-sum is stored.
-        launch(programs, out, log_sums if keeps_sums else out, *x[:3], *keys, *shared.settings(x), *last)
-        return out, log_sums
-
-    return run
+    # An empty tensor has no address, so the result stands in where no log-sum is stored.
+    tensors = out, log_sums if keeps_sums else out, x.query, x.key, x.value, notes, *buffers
+    numbers = shared.sizes, shared.strides, shared.mask_strides, out.stride(), floor, log_sums.shape[2]
+    programs = shared.heads * layout.cdiv(shared.queries, tile.own)
+    shared.launch(forward.hwsel_attention, programs, tile, [out.stride()], *tensors, *shared.settings, *numbers)
+    return out, log_sums
 
 
 def plan_backward(
-    x: Inputs, grad: torch.Tensor, out: torch.Tensor, of_scores: bool, interleaved: bool = False, lean: bool = False,
+    builder: Builder,
+    grad: torch.Tensor,
+    out: torch.Tensor,
+    log_sums: torch.Tensor,
+    of_scores: bool,
+    interleaved: bool,
+    *inputs: Any,
     tiles: AttentionTiles | None = None,
-) -> Backward:  # fmt: skip
-    """Two kernels, so that neither needs atomics. Without `of_scores`, that gradient is None.
+) -> tuple[Any, ...]:
+    """The gradients of the query, key and value, and of the scores or else None. With two kernels, none needs atomics.
 
-    Gradients are `interleaved` if that is asked, or if their tensors are. A lean plan takes the heads in rounds, so
-    that the halves of a round's queries and gradients fit in about the memory of the whole query.
+    Gradients are `interleaved` if that is asked, or if their tensors are. The lean plan takes the heads in rounds, so
+    that a round's split queries and gradients fit in about the memory of the whole query.
     """
-    shared, tensors = _Shared(x, tiles), x[:3]
-    tiles, group = shared.tiles, shared.sizes[2]
+    x = Inputs(*inputs)
+    shared, tensors = _Shared(builder, x, tiles), (x.query, x.key, x.value)
+    query_tile, key_tile, group = shared.tiles.query_gradient, shared.tiles.key_gradients, shared.sizes[2]
+    rounds = layout.cdiv(sum(shared.widths), shared.widths[0]) if not tiles and builder.offer_lean() else 1
+    at_once, padded = layout.cdiv(shared.key_heads, rounds) * group, _rounded(shared.queries, PADDING.value)
+
     strides = tuple(dense(t.shape, True) if interleaved else strides_like(t) for t in tensors)
-    halves_strides = _in_rows(*strides[1:], widths=shared.widths)
-    split = shared.splitter(True, halves_strides)
-    for_queries = shared.launch(
-        backward.hwsel_attention_query_gradient, tiles.query_gradient, None, grad.stride(), out.stride(), strides[0]
-    )
-    for_keys = shared.launch(backward.hwsel_attention_key_gradients, tiles.key_gradients, of_scores, *strides)
-    padded = _rounded(shared.queries, PADDING.value)
-    query_blocks = layout.cdiv(padded, tiles.query_gradient.own)
-    key_blocks = layout.cdiv(shared.keys, tiles.key_gradients.own)
-    rounds = layout.cdiv(sum(shared.widths), shared.widths[0]) if lean else 1
-    at_once = layout.cdiv(shared.key_heads, rounds) * group
-
-    new_grads = [shared.allocator(t.shape, steps) for t, steps in zip(tensors, strides, strict=True)]
-    new_query_notes = shared.notes_allocator(at_once, shared.queries, backward.VECTORS.value)
-    new_halves = [shared.allocator((at_once, padded, width)) for width in shared.widths]
+    grad_query, grad_key, grad_value = (shared.empty(t.shape, own) for t, own in zip(tensors, strides, strict=True))
     scores_shape, scores_strides = scores_layout(x.query, x.key)
-    new_scores = shared.allocator(scores_shape, scores_strides)
-    inputs = (*shared.strides, grad.stride()), shared.mask_strides
-    last_for_queries = *inputs, out.stride(), strides[0], log_sums_shape(x.query)[2], halves_strides
-    last_for_keys = *inputs, strides, scores_strides[2]
+    grad_scores = shared.empty(scores_shape, scores_strides) if of_scores else None
+    query_notes = shared.empty_notes(at_once, shared.queries, backward.VECTORS.value)
+    handed_on = query_notes, *(shared.empty((at_once, padded, width)) for width in shared.widths)
+    # Until the second kernel writes them, the gradients of the key and the value hold those tensors' split rows.
+    buffer_strides = _in_rows(*strides[1:], widths=shared.widths)
+    key_notes = shared.split_keys((grad_key, grad_value), buffer_strides)
 
-    def run(x: Inputs, grad: torch.Tensor, out: torch.Tensor, log_sums: torch.Tensor) -> tuple[Any, ...]:
-        grad_query, grad_key, grad_value = (new() for new in new_grads)
-        grad_scores, handed_on = (
-            new_scores() if of_scores else None,
-            (new_query_notes(), *(new() for new in new_halves)),
-        )
-        # Until the second kernel writes them, the gradients of the key and the value hold those tensors' halves.
-        keys = shared.new_key_notes(), grad_key, grad_value
-        split(*keys, x.key, x.value)
-        to_queries = grad_query, *handed_on, grad, out, log_sums, *x[:3], *keys, *shared.settings(x)
-        to_keys = grad_key, grad_value, grad_scores, *handed_on, grad, *x[:3], *shared.settings(x)
-        for first in range(0, shared.heads, at_once):
-            heads = min(at_once, shared.heads - first)
-            sizes = (heads, *shared.sizes[1:])
-            for_queries(heads * query_blocks, *to_queries, sizes, *last_for_queries, first)
-            for_keys(heads // group * key_blocks, *to_keys, sizes, *last_for_keys, keys[0], halves_strides, first)
-        return grad_query, grad_key, grad_value, grad_scores
+    log_sums, input_strides = builder.contiguous(log_sums), ((*shared.strides, grad.stride()), shared.mask_strides)
+    for first in range(0, shared.heads, at_once):
+        heads = min(at_once, shared.heads - first)
+        common = *shared.settings, (heads, *shared.sizes[1:]), *input_strides
 
-    return run
+        args = grad_query, *handed_on, grad, out, log_sums, *tensors, key_notes, grad_key, grad_value, *common
+        numbers = out.stride(), strides[0], log_sums.shape[2], buffer_strides, first
+        programs, own_strides = heads * layout.cdiv(padded, query_tile.own), (grad.stride(), out.stride(), strides[0])
+        shared.launch(backward.hwsel_attention_query_gradient, programs, query_tile, own_strides, *args, *numbers)
+
+        args = grad_key, grad_value, grad_scores, *handed_on, grad, *tensors, *common
+        last = strides, scores_strides[2], key_notes, buffer_strides, first
+        programs = heads // group * layout.cdiv(shared.keys, key_tile.own)
+        shared.launch(backward.hwsel_attention_key_gradients, programs, key_tile, strides, *args, *last)
+    return grad_query, grad_key, grad_value, grad_scores
 
 
-def rehearse(x: Inputs, with_backward: bool, waits: bool = False) -> None:
-    """Compile the kernels for such calls side by side."""
-    device, mask = x.query.device, None if x.mask is None else (x.mask.dtype, x.mask.requires_grad)
-    kind = (x.query.shape[3], x.value.shape[3], mask, x.seed is None, isinstance(x.seed, int), x.causal, with_backward)
-    if not rehearsal.is_due(device, ("attention", kind)):
+_precompiled: set[tuple[Any, ...]] = set()
+
+
+def precompile(x: Inputs, with_backward: bool, waits: bool = False) -> None:
+    """Start on the kernels for such calls, so that the backward's compile beside the forward's."""
+    device, of_scores = x.query.device, x.mask is not None and x.mask.requires_grad
+    mask = None if x.mask is None else x.mask.dtype
+    kind = device, x.query.shape[3], x.value.shape[3], mask, of_scores, type(x.seed), x.causal, with_backward
+    if kind in _precompiled or not compiler.can_precompile(device):
         return
-    x = Inputs(*map(rehearsal.like, x))
-    with rehearsal.on(device, "now, and wait" if waits else "now"):
-        out, log_sums = plan(x, True)(x)
-        plan(x, True, lean=True)(x)
-        if with_backward:
-            plan_backward(x, out, out, mask is not None and mask[1])(x, out, out, log_sums)
+    _precompiled.add(kind)
+
+    def step(builder: Builder, *inputs: Any) -> tuple[Any, ...]:
+        out, log_sums = plan(builder, True, True, *inputs)
+        return plan_backward(builder, out, out, log_sums, of_scores, True, *inputs) if with_backward else ()
+
+    compiler.precompile(build(step, *x), waits=waits)

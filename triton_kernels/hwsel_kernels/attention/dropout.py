@@ -68,9 +68,14 @@ def stream(seed: tl.tensor, offset: tl.tensor, threshold: tl.tensor) -> tl.tuple
 
 @triton.jit
 def kept(
-    stream: tl.tuple, first_row: tl.tensor, left: tl.tensor, keys: tl.tensor, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, TRANSPOSED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    stream: tl.tuple,
+    first_row: tl.tensor,
+    left: tl.tensor,
+    keys: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
     """For a block of scores. `first_row` counts through the queries of every head.
 
     A thread's own scores lie too far apart to share a draw. So each thread draws a run of bits, and they are dealt out.

@@ -31,9 +31,14 @@ def keys_and_values(
 
 @triton.jit
 def halves_of_keys(
-    key_halves: tl.tensor, value_halves: tl.tensor, strides: tl.tuple, key_head: tl.tensor, sizes: tl.tuple,
-    QK: tl.constexpr, V: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    key_halves: tl.tensor,
+    value_halves: tl.tensor,
+    strides: tl.tuple,
+    key_head: tl.tensor,
+    sizes: tl.tuple,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
     heads = sizes[1] // sizes[2]
     of_key = rows.halves_in(key_halves, strides[0], key_head, heads, QK)
     return of_key, rows.halves_in(value_halves, strides[1], key_head, heads, V)
@@ -41,10 +46,18 @@ def halves_of_keys(
 
 @triton.jit
 def hwsel_attention_split(
-    key_notes: tl.tensor, key_halves: tl.tensor, value_halves: tl.tensor, key: tl.tensor, value: tl.tensor,
-    sizes: tl.tuple, strides: tl.tuple, halves_strides: tl.tuple, QK: tl.constexpr, V: tl.constexpr,
+    key_notes: tl.tensor,
+    key_halves: tl.tensor,
+    value_halves: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    halves_strides: tl.tuple,
+    QK: tl.constexpr,
+    V: tl.constexpr,
     DENSE: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """The notes on one block of keys and values, and their halves if there is room for those."""
     sizes = indexing.narrowed(sizes)
     keys, blocks = sizes[4], rows.padded(sizes[4]) // BLOCK
@@ -66,11 +79,27 @@ def hwsel_attention_split(
 
 @triton.jit
 def _forward(
-    top: tl.tensor, q: tl.tuple, out: tl.tuple, log_sums: tl.tensor, k: tl.tuple, v: tl.tuple, key_halves: tl.tuple,
-    value_halves: tl.tuple, notes: tl.tuple, mask: tl.tuple, stream: tl.tuple, first_row: tl.tensor,
-    numbers: tl.tuple, CAUSAL: tl.constexpr, QK: tl.constexpr, V: tl.constexpr, DENSE: tl.constexpr,
-    MASK_DENSE: tl.constexpr, BN: tl.constexpr, EXACT: tl.constexpr,
-) -> None:  # fmt: skip
+    top: tl.tensor,
+    q: tl.tuple,
+    out: tl.tuple,
+    log_sums: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
+    key_halves: tl.tuple,
+    value_halves: tl.tuple,
+    notes: tl.tuple,
+    mask: tl.tuple,
+    stream: tl.tuple,
+    first_row: tl.tensor,
+    numbers: tl.tuple,
+    CAUSAL: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    DENSE: tl.constexpr,
+    MASK_DENSE: tl.constexpr,
+    BN: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> None:
     BM: tl.constexpr = q[2].shape[0]
     scale, amplify, skips, floor, stored = numbers
     queries, keys, i = out[3], k[3], top + tl.arange(0, BM)
@@ -103,13 +132,35 @@ def _forward(
 
 @triton.jit
 def hwsel_attention(
-    out: tl.tensor, log_sums: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, key_notes: tl.tensor,
-    key_halves: tl.tensor, value_halves: tl.tensor, mask: tl.tensor, seed: tl.tensor, offset: tl.tensor,
-    threshold: tl.tensor, scale: tl.tensor, amplify: tl.tensor, skips: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
-    mask_strides: tl.tuple, out_strides: tl.tuple, floor: tl.tensor, stored: tl.tensor,
-    CAUSAL: tl.constexpr, QK: tl.constexpr, V: tl.constexpr, DENSE: tl.constexpr, MASK_DENSE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    key_notes: tl.tensor,
+    key_halves: tl.tensor,
+    value_halves: tl.tensor,
+    mask: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    amplify: tl.tensor,
+    skips: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    mask_strides: tl.tuple,
+    out_strides: tl.tuple,
+    floor: tl.tensor,
+    stored: tl.tensor,
+    CAUSAL: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    DENSE: tl.constexpr,
+    MASK_DENSE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
     """`log_sums` has `stored` numbers a head. A query whose scores are all at most `floor` counts as masked."""
     sizes = indexing.narrowed(sizes)
     all_heads, heads, group, queries, keys = sizes
@@ -126,13 +177,49 @@ def hwsel_attention(
     query_rows, flags = rows.split(rows.load(q, top, BM, QK, DENSE))
     if tl.sum(flags) + rows.flagged(notes[2], scores.reach(top + BM, keys, skips, CAUSAL)) == 0:
         _forward(
-            top, query_rows, result, log_sums, k, v, k_halves, v_halves, notes, its_mask, stream, first_row,
-            numbers, CAUSAL, QK, V, DENSE, MASK_DENSE, BN, False,
-        )  # fmt: skip
+            top,
+            query_rows,
+            result,
+            log_sums,
+            k,
+            v,
+            k_halves,
+            v_halves,
+            notes,
+            its_mask,
+            stream,
+            first_row,
+            numbers,
+            CAUSAL,
+            QK,
+            V,
+            DENSE,
+            MASK_DENSE,
+            BN,
+            False,
+        )
     else:
         for part in range(BM // SMALL):
             start = top + part * SMALL
             _forward(
-                start, rows.unsplit(q, start, QK), result, log_sums, k, v, None, None, notes, its_mask, stream,
-                first_row, numbers, CAUSAL, QK, V, False, False, SMALL, True,
-            )  # fmt: skip
+                start,
+                rows.unsplit(q, start, QK),
+                result,
+                log_sums,
+                k,
+                v,
+                None,
+                None,
+                notes,
+                its_mask,
+                stream,
+                first_row,
+                numbers,
+                CAUSAL,
+                QK,
+                V,
+                False,
+                False,
+                SMALL,
+                True,
+            )

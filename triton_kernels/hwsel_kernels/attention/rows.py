@@ -219,9 +219,15 @@ def unsplit(x: tl.tuple, top: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def fetch(
-    x: tl.tuple, halves: tl.tuple, scales: tl.tensor, top: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-    DENSE: tl.constexpr, EXACT: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    x: tl.tuple,
+    halves: tl.tuple,
+    scales: tl.tensor,
+    top: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DENSE: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tl.tuple:
     """Split rows whose scales an earlier kernel has stored. If it stored no `halves`, they are split again here."""
     if EXACT:
         rows = unsplit(x, top, WIDTH)

@@ -63,9 +63,14 @@ def with_mask(
 
 @triton.jit
 def cut(
-    scores: tl.tensor, i: tl.tensor, j: tl.tensor, keys: tl.tensor, skips: tl.tensor, CAUSAL: tl.constexpr,
+    scores: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    keys: tl.tensor,
+    skips: tl.tensor,
+    CAUSAL: tl.constexpr,
     EXACT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """Hide the scores past the last key and, under a causal mask, those above the diagonal."""
     hidden = -float("inf")
     if EXACT:

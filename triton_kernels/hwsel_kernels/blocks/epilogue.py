@@ -1,16 +1,17 @@
 """What follows a matrix product or a convolution in the same kernel: bias, activation and stores."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ..runtime.builder import Builder
 from . import formulas
 
-# From the two operands and the bias, the result and, if it is kept, the activation's input.
-Plan = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, ...]]
+# The result and, if it is kept, the activation's input.
+Results = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class Epilogue(NamedTuple):
@@ -21,8 +22,10 @@ class Epilogue(NamedTuple):
     def formula(self, dtype: torch.dtype) -> triton.JITFunction:
         return formulas.activation(self.activation, dtype.itemsize)
 
-    def outputs(self, new: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return new(), new() if self.keep_input else None
+    def allocate(
+        self, builder: Builder, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+    ) -> Results:
+        return builder.empty(shape, dtype, strides), builder.empty(shape, dtype, strides) if self.keep_input else None
 
 
 @triton.jit
@@ -34,9 +37,8 @@ def add_bias(total: tl.tensor, bias: tl.tensor, stride: tl.tensor, n: tl.tensor,
 
 @triton.jit
 def store(
-    out: tl.tensor, pre: tl.tensor, offsets: tl.tensor, inside: tl.tensor, total: tl.tensor,
-    ACTIVATION: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor, pre: tl.tensor, offsets: tl.tensor, inside: tl.tensor, total: tl.tensor, ACTIVATION: tl.constexpr
+) -> None:
     if pre is not None:
         tl.store(pre + offsets, total.to(pre.dtype.element_ty), inside)
     tl.store(out + offsets, ACTIVATION(total).to(out.dtype.element_ty), inside)
@@ -44,16 +46,15 @@ def store(
 
 @triton.jit
 def store_block(
-    out: tl.tensor_descriptor, pre: tl.tensor_descriptor, corner: tl.tuple, total: tl.tensor,
-    ACTIVATION: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor_descriptor, pre: tl.tensor_descriptor, corner: tl.tuple, total: tl.tensor, ACTIVATION: tl.constexpr
+) -> None:
     if pre is not None:
         pre.store(corner, total.to(pre.dtype).reshape(pre.block_shape))
     out.store(corner, ACTIVATION(total).to(out.dtype).reshape(out.block_shape))
 
 
 @triton.jit
-def halves(tile: tl.tensor) -> tl.tuple:
+def cut_in_two(tile: tl.tensor) -> tl.tuple:
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
@@ -63,8 +64,8 @@ def slices(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     if COUNT == 1:
         parts = (tile,)
     elif COUNT == 2:
-        parts = halves(tile)
+        parts = cut_in_two(tile)
     else:
-        left, right = halves(tile)
-        parts = halves(left) + halves(right)
+        left, right = cut_in_two(tile)
+        parts = cut_in_two(left) + cut_in_two(right)
     return parts

@@ -4,13 +4,15 @@ import math
 
 import torch
 
-from ..blocks.epilogue import Epilogue, Plan
-from ..runtime import target, tiles, tuning
-from ..runtime.tiles import Tile, Work
+from .. import tuning
+from ..blocks.epilogue import Epilogue, Results
+from ..runtime.builder import Builder
+from ..tuning import target, tiles
+from ..tuning.tiles import Tile, Work
 from . import depthwise, packed, portable, tma
-from .problem import Problem, describe
+from .problem import Problem, Tensors, describe
 
-__all__ = ["Problem", "depthwise", "describe", "plan", "plan_as", "work"]
+__all__ = ["Problem", "Tensors", "depthwise", "describe", "plan", "plan_as", "work"]
 
 
 def _kinds(p: Problem, precision: str) -> list[str]:
@@ -20,7 +22,8 @@ def _kinds(p: Problem, precision: str) -> list[str]:
         return ["conv half channels-last"]
     if name == "ieee" or not packed.suits(p):
         return [f"conv {name} gathered"]
-    return [f"conv {name} {way}" for way in ("packed", "in place")[: 1 + packed.reads_in_place(p)]]
+    ways = ["packed", "in place"] if packed.reads_in_place(p) else ["packed"]
+    return [f"conv {name} {way}" for way in ways]
 
 
 def work(kind: str, p: Problem) -> Work:
@@ -29,29 +32,25 @@ def work(kind: str, p: Problem) -> Work:
     return Work(*p.sizes, (math.prod(p.x_shape) + math.prod(p.w_shape)) * p.dtype.itemsize)
 
 
-def plan(p: Problem, finish: Epilogue, allow_tf32: bool) -> Plan:
+def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, allow_tf32: bool) -> Results:
     if depthwise.suits(p):
-        return depthwise.plan(p, finish)
-    chip = target.of(p.device)
+        return depthwise.plan(builder, p, tensors, finish)
+    chip = target.of(builder.device)
     precision = chip.precision(p.dtype, allow_tf32)
-    kinds = _kinds(p, precision)
-
-    def best(may_use_tma: bool) -> tuple[str, Tile]:
-        timed = [(*found, kind) for kind in kinds if (found := tuning.fastest(chip, kind, work(kind, p), may_use_tma))]
-        if timed:
-            return min(timed)[2], min(timed)[1]
-        return kinds[-1], tiles.portable(work(kinds[-1], p), p.dtype.itemsize, chip.multiprocessors)
-
-    has_boxes = kinds == ["conv half channels-last"]
-    kind, tile = best(tma.suits(p) or not has_boxes)
-    aligned = plan_as(kind, tile, p, finish, precision)
-    if not (has_boxes and tile.tma):
-        return aligned
-    misaligned = plan_as(*best(False), p, finish, precision)
-    return lambda x, w, bias: (misaligned if (x.data_ptr() | w.data_ptr()) & 15 else aligned)(x, w, bias)
+    kinds, may_use_tma = _kinds(p, precision), True
+    if kinds == ["conv half channels-last"]:  # Only this kind has TMA read the caller's own tensors.
+        may_use_tma = tma.suits(p) and builder.is_aligned(tensors.x) and builder.is_aligned(tensors.weight)
+    timed = [(*found, kind) for kind in kinds if (found := tuning.fastest(chip, kind, work(kind, p), may_use_tma))]
+    if timed:
+        _, tile, kind = min(timed)
+    else:
+        tile, kind = tiles.portable(work(kinds[-1], p), p.dtype.itemsize, chip.multiprocessors), kinds[-1]
+    return plan_as(builder, kind, tile, p, tensors, finish, precision)
 
 
-def plan_as(kind: str, tile: Tile, p: Problem, finish: Epilogue, precision: str) -> Plan:
+def plan_as(
+    builder: Builder, kind: str, tile: Tile, p: Problem, tensors: Tensors, finish: Epilogue, precision: str
+) -> Results:
     if kind.endswith(("packed", "in place")):
-        return packed.plan(p, finish, tile, precision, kind.endswith("in place"))
-    return (tma if tile.tma else portable).plan(p, finish, tile, precision)
+        return packed.plan(builder, p, tensors, finish, tile, precision, kind.endswith("in place"))
+    return (tma if tile.tma else portable).plan(builder, p, tensors, finish, tile, precision)

@@ -5,7 +5,7 @@ rows in one column, which share theirs.
 """
 
 import dataclasses
-from collections.abc import Callable
+import math
 
 import torch
 import triton
@@ -13,10 +13,11 @@ import triton.language as tl
 
 from .. import reduce
 from ..blocks import epilogue
-from ..blocks.epilogue import Epilogue, Plan
-from ..runtime import layout, target
-from ..runtime.launch import Launch, allocator
-from .problem import Problem
+from ..blocks.epilogue import Epilogue, Results
+from ..runtime import layout
+from ..runtime.builder import Builder
+from ..tuning import target
+from .problem import Problem, Tensors
 
 _STRIP = tl.constexpr(8)
 _MOST_ROWS = 15  # of taps, each of which takes registers
@@ -62,12 +63,30 @@ def _column(
 
 @triton.jit
 def hwsel_depthwise(
-    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor, sizes: tl.tuple, image: tl.tuple,
-    padding: tl.tuple, x_strides: tl.tuple, out_strides: tl.tuple, channels: tl.tensor, S: tl.tensor,
-    x_step: tl.tensor, out_step: tl.tensor, bias_stride: tl.tensor,
-    R: tl.constexpr, ACTIVATION: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
-    STRIDE_Y: tl.constexpr, STRIDE_X: tl.constexpr, GAP_Y: tl.constexpr, GAP_X: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    sizes: tl.tuple,
+    image: tl.tuple,
+    padding: tl.tuple,
+    x_strides: tl.tuple,
+    out_strides: tl.tuple,
+    channels: tl.tensor,
+    S: tl.tensor,
+    x_step: tl.tensor,
+    out_step: tl.tensor,
+    bias_stride: tl.tensor,
+    R: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BP: tl.constexpr,
+    BC: tl.constexpr,
+    STRIDE_Y: tl.constexpr,
+    STRIDE_X: tl.constexpr,
+    GAP_Y: tl.constexpr,
+    GAP_X: tl.constexpr,
+) -> None:
     """`sizes` is the result's pictures, rows and columns. `w` is contiguous [R, S, channels]."""
     across = tl.cdiv(channels, BC).to(tl.int32)
     picture, top, column, live = _strips(tl.program_id(0) // across, sizes, BP)
@@ -95,10 +114,24 @@ def hwsel_depthwise(
 
 @triton.jit
 def hwsel_depthwise_weight_gradient(
-    parts: tl.tensor, grad: tl.tensor, x: tl.tensor, sizes: tl.tuple, image: tl.tuple, padding: tl.tuple,
-    x_strides: tl.tuple, grad_strides: tl.tuple, channels: tl.tensor, S: tl.tensor, blocks: tl.tensor,
-    count: tl.tensor, x_step: tl.tensor, grad_step: tl.tensor, R: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
-) -> None:  # fmt: skip
+    parts: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    sizes: tl.tuple,
+    image: tl.tuple,
+    padding: tl.tuple,
+    x_strides: tl.tuple,
+    grad_strides: tl.tuple,
+    channels: tl.tensor,
+    S: tl.tensor,
+    blocks: tl.tensor,
+    count: tl.tensor,
+    x_step: tl.tensor,
+    grad_step: tl.tensor,
+    R: tl.constexpr,
+    BP: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
     """One column of taps, over every `count`th block of strips. `parts` is [count, channels, R, S]."""
     across, number = tl.cdiv(channels, BC).to(tl.int32), tl.program_id(0) // S.to(tl.int32)
     s, part = tl.program_id(0) % S.to(tl.int32), number // across
@@ -163,53 +196,45 @@ def _spatial(values: tuple[int, ...]) -> tuple[int, int, int]:
     return values[0], values[2], values[3]
 
 
-def plan(p: Problem, finish: Epilogue, flips: bool = False) -> Plan:
+def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, flips: bool = False) -> Results:
     """With `flips`, the taps are read backwards."""
-    tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
-    down, across = _blocks(p.out_shape, tile)
-    steps = p.x_strides[1], p.out_strides[1], finish.bias_stride
-    launch = Launch(
-        hwsel_depthwise, p.device, *steps, taps_down, finish.formula(p.dtype), *tile, *p.stride, *p.dilation
-    )
+    (x, weight, bias), (rows, columns) = tensors, p.w_shape[2:]
+    results = finish.allocate(builder, p.result[0], p.dtype, p.result[1])
+    taps, (channel, _, row, column) = builder.empty((rows, columns, p.groups), p.dtype), weight.stride()
+    first, sign = ((rows - 1) * row + (columns - 1) * column, -1) if flips else (0, 1)
+    steps = channel, sign * row, sign * column
+    builder.launch(hwsel_depthwise_taps, rows * columns, taps, weight, p.groups, columns, first, steps)
+
+    tile, channel_steps = _tile(p.x_strides[1]), (p.x_strides[1], p.out_strides[1], finish.bias_stride)
+    constants = *channel_steps, rows, finish.formula(p.dtype), *tile, *p.stride, *p.dilation
     sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(p.out_strides)
-    new = allocator(p.device, p.result[0], p.dtype, p.result[1])
-    lay_out, new_taps = Launch(hwsel_depthwise_taps, p.device), allocator(p.device, (*p.w_shape[2:], p.groups), p.dtype)
-
-    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        out, pre = finish.outputs(new)
-        channel, _, row, column = weight.stride()
-        first, sign = ((taps_down - 1) * row + (taps_across - 1) * column, -1) if flips else (0, 1)
-        steps = (channel, sign * row, sign * column)
-        lay_out(taps_down * taps_across, taps := new_taps(), weight, p.groups, taps_across, first, steps)
-        launch(down * across, out, pre, x, taps, bias, *sizes, p.groups, taps_across)
-        return (out,) if pre is None else (out, pre)
-
-    return run
+    args = *results, x, taps, bias, *sizes, p.groups, columns
+    builder.launch(hwsel_depthwise, math.prod(_blocks(p.out_shape, tile)), *args, constants=constants)
+    return results
 
 
-def plan_input_gradient(p: Problem, grad: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """From the result's gradient and the weight. It is the same convolution, turned round."""
+def plan_input_gradient(builder: Builder, p: Problem, grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """It is the same convolution, with the taps flipped."""
     padding = tuple(taps - 1 - pad for taps, pad in zip(p.w_shape[2:], p.padding, strict=True))
-    turned = dataclasses.replace(
-        p, x_shape=p.out_shape, x_strides=grad.stride(), out_shape=p.x_shape, out_strides=p.gradient_strides,
+    flipped = dataclasses.replace(
+        p,
+        x_shape=p.out_shape,
+        x_strides=grad.stride(),
+        out_shape=p.x_shape,
+        out_strides=p.gradient_strides,
         padding=padding,
-    )  # fmt: skip
-    run = plan(turned, Epilogue(), flips=True)
-    return lambda grad, weight: run(grad, weight, None)[0]
+    )
+    return plan(builder, flipped, Tensors(grad, weight), Epilogue(), flips=True)[0]
 
 
-def plan_weight_gradient(p: Problem, grad: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """From the result's gradient and x, a contiguous one."""
-    tile, (taps_down, taps_across) = _tile(p.x_strides[1]), p.w_shape[2:]
+def plan_weight_gradient(builder: Builder, p: Problem, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The result is contiguous."""
+    tile, (rows, columns) = _tile(p.x_strides[1]), p.w_shape[2:]
     down, across = _blocks(p.out_shape, tile)
-    count = min(down, layout.cdiv(32 * target.of(p.device).multiprocessors, across * taps_across))
-    launch = Launch(hwsel_depthwise_weight_gradient, p.device, p.x_strides[1], grad.stride(1), taps_down, *tile)
+    count = min(down, layout.cdiv(32 * target.of(builder.device).multiprocessors, across * columns))
     sizes = _spatial(p.out_shape), p.x_shape[2:], p.padding, _spatial(p.x_strides), _spatial(grad.stride())
-    new_parts = allocator(p.device, (count, *p.w_shape), torch.float32)
-    join = reduce.plan(new_parts(), p.w_shape, p.dtype)
-
-    def run(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        launch(count * across * taps_across, parts := new_parts(), grad, x, *sizes, p.groups, taps_across, down, count)
-        return join(parts)
-
-    return run
+    parts = builder.empty((count, *p.w_shape), torch.float32)
+    args = parts, grad, x, *sizes, p.groups, columns, down, count
+    constants = p.x_strides[1], grad.stride(1), rows, *tile
+    builder.launch(hwsel_depthwise_weight_gradient, count * across * columns, *args, constants=constants)
+    return reduce.plan(builder, parts, p.w_shape, p.dtype)

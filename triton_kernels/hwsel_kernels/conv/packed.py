@@ -7,7 +7,6 @@ Copying also rounds to TF32, where tensor cores would truncate. Sizes are given 
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,21 +14,29 @@ import triton
 import triton.language as tl
 
 from ..blocks import epilogue, formulas, indexing
-from ..blocks.epilogue import Epilogue, Plan
+from ..blocks.epilogue import Epilogue, Results
 from ..blocks.indexing import grid, multiple
-from ..runtime import layout, target
-from ..runtime.launch import allocator, describer, shared_launch
-from ..runtime.tiles import Tile, Work
-from .problem import Problem
+from ..runtime import layout
+from ..runtime.builder import Builder
+from ..tuning import target
+from ..tuning.tiles import Tile, Work
+from .problem import Problem, Tensors
 
 _PIXELS, _CHANNELS = tl.constexpr(128), tl.constexpr(32)  # that a program copies
 
 
 @triton.jit
 def _pack(
-    number: tl.tensor, copy: tl.tensor, x: tl.tensor, numbers: tl.tuple, common: tl.tuple,
-    CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr, FOLDS: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+    number: tl.tensor,
+    copy: tl.tensor,
+    x: tl.tensor,
+    numbers: tl.tuple,
+    common: tl.tuple,
+    CHANNELS_LAST: tl.constexpr,
+    RUN: tl.constexpr,
+    FOLDS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     """`RUN` pixels in a row of the copy are neighbours in x, and aligned. It is 0 if none need be."""
     C, used, pitch, _ = indexing.narrowed(common)
     first, length, pictures, picture_step, channel_step = indexing.narrowed(numbers[0])
@@ -59,10 +66,18 @@ def _pack(
 
 @triton.jit
 def hwsel_conv2d_pack(
-    copy: tl.tensor, x: tl.tensor, w: tl.tensor, common: tl.tuple, x_numbers: tl.tuple, w_numbers: tl.tuple,
-    X_CHANNELS_LAST: tl.constexpr, X_RUN: tl.constexpr, W_CHANNELS_LAST: tl.constexpr, FOLDS: tl.constexpr,
+    copy: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    common: tl.tuple,
+    x_numbers: tl.tuple,
+    w_numbers: tl.tuple,
+    X_CHANNELS_LAST: tl.constexpr,
+    X_RUN: tl.constexpr,
+    W_CHANNELS_LAST: tl.constexpr,
+    FOLDS: tl.constexpr,
     PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """The weights are packed as pictures are, one for each output channel.
 
     `common` is the channels, the copy's columns that are in use and all of them, and the weights' programs.
@@ -76,9 +91,15 @@ def hwsel_conv2d_pack(
 
 @triton.jit
 def _block(
-    source: tl.tensor, first: tl.tensor, last: tl.tensor, column: tl.tensor, pitch: tl.tensor,
-    ROWS: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    source: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    column: tl.tensor,
+    pitch: tl.tensor,
+    ROWS: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
     if TMA:
         block = source.load([first, column])
     else:
@@ -89,12 +110,29 @@ def _block(
 
 @triton.jit
 def hwsel_conv2d_packed(
-    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor,
-    sizes: tl.tuple, vertical: tl.tuple, horizontal: tl.tuple, steps: tl.tuple,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    TMA: tl.constexpr, IN_PLACE: tl.constexpr, CHANNELS_LAST: tl.constexpr, RUN: tl.constexpr,
-    PERSISTENT: tl.constexpr, PIECES: tl.constexpr, STRIDE_Y: tl.constexpr, STRIDE_X: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    sizes: tl.tuple,
+    vertical: tl.tuple,
+    horizontal: tl.tuple,
+    steps: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    TMA: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    RUN: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    PIECES: tl.constexpr,
+    STRIDE_Y: tl.constexpr,
+    STRIDE_X: tl.constexpr,
+) -> None:
     """BM rows of the copy by BN output channels. With `IN_PLACE`, x is no copy, but NCHW, and there is one tap.
 
     `RUN` is as in `_pack`, for the result and for such an x. If those are `CHANNELS_LAST`, it is of channels.
@@ -223,10 +261,10 @@ def reads_in_place(p: Problem) -> bool:
     return _run(p) >= 4
 
 
-def _packer(p: Problem, pitch: int, precision: str, of_x: bool) -> Callable[..., torch.Tensor]:
-    """From x and the weights, a copy that has the weights' rows first."""
+def _copy(builder: Builder, p: Problem, tensors: Tensors, pitch: int, precision: str, of_x: bool) -> torch.Tensor:
+    """The packed weights, followed with `of_x` by the packed x."""
     n, (used, taps), sides, length = p.w_shape[0], _folded(p), _sides(p), _length(p)
-    first, phases = n * math.prod(taps), of_x * sides[0].phases * sides[1].phases
+    first, phases = n * math.prod(taps), sides[0].phases * sides[1].phases if of_x else 0
     for_w, for_x = (layout.cdiv(rows, _PIXELS.value) * layout.cdiv(pitch, _CHANNELS.value) for rows in (first, length))
     w_sides = [_Side(p.w_shape[2 + dim], taps[dim], 1, 1, 1, 0, p.w_strides[2 + dim]) for dim in (0, 1)]
     numbers = (
@@ -234,22 +272,20 @@ def _packer(p: Problem, pitch: int, precision: str, of_x: bool) -> Callable[...,
         ((first, length, p.x_shape[0], *p.x_strides[:2]), *map(tuple, sides)),
         ((0, first, n, *p.w_strides[:2]), *map(tuple, w_sides)),
     )
-    forms = p.x_strides[1] == 1, _run(p) * (of_x and reads_in_place(p)), p.w_strides[1] == 1
-    launch = shared_launch(hwsel_conv2d_pack, p.device, p.dtype, *forms, used != p.w_shape[1], precision)
-    new = allocator(p.device, (first + phases * length, pitch), p.dtype)
-
-    def run(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        launch(for_w + phases * for_x, copy := new(), x, weight, *numbers)
-        return copy
-
-    return run
+    x_run = _run(p) if of_x and reads_in_place(p) else 0
+    constants = p.x_strides[1] == 1, x_run, p.w_strides[1] == 1, used != p.w_shape[1], precision
+    copy, programs = builder.empty((first + phases * length, pitch), p.dtype), for_w + phases * for_x
+    builder.launch(hwsel_conv2d_pack, programs, copy, tensors.x, tensors.weight, *numbers, constants=constants)
+    return copy
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: bool = False) -> Plan:
+def plan(
+    builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, tile: Tile, precision: str, in_place: bool
+) -> Results:
     n, (used, taps), sides, length = p.w_shape[0], _folded(p), _sides(p), _length(p)
     pitch, first = layout.cdiv(used, tile.k) * tile.k, n * math.prod(taps)
     tiles = layout.cdiv(work(p).m, tile.m) * layout.cdiv(n, tile.n)
-    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
+    programs = min(tiles, tile.resident * target.of(builder.device).multiprocessors or tiles)
     numbers = (
         (p.x_shape[0], n, used, pitch, first, length, tiles),
         *((p.out_shape[2 + dim], side.packed, taps[dim], side.gap) for dim, side in enumerate(sides)),
@@ -258,20 +294,16 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, in_place: boo
     neighbours = n if p.channels_last else math.prod(p.out_shape[2:])
     has_gaps = not p.channels_last and tuple(side.packed for side in sides) != p.out_shape[2:]
     out_run = _run(p) if in_place else 0 if has_gaps else math.gcd(16 // p.dtype.itemsize, neighbours)
-    launch = shared_launch(
-        hwsel_conv2d_packed, p.device, (p.dtype, finish.bias_stride is None, finish.keep_input),
-        finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.tma, in_place, p.channels_last, out_run,
-        tile.resident > 0, tile.pieces, *p.stride, warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
-    pack, new = _packer(p, pitch, precision, not in_place), allocator(p.device, p.result[0], p.dtype, p.result[1])
-    terms = math.prod(taps) * pitch
-    pixels = describer((_rows(p), pitch), (pitch, 1), (tile.m, tile.k), p.dtype)
-    weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
+    tiling = tile.m, tile.n, tile.k, tile.tma, in_place, p.channels_last, out_run, tile.resident > 0, tile.pieces
+    constants = finish.formula(p.dtype), precision, *tiling, *p.stride
 
-    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        (out, pre), copy = finish.outputs(new), pack(x, weight)
-        operands = (pixels(copy), weights(copy)) if tile.tma else (x if in_place else copy, copy)
-        launch(programs, out, pre, *operands, bias, *numbers)
-        return (out,) if pre is None else (out, pre)
-
-    return run
+    results = finish.allocate(builder, p.result[0], p.dtype, p.result[1])
+    copy = _copy(builder, p, tensors, pitch, precision, not in_place)
+    operands: tuple[object, object] = tensors.x if in_place else copy, copy
+    if tile.tma:
+        terms = math.prod(taps) * pitch
+        pixels = builder.descriptor(copy, (_rows(p), pitch), (pitch, 1), (tile.m, tile.k))
+        operands = pixels, builder.descriptor(copy, (n, terms), (terms, 1), (tile.n, tile.k))
+    args = *results, *operands, tensors.bias, *numbers
+    builder.launch(hwsel_conv2d_packed, programs, *args, constants=constants, warps=tile.warps, stages=tile.stages)
+    return results

@@ -2,27 +2,48 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
 from ..blocks import epilogue, formulas, indexing
-from ..blocks.epilogue import Epilogue, Plan
+from ..blocks.epilogue import Epilogue, Results
 from ..runtime import layout
-from ..runtime.launch import Launch, allocator
-from ..runtime.tiles import Tile
-from .problem import Problem
+from ..runtime.builder import Builder
+from ..tuning.tiles import Tile
+from .problem import Problem, Tensors
 
 
 @triton.jit
 def hwsel_conv2d(
-    out: tl.tensor, pre: tl.tensor, x: tl.tensor, w: tl.tensor, bias: tl.tensor,
-    M: tl.tensor, N: tl.tensor, C: tl.tensor, bias_stride: tl.tensor, image: tl.tuple, out_image: tl.tuple,
-    x_strides: tl.tuple, w_strides: tl.tuple, out_strides: tl.tuple,
-    stride: tl.tuple, padding: tl.tuple, dilation: tl.tuple, R: tl.constexpr, S: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    BY_TAP: tl.constexpr, X_PLANAR: tl.constexpr, OUT_PLANAR: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    C: tl.tensor,
+    bias_stride: tl.tensor,
+    image: tl.tuple,
+    out_image: tl.tuple,
+    x_strides: tl.tuple,
+    w_strides: tl.tuple,
+    out_strides: tl.tuple,
+    stride: tl.tuple,
+    padding: tl.tuple,
+    dilation: tl.tuple,
+    R: tl.constexpr,
+    S: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    BY_TAP: tl.constexpr,
+    X_PLANAR: tl.constexpr,
+    OUT_PLANAR: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """BM pixels by BN of a group's N output channels, from its C input channels and R by S taps.
 
     `BY_TAP` keeps each block of terms within one tap, so that channels load as vectors. Without it
@@ -30,11 +51,7 @@ def hwsel_conv2d(
     """
     group, row, column = indexing.tile_position(indexing.program(WIDE), tl.cdiv(M, BM), tl.cdiv(N, BN))
     m, n = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
-    picture, out_y, out_x = (
-        m // out_image[1] // out_image[0],
-        m // out_image[1] % out_image[0],
-        m % out_image[1],
-    )
+    picture, out_y, out_x = (m // out_image[1] // out_image[0], m // out_image[1] % out_image[0], m % out_image[1])
     top, left = out_y * stride[0] - padding[0], out_x * stride[1] - padding[1]
     channel = group * N + n
     corners = group * C * x_strides[1] + picture * x_strides[0] + top * x_strides[2] + left * x_strides[3]
@@ -72,25 +89,21 @@ def hwsel_conv2d(
     epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], total, ACTIVATION)
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
+def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, tile: Tile, precision: str) -> Results:
     groups, m, n, _ = p.sizes
     channels = p.w_shape[1]
     by_tap = channels >= 16
     block_n = layout.power_of_two(n, 16, tile.n)
     block_k = layout.power_of_two(channels, 16, tile.k) if by_tap else 16
     programs = groups * layout.cdiv(m, tile.m) * layout.cdiv(n, block_n)
-    launch = Launch(
-        hwsel_conv2d, p.device, m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:],
-        p.x_strides, p.w_strides, p.out_strides, p.stride, p.padding, p.dilation, *p.w_shape[2:],
-        finish.formula(p.dtype), precision, tile.m, block_n, block_k, by_tap,
-        p.x_strides[1] != 1 or not by_tap, p.out_strides[1] != 1 and math.prod(p.out_shape[2:]) % 16 != 0, p.wide,
-        warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
-    new = allocator(p.device, p.result[0], p.dtype, p.result[1])
-
-    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        out, pre = finish.outputs(new)
-        launch(programs, out, pre, x, weight, bias)
-        return (out,) if pre is None else (out, pre)
-
-    return run
+    sizes = m, n, channels, finish.bias_stride, p.x_shape[2:], p.out_shape[2:]
+    steps = p.x_strides, p.w_strides, p.out_strides, p.stride, p.padding, p.dilation
+    x_planar = p.x_strides[1] != 1 or not by_tap
+    out_planar = p.out_strides[1] != 1 and math.prod(p.out_shape[2:]) % 16 != 0
+    tiling = tile.m, block_n, block_k, by_tap, x_planar, out_planar, p.wide
+    constants = *sizes, *steps, *p.w_shape[2:], finish.formula(p.dtype), precision, *tiling
+    results = finish.allocate(builder, p.result[0], p.dtype, p.result[1])
+    builder.launch(
+        hwsel_conv2d, programs, *results, *tensors, constants=constants, warps=tile.warps, stages=tile.stages
+    )
+    return results

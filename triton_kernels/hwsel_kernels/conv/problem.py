@@ -3,10 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..runtime import layout
+
+
+class Tensors(NamedTuple):
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,6 @@ class Problem:
     batched: bool
     channels_last: bool
     dtype: torch.dtype
-    device: torch.device
 
     @property
     def result(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -57,9 +63,13 @@ def _order(channels_last: bool) -> tuple[int, ...]:
 
 
 def describe(
-    x: torch.Tensor, weight: torch.Tensor, stride: Sequence[int], padding: Sequence[int],
-    dilation: Sequence[int], groups: int,
-) -> Problem:  # fmt: skip
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Problem:
     batched = x.dim() == 4
     x = x if batched else x.unsqueeze(0)
     image = [
@@ -69,7 +79,17 @@ def describe(
     shape = (x.shape[0], weight.shape[0], *image)
     channels_last = any(layout.looks_channels_last(t.shape, t.stride()) for t in (x, weight))
     return Problem(
-        tuple(x.shape), x.stride(), tuple(weight.shape), weight.stride(),
-        shape, layout.dense_strides(shape, _order(channels_last)),
-        tuple(stride), tuple(padding), tuple(dilation), groups, batched, channels_last, x.dtype, x.device,
-    )  # fmt: skip
+        tuple(x.shape),
+        x.stride(),
+        tuple(weight.shape),
+        weight.stride(),
+        shape,
+        layout.dense_strides(shape, _order(channels_last)),
+        tuple(stride),
+        tuple(padding),
+        tuple(dilation),
+        groups,
+        batched,
+        channels_last,
+        x.dtype,
+    )

@@ -7,26 +7,41 @@ what falls outside the picture with zeros, so padding needs no masks.
 import itertools
 import math
 
-import torch
 import triton
 import triton.language as tl
 
 from ..blocks import epilogue, formulas, indexing
-from ..blocks.epilogue import Epilogue, Plan
-from ..runtime import layout, target
-from ..runtime.launch import Launch, allocator, describer
-from ..runtime.tiles import Tile
-from .problem import Problem
+from ..blocks.epilogue import Epilogue, Results
+from ..runtime import layout
+from ..runtime.builder import Builder
+from ..tuning import target
+from ..tuning.tiles import Tile
+from .problem import Problem, Tensors
 
 
 @triton.jit
 def hwsel_conv2d_tma(
-    out: tl.tensor_descriptor, pre: tl.tensor_descriptor, x: tl.tensor_descriptor, w: tl.tensor_descriptor,
-    bias: tl.tensor, N: tl.tensor, C: tl.tensor, tiles: tl.tensor, bias_stride: tl.tensor, boxes: tl.tuple,
-    padding: tl.tuple, dilation: tl.tuple, R: tl.constexpr, S: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    out: tl.tensor_descriptor,
+    pre: tl.tensor_descriptor,
+    x: tl.tensor_descriptor,
+    w: tl.tensor_descriptor,
+    bias: tl.tensor,
+    N: tl.tensor,
+    C: tl.tensor,
+    tiles: tl.tensor,
+    bias_stride: tl.tensor,
+    boxes: tl.tuple,
+    padding: tl.tuple,
+    dilation: tl.tuple,
+    R: tl.constexpr,
+    S: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
     PERSISTENT: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         box, channel = tile // tl.cdiv(N, BN), tile % tl.cdiv(N, BN) * BN
@@ -57,7 +72,7 @@ def suits(p: Problem) -> bool:
     )
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
+def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, tile: Tile, precision: str) -> Results:
     """Both inputs must start on a 16-byte boundary."""
     _, _, n, terms = p.sizes
     extent = [p.out_shape[dim] for dim in (0, 2, 3)]
@@ -68,23 +83,17 @@ def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
     sides = itertools.product([2**i for i in range(9)], repeat=3)
     box = min((s for s in sides if math.prod(s) == tile.m), key=lambda s: math.prod(boxes(s)))
     tiles = math.prod(boxes(box)) * layout.cdiv(n, tile.n)
-    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
-    launch = Launch(
-        hwsel_conv2d_tma, p.device, n, p.w_shape[1], tiles, finish.bias_stride, boxes(box), p.padding, p.dilation,
-        *p.w_shape[2:], finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.resident > 0,
-        warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
-    pixels = describer(_nhwc(p.x_shape), _nhwc(p.x_strides), (*box, tile.k), p.dtype)
-    weights = describer((n, terms), (terms, 1), (tile.n, tile.k), p.dtype)
-    sink = describer(_nhwc(p.out_shape), _nhwc(p.out_strides), (*box, tile.n), p.dtype)
-    new = allocator(p.device, p.result[0], p.dtype, p.result[1])
-
-    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        out, pre = finish.outputs(new)
-        launch(programs, sink(out), None if pre is None else sink(pre), pixels(x), weights(weight), bias)
-        return (out,) if pre is None else (out, pre)
-
-    return run
+    programs = min(tiles, tile.resident * target.of(builder.device).multiprocessors or tiles)
+    results = finish.allocate(builder, p.result[0], p.dtype, p.result[1])
+    out_boxes = _nhwc(p.out_shape), _nhwc(p.out_strides), (*box, tile.n)
+    sinks = [None if t is None else builder.descriptor(t, *out_boxes) for t in results]
+    pixels = builder.descriptor(tensors.x, _nhwc(p.x_shape), _nhwc(p.x_strides), (*box, tile.k))
+    weights = builder.descriptor(tensors.weight, (n, terms), (terms, 1), (tile.n, tile.k))
+    sizes = n, p.w_shape[1], tiles, finish.bias_stride, boxes(box), p.padding, p.dilation, *p.w_shape[2:]
+    constants = *sizes, finish.formula(p.dtype), precision, tile.m, tile.n, tile.k, tile.resident > 0
+    args = *sinks, pixels, weights, tensors.bias
+    builder.launch(hwsel_conv2d_tma, programs, *args, constants=constants, warps=tile.warps, stages=tile.stages)
+    return results
 
 
 def _nhwc(values: tuple[int, ...]) -> list[int]:

@@ -4,22 +4,41 @@ import triton
 import triton.language as tl
 
 from ..blocks import epilogue, formulas, indexing
-from ..blocks.epilogue import Epilogue, Plan
+from ..blocks.epilogue import Epilogue, Results
 from ..runtime import layout
-from ..runtime.launch import Launch
-from ..runtime.tiles import Tile
+from ..runtime.builder import Builder
+from ..tuning.tiles import Tile
 from . import join
-from .problem import Problem
+from .problem import Problem, Tensors
 
 
 @triton.jit
 def hwsel_matmul(
-    out: tl.tensor, pre: tl.tensor, a: tl.tensor, b: tl.tensor, bias: tl.tensor, steps: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor, matrices: tl.tensor, bias_stride: tl.tensor,
-    a_row: tl.tensor, a_k: tl.tensor, a_batch: tl.tuple, b_row: tl.tensor, b_k: tl.tensor, b_batch: tl.tuple,
-    batch_sizes: tl.tuple, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WIDE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    bias: tl.tensor,
+    steps: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    matrices: tl.tensor,
+    bias_stride: tl.tensor,
+    a_row: tl.tensor,
+    a_k: tl.tensor,
+    a_batch: tl.tuple,
+    b_row: tl.tensor,
+    b_k: tl.tensor,
+    b_batch: tl.tuple,
+    batch_sizes: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """One tile over `steps` blocks of K. Under split-K, `out` is a stack of partial results."""
     layer, row, column = indexing.tile_position(indexing.program(WIDE), tl.cdiv(M, BM), tl.cdiv(N, BN))
     steps = steps.to(tl.int32)
@@ -38,12 +57,16 @@ def hwsel_matmul(
     epilogue.store(out, pre, offsets, (m < M)[:, None] & (n < N)[None, :], total, ACTIVATION)
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str) -> Plan:
+def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, tile: Tile, precision: str) -> Results:
     (matrices, m, n, k), (splits, steps) = p.sizes, join.parts_of(p, tile)
-    launch = Launch(
-        hwsel_matmul, p.device, m, n, k, matrices, finish.bias_stride, *p.a.strides, *p.b.strides, p.batch_sizes,
-        finish.formula(p.dtype) if splits == 1 else formulas.identity, precision, tile.m, tile.n, tile.k, p.wide,
-        warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
+    results = finish.allocate(builder, p.shape, p.dtype)
+    out, pre, bias = join.targets(builder, p, results, tensors.bias, splits)
+    layouts = m, n, k, matrices, finish.bias_stride, *p.a.strides, *p.b.strides, p.batch_sizes
+    activation = finish.formula(p.dtype) if splits == 1 else formulas.identity
+    constants = *layouts, activation, precision, tile.m, tile.n, tile.k, p.wide
     tiles = splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
-    return join.plan(p, finish, splits, lambda *tensors: launch(tiles, *tensors, steps))
+    args = out, pre, tensors.a, tensors.b, bias, steps
+    builder.launch(hwsel_matmul, tiles, *args, constants=constants, warps=tile.warps, stages=tile.stages)
+    if splits > 1:
+        join.plan(builder, p, results, out, tensors.bias, finish)
+    return results

@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..runtime import layout
 from ..runtime.layout import Operand
-from ..runtime.tiles import Work
+from ..tuning.tiles import Work
+
+
+class Tensors(NamedTuple):
+    a: torch.Tensor
+    b: torch.Tensor
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,6 @@ class Problem:
     batch_sizes: tuple[int, ...]  # fastest first
     shape: tuple[int, ...]  # of the contiguous result
     dtype: torch.dtype
-    device: torch.device
     wide: bool
 
     @property
@@ -57,6 +63,9 @@ def describe(a: torch.Tensor, b: torch.Tensor, fold: bool = True) -> Problem:
     return Problem(
         Operand(m, row_stride, a.stride(-1), a_strides),
         Operand(b.shape[-2], b.stride(-2), b.stride(-1), b_strides),
-        a.shape[-1], batch_sizes, shape, a.dtype, a.device,
+        a.shape[-1],
+        batch_sizes,
+        shape,
+        a.dtype,
         layout.needs_int64(a, b, counts=[math.prod(shape)]),
-    )  # fmt: skip
+    )

@@ -1,21 +1,22 @@
 """The matrix product whose tiles arrive by TMA. Programs may persist across tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import pointwise
 from ..blocks import epilogue, formulas, indexing
-from ..blocks.epilogue import Epilogue, Plan
-from ..runtime import layout, target
-from ..runtime.launch import Launch, describer
+from ..blocks.epilogue import Epilogue, Results
+from ..runtime import layout
+from ..runtime.builder import Builder
 from ..runtime.layout import Operand
-from ..runtime.tiles import Tile
+from ..runtime.plan import Descriptor
+from ..tuning import target
+from ..tuning.tiles import Tile
 from . import join
-from .problem import Problem
+from .problem import Problem, Tensors
 
 # Below this many multiply-adds, copying an operand into alignment costs more than TMA gains.
 _WORTH_REPACKING = 2**29
@@ -34,12 +35,28 @@ def _load(
 
 @triton.jit
 def hwsel_matmul_tma(
-    out: tl.tensor, pre: tl.tensor, a: tl.tensor_descriptor, b: tl.tensor_descriptor, bias: tl.tensor,
-    counts: tl.tuple, M: tl.tensor, N: tl.tensor, bias_stride: tl.tensor,
-    A_STACKED: tl.constexpr, B_STACKED: tl.constexpr, A_ALONG_K: tl.constexpr, B_ALONG_K: tl.constexpr,
-    ACTIVATION: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    PIECES: tl.constexpr, STORE_BLOCKS: tl.constexpr, PERSISTENT: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    bias: tl.tensor,
+    counts: tl.tuple,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias_stride: tl.tensor,
+    A_STACKED: tl.constexpr,
+    B_STACKED: tl.constexpr,
+    A_ALONG_K: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PIECES: tl.constexpr,
+    STORE_BLOCKS: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
     """A tile takes `steps` blocks of K. Under split-K, `out` is a stack of partial results."""
     tiles, matrices, steps = indexing.narrowed(counts)
     tl.assume(steps > 0)
@@ -74,33 +91,34 @@ def suits(p: Problem) -> bool:
     return aligned or (matrices * m * n * k >= _WORTH_REPACKING and min(m, n) >= 256)
 
 
-def plan(p: Problem, finish: Epilogue, tile: Tile, precision: str, copies: Sequence[bool] = (False, False)) -> Plan:
+def plan(
+    builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, tile: Tile, precision: str, copies: Sequence[bool]
+) -> Results:
     """`copies` asks for a copy of A or B that TMA could have read in place."""
     (matrices, m, n, _), (splits, steps) = p.sizes, join.parts_of(p, tile)
     tiles = splits * matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n)
-    programs = min(tiles, tile.resident * target.of(p.device).multiprocessors or tiles)
+    programs = min(tiles, tile.resident * target.of(builder.device).multiprocessors or tiles)
     dtype, activation = (p.dtype, finish.formula(p.dtype)) if splits == 1 else (torch.float32, formulas.identity)
     store_blocks = n * dtype.itemsize % 16 == 0
     # Pointer stores need shared memory of their own to change layout, and float32 parts twice as much as a result.
     pieces = tile.pieces if store_blocks and splits == 1 else max(tile.pieces, min(tile.n // 32, 4))
-    launch = Launch(
-        hwsel_matmul_tma, p.device, m, n, finish.bias_stride,
-        int(p.a.batch_strides[0] != 0), int(p.b.batch_strides[0] != 0), _along_k(p.a), _along_k(p.b),
-        activation, precision, tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0,
-        warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
-    left, right = _source(p, p.a, tile.m, tile.k, copies[0]), _source(p, p.b, tile.n, tile.k, copies[1])
-    sink: Callable[[torch.Tensor], object] = lambda tensor: tensor  # noqa: E731
+
+    results = finish.allocate(builder, p.shape, p.dtype)
+    out, pre, bias = join.targets(builder, p, results, tensors.bias, splits)
+    sinks = [out, pre]
     if store_blocks:
-        sink = describer((splits * matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces), dtype)
-    counts = tiles, matrices, steps
-
-    def product(
-        out: torch.Tensor, pre: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
-    ) -> None:
-        launch(programs, sink(out), None if pre is None else sink(pre), left(a), right(b), bias, counts)
-
-    return join.plan(p, finish, splits, product)
+        blocks = (splits * matrices, m, n), (m * n, n, 1), (1, tile.m, tile.n // pieces)
+        sinks = [None if t is None else builder.descriptor(t, *blocks) for t in sinks]
+    left = _source(builder, tensors.a, p, p.a, (tile.m, tile.k), copies[0])
+    right = _source(builder, tensors.b, p, p.b, (tile.n, tile.k), copies[1])
+    forms = int(p.a.batch_strides[0] != 0), int(p.b.batch_strides[0] != 0), _along_k(p.a), _along_k(p.b)
+    tiling = tile.m, tile.n, tile.k, pieces, store_blocks, tile.resident > 0
+    constants = m, n, finish.bias_stride, *forms, activation, precision, *tiling
+    args = *sinks, left, right, bias, (tiles, matrices, steps)
+    builder.launch(hwsel_matmul_tma, programs, *args, constants=constants, warps=tile.warps, stages=tile.stages)
+    if splits > 1:
+        join.plan(builder, p, results, out, tensors.bias, finish)
+    return results
 
 
 def _along_k(x: Operand) -> bool:
@@ -112,26 +130,17 @@ def is_aligned(x: Operand, dtype: torch.dtype, to: int = 16) -> bool:
     return inner == 1 and outer > 0 and all(s * dtype.itemsize % to == 0 for s in (outer, *x.batch_strides))
 
 
-def _source(p: Problem, x: Operand, rows: int, depth: int, copy: bool) -> Callable[[torch.Tensor], TensorDescriptor]:
-    """A function from the operand's tensor to its descriptor, by way of a copy if asked, or if it is misaligned."""
+def _source(
+    builder: Builder, tensor: torch.Tensor, p: Problem, x: Operand, block: tuple[int, int], copy: bool
+) -> Descriptor:
+    """An operand's descriptor. It is of a copy if that is asked for, or if the operand is misaligned."""
     matrices = p.matrices if x.batch_strides[0] else 1
-    shape, strides, block = (x.rows, p.k), (x.row_stride, x.k_stride), (rows, depth)
+    shape, strides = (x.rows, p.k), (x.row_stride, x.k_stride)
     if not _along_k(x):
         shape, strides, block = shape[::-1], strides[::-1], block[::-1]
     sizes, steps = (matrices, *shape), (x.batch_strides[0] or shape[0] * strides[0], *strides)
-    direct = describer(sizes, steps, (1, *block), p.dtype) if is_aligned(x, p.dtype) and not copy else None
-
-    pitch = layout.cdiv(shape[1], 64) * 64
-    packed_steps = (shape[0] * pitch, pitch, 1)
-    packed = describer(sizes, packed_steps, (1, *block), p.dtype)
-    repack: pointwise.Plan | None = None
-
-    def describe(tensor: torch.Tensor) -> TensorDescriptor:
-        nonlocal repack
-        if direct is not None and not tensor.data_ptr() & 15:
-            return direct(tensor)
-        if repack is None:
-            repack = pointwise.plan(formulas.identity, tensor.as_strided(sizes, steps), result_strides=packed_steps)
-        return packed(repack(tensor))
-
-    return describe
+    if copy or not (is_aligned(x, p.dtype) and builder.is_aligned(tensor)):
+        view, pitch = tensor.as_strided(sizes, steps), layout.cdiv(shape[1], 64) * 64
+        steps = (shape[0] * pitch, pitch, 1)
+        tensor = pointwise.plan(builder, formulas.identity, view, result_strides=steps)
+    return builder.descriptor(tensor, sizes, steps, (1, *block))

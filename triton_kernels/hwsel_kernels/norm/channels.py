@@ -7,29 +7,17 @@ channels lie side by side. Each applying program adds them up for itself, in a f
 """
 
 import math
-from collections.abc import Callable
-from typing import Protocol
 
 import torch
 import triton
 import triton.language as tl
 
-from ..runtime import layout, target
-from ..runtime.launch import Launch, allocator
+from ..runtime import layout
+from ..runtime.builder import Builder, as_float
+from ..tuning import target
 
 _Optional = torch.Tensor | None
-
-
-class Forward(Protocol):
-    def __call__(
-        self, x: torch.Tensor, weight: _Optional, bias: _Optional, running_mean: _Optional, running_var: _Optional,
-        momentum: float, eps: float,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
-        """The result, the means and the inverse deviations. The running statistics are contiguous."""
-
-
-# From the result's gradient, x, the weight, the means and the inverse deviations, the gradients of x, weight and bias.
-Backward = Callable[[torch.Tensor, torch.Tensor, _Optional, torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
+_Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @triton.jit
@@ -41,9 +29,14 @@ def _place(number: tl.tensor, parts: tl.tensor, channels: tl.tensor, BC: tl.cons
 
 @triton.jit
 def _tile(
-    tile: tl.tensor, stack: tl.tensor, depth: tl.tensor, c: tl.tensor, channels: tl.tensor, positions: tl.tensor,
+    tile: tl.tensor,
+    stack: tl.tensor,
+    depth: tl.tensor,
+    c: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
     BP: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+) -> tl.tuple:
     """A tile's sample, channels and positions, then which of its elements exist."""
     across = tl.cdiv(positions, BP)
     p = (tile % across).to(tl.int64) * BP + tl.arange(0, BP)
@@ -67,10 +60,20 @@ def _tiles(depth: tl.tensor, positions: tl.tensor, BP: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def hwsel_norm_sums(
-    sums: tl.tensor, x: tl.tensor, grad: tl.tensor, means: tl.tensor, depth: tl.tensor, parts: tl.tensor,
-    group: tl.tensor, channels: tl.tensor, positions: tl.tensor, strides: tl.tuple, grad_strides: tl.tuple,
-    BC: tl.constexpr, BP: tl.constexpr,
-) -> None:  # fmt: skip
+    sums: tl.tensor,
+    x: tl.tensor,
+    grad: tl.tensor,
+    means: tl.tensor,
+    depth: tl.tensor,
+    parts: tl.tensor,
+    group: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    strides: tl.tuple,
+    grad_strides: tl.tuple,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
     """The sums of x and x * x or, given `grad`, of grad and grad * (x - mean)."""
     stack, c, part = _place(tl.program_id(0), parts, channels, BC)
     first, second = tl.zeros((BC, BP), tl.float32), tl.zeros((BC, BP), tl.float32)
@@ -106,9 +109,14 @@ def hwsel_norm_sums(
 
 @triton.jit
 def _added(
-    sums: tl.tensor, weight: tl.tensor, stack: tl.tensor, c: tl.tensor, channels: tl.tensor, group: tl.tensor,
+    sums: tl.tensor,
+    weight: tl.tensor,
+    stack: tl.tensor,
+    c: tl.tensor,
+    channels: tl.tensor,
+    group: tl.tensor,
     parts: tl.tensor,
-) -> tl.tuple:  # fmt: skip
+) -> tl.tuple:
     """Both sums over each channel's group, with each member times its `weight` if that is given."""
     RUN: tl.constexpr = 512 // c.shape[0]
     first, terms = (c // group * group)[:, None], group * parts
@@ -141,11 +149,27 @@ def _blend(running: tl.tensor, c: tl.tensor, channels: tl.tensor, new: tl.tensor
 
 @triton.jit
 def hwsel_norm(
-    out: tl.tensor, means: tl.tensor, inverses: tl.tensor, sums: tl.tensor, x: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor, eps: tl.tensor, momentum: tl.tensor,
-    depth: tl.tensor, parts: tl.tensor, group: tl.tensor, channels: tl.tensor, positions: tl.tensor,
-    strides: tl.tuple, out_strides: tl.tuple, BC: tl.constexpr, BP: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    means: tl.tensor,
+    inverses: tl.tensor,
+    sums: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    eps: tl.tensor,
+    momentum: tl.tensor,
+    depth: tl.tensor,
+    parts: tl.tensor,
+    group: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    strides: tl.tuple,
+    out_strides: tl.tuple,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
     """Without `sums`, it normalises by the running statistics."""
     # Backwards, to start on what the sums left in the L2 cache.
     stack, c, part = _place(tl.num_programs(0) - 1 - tl.program_id(0), parts, channels, BC)
@@ -174,11 +198,28 @@ def hwsel_norm(
 
 @triton.jit
 def hwsel_norm_backward(
-    out: tl.tensor, grad_weight: tl.tensor, grad_bias: tl.tensor, sums: tl.tensor, grad: tl.tensor, x: tl.tensor,
-    weight: tl.tensor, means: tl.tensor, inverses: tl.tensor, stacks: tl.tensor, depth: tl.tensor, parts: tl.tensor,
-    group: tl.tensor, channels: tl.tensor, positions: tl.tensor, strides: tl.tuple, grad_strides: tl.tuple,
-    out_strides: tl.tuple, TRAINING: tl.constexpr, BC: tl.constexpr, BP: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    sums: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    inverses: tl.tensor,
+    stacks: tl.tensor,
+    depth: tl.tensor,
+    parts: tl.tensor,
+    group: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    strides: tl.tuple,
+    grad_strides: tl.tuple,
+    out_strides: tl.tuple,
+    TRAINING: tl.constexpr,
+    BC: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
     stack, c, part = _place(tl.program_id(0), parts, channels, BC)
     if (stack == 0) & (part == 0):
         RUN: tl.constexpr = 512 // BC
@@ -212,13 +253,13 @@ def hwsel_norm_backward(
 class _Shared:
     """What the forward and the backward work out alike. `groups` is None for batch norm."""
 
-    def __init__(self, x: torch.Tensor, groups: int | None) -> None:
+    def __init__(self, builder: Builder, x: torch.Tensor, groups: int | None) -> None:
         samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
         self.stacks, depth, self.group = (1, samples, 1) if groups is None else (samples, 1, channels // groups)
         self.stats_shape = (channels,) if groups is None else (samples, groups)
-        self.new = allocator(x.device, x.shape, x.dtype, out_strides := layout.dense_like(x))
-        self.strides, self.as_3d = self.view(x)
-        self.out_strides, _ = self.view(torch.empty_strided(x.shape, out_strides, device="meta"))
+        self.out = builder.empty(x.shape, x.dtype, layout.dense_like(x))
+        self.x, self.strides = self.view(builder, x)
+        _, self.out_strides = self.view(builder, self.out)
         if positions == 1 and groups is None:  # the samples serve as positions
             depth, positions = 1, samples
         along_channels = self.strides[1] == 1
@@ -226,56 +267,67 @@ class _Shared:
         self.block = (2048 // block_p, block_p)
         blocks = self.stacks * layout.cdiv(channels, self.block[0])
         # Every applying program reads all its channels' parts, so there are fewer where it has many channels.
-        wanted = layout.cdiv(8 * target.of(x.device).multiprocessors, blocks)
+        wanted = layout.cdiv(8 * target.of(builder.device).multiprocessors, blocks)
         parts = max(1, min(wanted, depth * layout.cdiv(positions, block_p) // 4, 8192 // self.block[0]))
         self.programs, self.counts, self.sizes = blocks * parts, (depth, parts, self.group), (channels, positions)
-        self.new_sums = allocator(x.device, (self.stacks, channels, parts, 2), torch.float64)
+        self.sums_shape = (self.stacks, channels, parts, 2)
 
-    def view(self, x: torch.Tensor) -> tuple[tuple[int, ...], Callable[[torch.Tensor], torch.Tensor]]:
-        (sample, channel, position), convert = layout.grouped(x, (1, 1, x.dim() - 2))
+    def view(self, builder: Builder, x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+        """The tensor, and its strides as [samples, channels, positions]."""
+        x, (sample, channel, position) = builder.grouped(x, (1, 1, x.dim() - 2))
         flat = math.prod(x.shape[2:]) == 1 and self.stacks == 1
-        return (sample, channel, sample if flat else position), convert
+        return x, (sample, channel, sample if flat else position)
 
 
-def plan(x: torch.Tensor, groups: int | None, training: bool, stats: torch.dtype) -> Forward:
-    """`stats` is the dtype of the means and the inverse deviations."""
-    shared = _Shared(x, groups)
-    summing = Launch(hwsel_norm_sums, x.device, *shared.sizes, shared.strides, None, *shared.block)
-    applying = Launch(hwsel_norm, x.device, *shared.sizes, shared.strides, shared.out_strides, *shared.block)
-    new_stats = allocator(x.device, shared.stats_shape, stats)
-
-    def run(
-        x: torch.Tensor, weight: _Optional, bias: _Optional, running_mean: _Optional, running_var: _Optional,
-        momentum: float, eps: float,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
-        x, results, sums = shared.as_3d(x), (shared.new(), new_stats(), new_stats()), None
-        if training:
-            summing(shared.programs, sums := shared.new_sums(), x, None, None, *shared.counts)
-        vectors = layout.packed(weight), layout.packed(bias), running_mean, running_var
-        applying(shared.programs, *results, sums, x, *vectors, float(eps), float(momentum), *shared.counts)
-        return results
-
-    return run
+def plan(
+    builder: Builder,
+    x: torch.Tensor,
+    groups: int | None,
+    weight: _Optional,
+    bias: _Optional,
+    running_mean: _Optional,
+    running_var: _Optional,
+    training: bool,
+    momentum: float,
+    eps: float,
+    stats: torch.dtype,
+) -> _Three:
+    """The result, and in the dtype `stats` the means and inverse deviations. The running statistics are contiguous."""
+    shared, sums = _Shared(builder, x, groups), None
+    means, inverses = (builder.empty(shared.stats_shape, stats) for _ in range(2))
+    if training:
+        sums = builder.empty(shared.sums_shape, torch.float64)
+        constants = *shared.sizes, shared.strides, None, *shared.block
+        builder.launch(
+            hwsel_norm_sums, shared.programs, sums, shared.x, None, None, *shared.counts, constants=constants
+        )
+    vectors = builder.contiguous(weight), builder.contiguous(bias), running_mean, running_var
+    args = shared.out, means, inverses, sums, shared.x, *vectors, as_float(eps), as_float(momentum), *shared.counts
+    layouts = *shared.sizes, shared.strides, shared.out_strides
+    builder.launch(hwsel_norm, shared.programs, *args, constants=(*layouts, *shared.block))
+    return shared.out, means, inverses
 
 
 def plan_backward(
-    grad: torch.Tensor, x: torch.Tensor, groups: int | None, training: bool, parameters: torch.dtype
-) -> Backward:
-    shared = _Shared(x, groups)
-    grad_strides, grad_as_3d = shared.view(grad)
-    fixed = (*shared.sizes, shared.strides, grad_strides)
-    summing = Launch(hwsel_norm_sums, x.device, *fixed, *shared.block)
-    applying = Launch(hwsel_norm_backward, x.device, *fixed, shared.out_strides, training, *shared.block)
-    new_vector = allocator(x.device, x.shape[1:2], parameters)
-
-    def run(
-        grad: torch.Tensor, x: torch.Tensor, weight: _Optional, means: torch.Tensor, inverses: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        grad, x, means, sums = grad_as_3d(grad), shared.as_3d(x), means.contiguous(), shared.new_sums()
-        results = shared.new(), new_vector(), new_vector()
-        summing(shared.programs, sums, x, grad, means, *shared.counts)
-        stats = means, inverses.contiguous()
-        applying(shared.programs, *results, sums, grad, x, layout.packed(weight), *stats, shared.stacks, *shared.counts)
-        return results
-
-    return run
+    builder: Builder,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    groups: int | None,
+    weight: _Optional,
+    means: torch.Tensor,
+    inverses: torch.Tensor,
+    training: bool,
+    parameters: torch.dtype,
+) -> _Three:
+    """The gradient of x, and in the dtype `parameters` those of the weight and the bias."""
+    shared = _Shared(builder, x, groups)
+    results = shared.out, builder.empty(x.shape[1:2], parameters), builder.empty(x.shape[1:2], parameters)
+    (grad, grad_strides), sums = shared.view(builder, grad), builder.empty(shared.sums_shape, torch.float64)
+    weight, means, inverses = map(builder.contiguous, (weight, means, inverses))
+    layouts = *shared.sizes, shared.strides, grad_strides
+    args = sums, shared.x, grad, means, *shared.counts
+    builder.launch(hwsel_norm_sums, shared.programs, *args, constants=(*layouts, *shared.block))
+    tensors = *results, sums, grad, shared.x, weight, means, inverses
+    constants = *layouts, shared.out_strides, training, *shared.block
+    builder.launch(hwsel_norm_backward, shared.programs, *tensors, shared.stacks, *shared.counts, constants=constants)
+    return results

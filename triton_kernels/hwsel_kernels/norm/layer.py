@@ -1,21 +1,18 @@
 """Layer norm. A program holds whole rows, so each tensor is read or written once."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
-from ..runtime import layout, target
-from ..runtime.launch import Launch, allocator
+from ..runtime import layout
+from ..runtime.builder import Builder, as_float
+from ..tuning import target
 
 WIDEST = 16384
 _Optional = torch.Tensor | None
-# From x, the weight, the bias and eps, the result, the means and the inverse deviations.
-Forward = Callable[[torch.Tensor, _Optional, _Optional, float], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
-# From the result's gradient, x, the weight, the means and the inverse deviations, the gradients of x, weight and bias.
-Backward = Callable[[torch.Tensor, torch.Tensor, _Optional, torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
+_Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 @triton.jit
@@ -26,9 +23,19 @@ def _load(x: tl.tensor, strides: tl.tuple, row: tl.tensor, column: tl.tensor, in
 
 @triton.jit
 def hwsel_layer_norm(
-    out: tl.tensor, means: tl.tensor, inverses: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    eps: tl.tensor, rows: tl.tensor, width: tl.tensor, strides: tl.tuple, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    means: tl.tensor,
+    inverses: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     inside = (row < rows)[:, None] & (column < width)[None, :]
     values = _load(x, strides, row, column, inside)
@@ -50,10 +57,20 @@ def hwsel_layer_norm(
 
 @triton.jit
 def hwsel_layer_norm_backward(
-    out: tl.tensor, parts: tl.tensor, grad: tl.tensor, x: tl.tensor, weight: tl.tensor, means: tl.tensor,
-    inverses: tl.tensor, rows: tl.tensor, width: tl.tensor, grad_strides: tl.tuple, strides: tl.tuple,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    parts: tl.tensor,
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    means: tl.tensor,
+    inverses: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    grad_strides: tl.tuple,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     """Programs take turns at the rows, and each leaves its sums for the weight and the bias in `parts`."""
     column = tl.arange(0, WIDTH)
     if weight is not None:
@@ -102,45 +119,41 @@ def _tile(width: int, elements: int) -> tuple[int, int, int]:
 
 
 def stats_shape(x: torch.Tensor, dims: int) -> tuple[int, ...]:
-    return (*x.shape[: x.dim() - dims], *[1] * dims)
+    return (*x.shape[: x.dim() - dims], *(1 for _ in range(dims)))
 
 
-def plan(x: torch.Tensor, dims: int) -> Forward:
-    """Over the last `dims` dimensions."""
+def plan(builder: Builder, x: torch.Tensor, dims: int, weight: _Optional, bias: _Optional, eps: float) -> _Three:
+    """The result over the last `dims` dimensions, the means and the inverse deviations."""
     width = math.prod(x.shape[-dims:])
-    rows, (strides, as_rows) = x.numel() // width, layout.grouped(x, (x.dim() - dims, dims))
-    height, padded, warps = _tile(width, 2048)
-    launch = Launch(hwsel_layer_norm, x.device, width, strides, height, padded, warps=warps)
-    programs = layout.cdiv(rows, height)
-    new, new_stats = allocator(x.device, x.shape, x.dtype), allocator(x.device, stats_shape(x, dims), torch.float32)
-
-    def run(
-        x: torch.Tensor, weight: _Optional, bias: _Optional, eps: float
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        results = new(), new_stats(), new_stats()
-        launch(programs, *results, as_rows(x), layout.packed(weight), layout.packed(bias), float(eps), rows)
-        return results
-
-    return run
-
-
-def plan_backward(grad: torch.Tensor, x: torch.Tensor, dims: int) -> Backward:
-    width, groups = math.prod(x.shape[-dims:]), (x.dim() - dims, dims)
-    (grad_strides, grad_as_rows), (strides, as_rows) = layout.grouped(grad, groups), layout.grouped(x, groups)
     rows, (height, padded, warps) = x.numel() // width, _tile(width, 2048)
-    programs = min(layout.cdiv(rows, height), target.of(x.device).multiprocessors * 16 // warps)
-    launch = Launch(hwsel_layer_norm_backward, x.device, width, grad_strides, strides, height, padded, warps=warps)
-    join = Launch(hwsel_layer_norm_join, x.device, width, warps=8)
-    new, new_sums = allocator(x.device, x.shape, x.dtype), allocator(x.device, x.shape[-dims:], x.dtype)
-    new_parts = allocator(x.device, (programs, 2, width), torch.float32)
+    out = builder.empty(x.shape, x.dtype)
+    means, inverses = (builder.empty(stats_shape(x, dims), torch.float32) for _ in range(2))
+    x, strides = builder.grouped(x, (x.dim() - dims, dims))
+    args = out, means, inverses, x, builder.contiguous(weight), builder.contiguous(bias), as_float(eps), rows
+    constants = width, strides, height, padded
+    builder.launch(hwsel_layer_norm, layout.cdiv(rows, height), *args, constants=constants, warps=warps)
+    return out, means, inverses
 
-    def run(
-        grad: torch.Tensor, x: torch.Tensor, weight: _Optional, means: torch.Tensor, inverses: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        out, parts, grad_weight, grad_bias = new(), new_parts(), new_sums(), new_sums()
-        stats = means.contiguous(), inverses.contiguous()
-        launch(programs, out, parts, grad_as_rows(grad), as_rows(x), layout.packed(weight), *stats, rows)
-        join(2 * layout.cdiv(width, 16), grad_weight, grad_bias, parts, programs)
-        return out, grad_weight, grad_bias
 
-    return run
+def plan_backward(
+    builder: Builder,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    dims: int,
+    weight: _Optional,
+    means: torch.Tensor,
+    inverses: torch.Tensor,
+) -> _Three:
+    """The gradients of x, the weight and the bias."""
+    width, groups = math.prod(x.shape[-dims:]), (x.dim() - dims, dims)
+    rows, (height, padded, warps) = x.numel() // width, _tile(width, 2048)
+    programs = min(layout.cdiv(rows, height), target.of(builder.device).multiprocessors * 16 // warps)
+    out, parts = builder.empty(x.shape, x.dtype), builder.empty((programs, 2, width), torch.float32)
+    grad_weight, grad_bias = (builder.empty(x.shape[-dims:], x.dtype) for _ in range(2))
+    (grad, grad_strides), (x, strides) = builder.grouped(grad, groups), builder.grouped(x, groups)
+    args = out, parts, grad, x, *map(builder.contiguous, (weight, means, inverses)), rows
+    constants = width, grad_strides, strides, height, padded
+    builder.launch(hwsel_layer_norm_backward, programs, *args, constants=constants, warps=warps)
+    args = grad_weight, grad_bias, parts, programs
+    builder.launch(hwsel_layer_norm_join, 2 * layout.cdiv(width, 16), *args, constants=(width,), warps=8)
+    return out, grad_weight, grad_bias

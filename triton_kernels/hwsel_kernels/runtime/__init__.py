@@ -1,1 +1,1 @@
-"""What runs on the host for every kernel: layouts, targets, tiles and the launch. `layout` needs no Triton."""
+"""From a plan to running kernels. `builder` makes a `plan`, `compiler` compiles its kernels, and `executor` runs it."""

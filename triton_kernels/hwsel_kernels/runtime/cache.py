@@ -1,10 +1,10 @@
-"""Where the user's cache is. It needs no Triton."""
+"""Where the user's cache is."""
 
 import os
 from pathlib import Path
 
+import platformdirs
+
 
 def directory() -> Path:
-    if chosen := os.environ.get("HWSEL_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch-hwsel")
+    return Path(os.environ.get("HWSEL_CACHE_DIR") or platformdirs.user_cache_dir("torch-hwsel")).expanduser()

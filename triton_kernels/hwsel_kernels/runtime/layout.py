@@ -1,7 +1,7 @@
 """Arithmetic on shapes and strides. It also runs on symbolic sizes, when an op is traced."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,21 +80,12 @@ def merge(fastest_first: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
-def grouped(x: torch.Tensor, counts: Sequence[int]) -> tuple[tuple[int, ...], Callable[[torch.Tensor], torch.Tensor]]:
-    """One stride for each run of `counts` dimensions, and what to pass tensors like `x` through first.
-
-    That is a copy only where some run does not step evenly.
-    """
+def grouped(x: torch.Tensor, counts: Sequence[int]) -> tuple[int, ...] | None:
+    """One stride for each run of `counts` dimensions, or None if some run does not step evenly."""
     axes = [Axis(size, (stride,)) for size, stride in zip(x.shape, x.stride(), strict=True)]
     ends = itertools.accumulate(counts)
     runs = [merge(reversed(axes[end - count : end])) for end, count in zip(ends, counts, strict=True)]
-    if any(len(run) > 1 for run in runs):
-        return grouped(torch.empty(x.shape, device="meta"), counts)[0], torch.Tensor.contiguous
-    return tuple(run[0].strides[0] if run else 0 for run in runs), lambda tensor: tensor
-
-
-def packed(vector: torch.Tensor | None) -> torch.Tensor | None:
-    return None if vector is None else vector.contiguous()
+    return None if any(len(run) > 1 for run in runs) else tuple(run[0].strides[0] if run else 0 for run in runs)
 
 
 def dense_like(x: torch.Tensor) -> tuple[int, ...]:

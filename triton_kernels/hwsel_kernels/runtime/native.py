@@ -1,68 +1,80 @@
-"""Launch on NVIDIA cards through launcher.c. Triton's own costs more a call, and is built for each kernel."""
+"""Pack a plan's launches for launcher.c. Triton's own launcher costs more a call, and needs Python."""
 
+import array
+import ctypes
 import functools
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import _private
+import torch
 
-# Takes the number of programs and the leading arguments. It returns False if it is not for such pointers.
-Entry = Callable[[int, tuple[Any, ...]], bool]
+from . import _private, compiler
+from .plan import Descriptor, Launch, Plan, Pointer, Scalar, leaves
 
-_MOST_PARAMETERS, _MOST_MAPS, _MOST_RANK = 256, 8, 5  # as in launcher.c
-KERNEL = struct.Struct("QII")  # the function, its threads and its shared memory
-MAP = struct.Struct("9I")  # the type, item size, swizzle, rank and block, last dimension first
-_KINDS = {"*": "p", "i": "i", "u": "i", "f": "f", "t": "d", "c": "n"}  # by the first letter of Triton's type
-_SCRATCH = bytes(16)  # every kernel ends with two pointers to scratch memory, which ours do not use
+_MOST_PARAMETERS, _MOST_MAPS = 256, 8  # as in launcher.c
 
 
-class Recipe(NamedTuple):
-    kernel: bytes  # a `KERNEL`
-    kinds: bytes  # a letter for each leading argument: a pointer, integer, float, descriptor or None
-    maps: bytes  # a `MAP` for each descriptor
-    fixed: bytes  # a `slot` for each other parameter
+def pack(value: Any) -> bytes:
+    """As 64-bit words. A tuple is its items, and a list or bytes is its length and then its items."""
 
+    def words(value: Any) -> Iterator[int]:
+        if isinstance(value, int):
+            yield value
+            return
+        if not isinstance(value, tuple):
+            yield len(value)
+        for item in value:
+            yield from words(item)
 
-def slot(kind: str, number: float) -> bytes:
-    return struct.pack("f4x" if kind == "f" else "q", number)
+    return array.array("q", words(value)).tobytes()
 
 
 @functools.cache
-def module() -> Any:
+def launcher() -> Any:
     return _private.build_module((resources.files(__package__) / "launcher.c").read_text("utf-8"), "hwsel_launcher")
 
 
-def leaves(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from leaves(value) if isinstance(value, tuple) else (value,)
-
-
 @functools.cache
-def _loaded(compiled: Any, index: int) -> tuple[bytes, str, bytes] | None:
-    binary = _private.plain_cubin(compiled)
-    if binary is None:
+def _load_once(compiled: Any, index: int) -> _private.Loaded | None:
+    return _private.load(compiled, functools.partial(launcher().load, index))
+
+
+def load(launch: Launch, device: torch.device) -> _private.Loaded | None:
+    """None if the kernel needs Triton's own launcher, or its interpreter."""
+    if torch.version.hip or not compiler.can_precompile(device):
         return None
-    kinds = "".join(_KINDS[name[0]] for name in leaves(binary.types))
-    if len(binary.maps) > _MOST_MAPS or len(kinds) + 2 * _MOST_RANK * len(binary.maps) + 2 > _MOST_PARAMETERS:
+    with compiler.on(device):
+        return _load_once(compiler.compile(launch, device), device.index)
+
+
+def pack_launches(plan: Plan) -> bytes | None:
+    """It compiles the kernels. None if launcher.c cannot run them all."""
+    launches = []
+    for launch in plan.launches:
+        if (loaded := load(launch, plan.device)) is None or (fields := _fields(launch, loaded)) is None:
+            return None
+        launches.append(fields)
+    return pack(launches) if launches else None
+
+
+def _fields(launch: Launch, loaded: _private.Loaded) -> tuple[Any, ...] | None:
+    """In the order that launcher.c's `play` reads them."""
+    parameters: list[int] = []
+    from_slots: list[int] = []  # the parameters that hold a slot's number, and take its value
+    maps: list[tuple[Any, ...]] = []
+    for kind, value in zip(loaded.types, leaves(launch.args + launch.constants), strict=True):
+        if isinstance(value, Pointer | Scalar):
+            from_slots.append(len(parameters))
+            parameters.append(value.slot)
+        elif isinstance(value, Descriptor):  # It becomes a tensor map, followed by its shape and strides.
+            maps.append((len(parameters), *loaded.maps[len(maps)]))
+            parameters += [value.base.slot, *value.shape, *value.strides]
+        elif kind == "fp32":
+            parameters.append(ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value)
+        elif kind != "constexpr":
+            parameters.append(value)
+    parameters += [0, 0]  # Every kernel ends with two pointers to scratch memory, which ours do not use.
+    if len(parameters) > _MOST_PARAMETERS or len(maps) > _MOST_MAPS:
         return None
-    maps = [MAP.pack(*m[:3], len(m.block), *m.block[::-1], *[0] * (_MOST_RANK - len(m.block))) for m in binary.maps]
-    function = module().load(index, binary.code, binary.name, binary.shared)
-    return KERNEL.pack(function, binary.threads, binary.shared), kinds, b"".join(maps)
-
-
-def recipe(compiled: Any, index: int, fixed: tuple[Any, ...]) -> Recipe | None:
-    """None if the kernel needs Triton's own launcher."""
-    loaded = _loaded(compiled, index)
-    if loaded is None:
-        return None
-    (kernel, kinds, maps), values = loaded, list(leaves(fixed))
-    leading = len(kinds) - len(values)
-    slots = [slot(kind, value) for kind, value in zip(kinds[leading:], values, strict=True) if kind != "n"]
-    return Recipe(kernel, kinds[:leading].encode(), maps, b"".join(slots) + _SCRATCH)
-
-
-def entry(recipe: Recipe, aligned: bool, index: int, stream: Callable[[int], int]) -> Entry:
-    """`aligned` says that the kernel was compiled for pointers that all are."""
-    return functools.partial(module().launch, *recipe, aligned, index, stream)
+    return loaded.function, loaded.threads, loaded.shared, launch.programs, parameters, from_slots, maps

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from . import _private, native
-from .launch import Launch
 
 
 @triton.jit
@@ -17,10 +16,10 @@ def hwsel_trial(out: tl.tensor) -> None:
 
 def build_a_launcher(device_type: str) -> None:
     """Compile a kernel and its launcher. Raises if Triton cannot, for want of a C compiler, say."""
-    with ThreadPoolExecutor() as pool:  # each of the three takes about half a second
+    with ThreadPoolExecutor() as pool:  # Each of the three takes about half a second.
         pool.submit(_private.hash_triton)
-        ours = pool.submit(native.module) if device_type == "cuda" and not torch.version.hip else None
-        compiled = Launch(hwsel_trial, torch.device(device_type)).compile(torch.float32)
+        ours = pool.submit(native.launcher) if device_type == "cuda" and not torch.version.hip else None
+        compiled = hwsel_trial.warmup(torch.float32, grid=(1,))
     if ours:
         ours.result()
     else:

@@ -35,11 +35,7 @@ def probe(which: str = "visible") -> dict[str, object]:
 
     def facts(index: int) -> dict[str, object]:
         device = integer("cuDeviceGet", index)
-        name, uuid, memory = (
-            ctypes.create_string_buffer(256),
-            ctypes.create_string_buffer(16),
-            ctypes.c_size_t(),
-        )
+        name, uuid, memory = (ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t())
         call("cuDeviceGetName", name, len(name), device)
         call("cuDeviceGetUuid_v2", uuid, device)  # under MIG, the slice's own
         call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
@@ -67,11 +63,7 @@ def probe(which: str = "visible") -> dict[str, object]:
         return {"devices": []}
     if status:
         hint = ": check CUDA_VISIBLE_DEVICES for a repeated entry" * (status == _INVALID_DEVICE)
-        return {
-            "devices": [],
-            "fault": f"cuInit failed: {describe(status)}{hint}",
-            "absent": status == _STUB_LIBRARY,
-        }
+        return {"devices": [], "fault": f"cuInit failed: {describe(status)}{hint}", "absent": status == _STUB_LIBRARY}
     version = integer("cuDriverGetVersion")
     return {
         "version": f"{version // 1000}.{version % 1000 // 10}",

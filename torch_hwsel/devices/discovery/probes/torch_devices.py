@@ -13,12 +13,17 @@ def _rocm() -> list[dict[str, Any]]:
         # HIP counts RDNA's pairs of compute units, and RDNA 3 and later issue two operations at once.
         lanes = 64 if card.gcnArchName.startswith("gfx9") else 128 if card.gcnArchName.startswith("gfx10") else 256
         facts = {
-            "index": index, "name": card.name, "arch": card.gcnArchName, "address": address,
+            "index": index,
+            "name": card.name,
+            "arch": card.gcnArchName,
+            "address": address,
             "uuid": f"{address}-{card.uuid}",  # consumer cards all report the same UUID
-            "total_memory": card.total_memory, "multiprocessors": card.multi_processor_count,
+            "total_memory": card.total_memory,
+            "multiprocessors": card.multi_processor_count,
             "threads_per_block": card.max_threads_per_block,
-            "lanes": lanes * card.multi_processor_count, "kilohertz": card.clock_rate,
-        }  # fmt: skip
+            "lanes": lanes * card.multi_processor_count,
+            "kilohertz": card.clock_rate,
+        }
         # An integrated GPU mostly uses system memory, which the driver's VRAM figures leave out.
         devices.append(facts | ({"kind": "integrated", "free_memory": None} if card.is_integrated else {}))
     return devices
@@ -37,11 +42,17 @@ def _xpu() -> list[dict[str, Any]]:
         has = {"float16": card.has_fp16, "bfloat16": card.has_bfloat16_conversions, "float64": card.has_fp64}
         devices.append(
             {
-                "index": index, "name": card.name, "uuid": str(card.uuid), "product": card.device_id,
-                "total_memory": card.total_memory, "free_memory": free, "multiprocessors": card.gpu_subslice_count,
-                "threads_per_block": card.max_work_group_size, "dtypes": ["float32", *filter(has.get, has)],
+                "index": index,
+                "name": card.name,
+                "uuid": str(card.uuid),
+                "product": card.device_id,
+                "total_memory": card.total_memory,
+                "free_memory": free,
+                "multiprocessors": card.gpu_subslice_count,
+                "threads_per_block": card.max_work_group_size,
+                "dtypes": ["float32", *filter(has.get, has)],
             }
-        )  # fmt: skip
+        )
     return devices
 
 

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from ...blocks import epilogue, indexing
 from ...blocks.indexing import multiple
-from . import halving
-from .halving import DEPTH, LOSSY, NONZERO, ROUGH, SINGLE, power_of_two
+from . import operands
+from .operands import DEPTH, LOSSY, NONZERO, ROUGH, SINGLE, power_of_two
 
 BN = tl.constexpr(128)
 PATCH = tl.constexpr(32)  # side of the squares that are repaired
@@ -76,10 +76,18 @@ def _inside(m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, RUN: tl.cons
 
 @triton.jit
 def _write(
-    total: tl.tensor, matrix: tl.tensor, m: tl.tensor, n: tl.tensor, inside: tl.tensor, result: tl.tuple,
-    strides: tl.tuple, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr,
-) -> None:  # fmt: skip
-    """`RUN` is the result's, as in `halving.Form`."""
+    total: tl.tensor,
+    matrix: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    inside: tl.tensor,
+    result: tl.tuple,
+    strides: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    ROW_BIAS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """`RUN` is the result's, as in `operands.Form`."""
     out, pre, bias, alpha, beta = result
     columns = bias + matrix * strides[3] + n * strides[5]
     if ROW_BIAS:
@@ -109,13 +117,35 @@ def _start(x: tl.tensor, strides: tl.tuple, matrix: tl.tensor, batch_sizes: tl.t
 
 @triton.jit
 def hwsel_split_matmul(
-    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
-    halves: tl.tensor_descriptor, a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple,
-    strides: tl.tuple, truncation: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
-    first_tile: tl.tensor, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
-    NARROW: tl.constexpr, SQUARE: tl.constexpr,
-    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    work: tl.tensor,
+    halves: tl.tensor_descriptor,
+    a: tl.tensor,
+    b: tl.tensor,
+    sizes: tl.tuple,
+    rows: tl.tuple,
+    places: tl.tuple,
+    strides: tl.tuple,
+    truncation: tl.tensor,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    batch_sizes: tl.tuple,
+    first_tile: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROW_BIAS: tl.constexpr,
+    RUN: tl.constexpr,
+    BM: tl.constexpr,
+    NARROW: tl.constexpr,
+    SQUARE: tl.constexpr,
+    A_ALONG_K: tl.constexpr,
+    A_RUN: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    B_RUN: tl.constexpr,
+) -> None:
     """One tile, or one part of it. It halves `a` and `b` itself if they are given, which changes no bit of the result.
 
     If `NARROW`, it also measures A, and K has one part. A launch has every part of some tiles, from `first_tile` on.
@@ -134,9 +164,9 @@ def hwsel_split_matmul(
         b, b_view = _start(b, b_strides, matrix, batch_sizes, B_RUN), (N, K) + b_strides[:2]
     b_notes = tl.load(notes + 2 * (left + tl.arange(0, BN)), columns < N, 1)
     if NARROW:
-        facts = halving.measure(a, a_view, m, 0, steps, A_ALONG_K, A_RUN, DEPTH)
-        halving.store_notes(notes, top + tl.arange(0, BM), m < M, facts)
-        row_notes = halving.note_of(facts)
+        facts = operands.measure(a, a_view, m, 0, steps, A_ALONG_K, A_RUN, DEPTH)
+        operands.store_notes(notes, top + tl.arange(0, BM), m < M, facts)
+        row_notes = operands.note_of(facts)
     else:
         row_notes = tl.load(notes + 2 * (top + tl.arange(0, BM)), m < M, 1)
     is_ordinary = _are_ordinary(row_notes) & _are_ordinary(b_notes)
@@ -149,11 +179,11 @@ def hwsel_split_matmul(
         if a is None:
             a_hi, a_lo = _stored(source, top, first + step, BM)
         else:
-            a_hi, a_lo = halving.halves_of(halving.load(a, a_view, m, k, A_ALONG_K, A_RUN), row_notes)
+            a_hi, a_lo = operands.halves_of(operands.load(a, a_view, m, k, A_ALONG_K, A_RUN), row_notes)
         if b is None:
             b_hi, b_lo = _stored(source, left, first + step, BN)
         else:
-            b_hi, b_lo = halving.halves_of(halving.load(b, b_view, columns, k, B_ALONG_K, B_RUN), b_notes)
+            b_hi, b_lo = operands.halves_of(operands.load(b, b_view, columns, k, B_ALONG_K, B_RUN), b_notes)
         b_hi, b_lo = b_hi.T, b_lo.T
         # Tensor cores truncate as they accumulate, so the main term starts afresh in each block.
         if SQUARE:  # the cross terms are summed apart, so that a Gram matrix rounds alike on both sides of its diagonal
@@ -191,10 +221,23 @@ def hwsel_split_matmul(
 
 @triton.jit
 def hwsel_split_join(
-    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
-    sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple, truncation: tl.tensor,
-    first_tile: tl.tensor, ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr, RUN: tl.constexpr, BM: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    work: tl.tensor,
+    sizes: tl.tuple,
+    rows: tl.tuple,
+    places: tl.tuple,
+    strides: tl.tuple,
+    truncation: tl.tensor,
+    first_tile: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROW_BIAS: tl.constexpr,
+    RUN: tl.constexpr,
+    BM: tl.constexpr,
+) -> None:
     """Add the parts of `PATCH` rows of a tile, in a fixed order."""
     M, N, K, _, splits, _ = indexing.narrowed(sizes)
     a_step, b_step, a_first, _ = indexing.narrowed(rows)
@@ -216,13 +259,21 @@ def hwsel_split_join(
 
 @triton.jit
 def _patch(
-    a: tl.tensor, b: tl.tensor, a_view: tl.tuple, b_view: tl.tuple, m: tl.tensor, n: tl.tensor,
-    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    a: tl.tensor,
+    b: tl.tensor,
+    a_view: tl.tuple,
+    b_view: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    A_ALONG_K: tl.constexpr,
+    A_RUN: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    B_RUN: tl.constexpr,
+) -> tl.tensor:
     total = tl.zeros((PATCH, PATCH), tl.float32)
     for step in range(tl.cdiv(a_view[1], DEPTH)):
         k = tl.arange(0, DEPTH) + step * DEPTH
-        left, right = halving.load(a, a_view, m, k, A_ALONG_K, A_RUN), halving.load(b, b_view, n, k, B_ALONG_K, B_RUN)
+        left, right = operands.load(a, a_view, m, k, A_ALONG_K, A_RUN), operands.load(b, b_view, n, k, B_ALONG_K, B_RUN)
         total = tl.fma(tl.dot(left, right.T, input_precision="ieee"), 1.0, total)
     return total
 
@@ -238,14 +289,21 @@ def _entry(row: tl.tensor, column: tl.tensor, a_step: tl.tensor, b_step: tl.tens
 
 @triton.jit
 def _selected(
-    a: tl.tensor, b: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, m: tl.tensor, n: tl.tensor,
-    row_notes: tl.tensor, column_notes: tl.tensor, wanted: tl.tensor,
-) -> tl.tuple:  # fmt: skip
+    a: tl.tensor,
+    b: tl.tensor,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    row_notes: tl.tensor,
+    column_notes: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tuple:
     """Which of the `wanted` entries have one term, and those terms. The notes are given as pointers."""
     of_row, of_column = tl.load(row_notes)[:, None], tl.load(column_notes)[None, :]
     by_row = (of_row & SINGLE) != 0
     # Zero times infinity is NaN, so such an entry needs the whole sum.
-    known = wanted & (by_row | ((of_column & SINGLE) != 0)) & halving.is_finite(of_row) & halving.is_finite(of_column)
+    known = wanted & (by_row | ((of_column & SINGLE) != 0)) & operands.is_finite(of_row) & operands.is_finite(of_column)
     k = tl.where(by_row, tl.load(row_notes + 1)[:, None], tl.load(column_notes + 1)[None, :])
     left = tl.load(a + m[:, None] * a_strides[0] + k * a_strides[1], known, 0.0)
     return known, left * tl.load(b + n[None, :] * b_strides[0] + k * b_strides[1], known, 0.0) + 0.0
@@ -253,12 +311,29 @@ def _selected(
 
 @triton.jit
 def hwsel_split_repair(
-    out: tl.tensor, pre: tl.tensor, bias: tl.tensor, alpha: tl.tensor, beta: tl.tensor, work: tl.tensor,
-    a: tl.tensor, b: tl.tensor, sizes: tl.tuple, rows: tl.tuple, places: tl.tuple, strides: tl.tuple,
-    height: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, batch_sizes: tl.tuple,
-    ACTIVATION: tl.constexpr, ROW_BIAS: tl.constexpr,
-    A_ALONG_K: tl.constexpr, A_RUN: tl.constexpr, B_ALONG_K: tl.constexpr, B_RUN: tl.constexpr,
-) -> None:  # fmt: skip
+    out: tl.tensor,
+    pre: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    work: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    sizes: tl.tuple,
+    rows: tl.tuple,
+    places: tl.tuple,
+    strides: tl.tuple,
+    height: tl.tensor,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    batch_sizes: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    ROW_BIAS: tl.constexpr,
+    A_ALONG_K: tl.constexpr,
+    A_RUN: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    B_RUN: tl.constexpr,
+) -> None:
     """Recompute each NaN in plain float32. `height` is a tile's, and programs take turns at the patches."""
     M, N, K, matrices, _, _ = indexing.narrowed(sizes)
     a_step, b_step, a_first, _ = indexing.narrowed(rows)

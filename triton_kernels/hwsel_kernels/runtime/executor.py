@@ -1,0 +1,96 @@
+"""Run a plan from Python. torch_hwsel/csrc/dispatch.cpp does the same without it."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from . import _private, compiler, native
+from .plan import Descriptor, Plan, Pointer, Scalar
+
+
+def has_room(device: torch.device, fastest: int, lean: int) -> bool:
+    """Whether the fastest plan's bytes fit below the peak so far, or make it at most a twentieth higher than lean ones.
+
+    That keeps a program's peak memory within a tenth of what it is with torch's kernels.
+    """
+    if device.type != "cuda":
+        return True
+    try:
+        allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    except RuntimeError:  # A pluggable allocator keeps no figures.
+        return True
+    current, peak = allocated["current"], allocated["peak"]
+    return bool(current + fastest <= max(peak, (current + lean) * 21 // 20))
+
+
+class Executor:
+    """Call it with arguments that are laid out as those that the plan was built for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.lean = plan, Executor(plan.lean) if plan.lean else None
+
+    @functools.cached_property
+    def packed(self) -> bytes | None:
+        compiler.precompile(self.plan)
+        return native.pack_launches(self.plan)
+
+    def __call__(self, *args: Any) -> Any:
+        if self.lean is None:
+            return self._run(self._allocate(args))
+        values = None
+        if has_room(self.plan.device, self.plan.nbytes, self.lean.plan.nbytes):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                values = self._allocate(args)
+        return self.lean(*args) if values is None else self._run(values)
+
+    def _allocate(self, args: tuple[Any, ...]) -> list[Any]:
+        """The value of each slot."""
+        values, device = list(args), self.plan.device
+        for shape, strides, dtype, copy_of in self.plan.allocations:
+            if copy_of is None:
+                values.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            else:
+                values.append(values[copy_of].contiguous())
+        return values
+
+    def _run(self, values: list[Any]) -> Any:
+        plan = self.plan
+        with compiler.on(plan.device):
+            if self.packed:
+                numbers = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values]
+                index = plan.device.index
+                native.launcher().run(self.packed, numbers, index, _private.current_stream(index))
+            else:
+                self._launch_through_triton(values)
+        if plan.aten_call:
+            values += plan.aten_call.op(*(_resolve(arg, values) for arg in plan.aten_call.args))
+        if isinstance(plan.outputs, int):
+            return values[plan.outputs]
+        return tuple([None if slot is None else values[slot] for slot in plan.outputs])
+
+    @functools.cached_property
+    def _compiled(self) -> list[Any]:
+        return [compiler.compile(launch, self.plan.device) for launch in self.plan.launches]
+
+    def _launch_through_triton(self, values: list[Any]) -> None:
+        for at, launch in enumerate(self.plan.launches):
+            args = [_resolve(arg, values) for arg in launch.args]
+            if triton.knobs.runtime.interpret:
+                with np.errstate(all="ignore"):  # The interpreter computes in NumPy, which warns where a GPU is silent.
+                    launch.kernel[(launch.programs,)](*args, *launch.constants, **compiler.options(launch))
+            else:
+                self._compiled[at][launch.programs, 1, 1](*args, *launch.constants)
+
+
+def _resolve(arg: Any, values: list[Any]) -> Any:
+    if isinstance(arg, Descriptor):
+        return TensorDescriptor(values[arg.base.slot], list(arg.shape), list(arg.strides), list(arg.block))
+    if isinstance(arg, Pointer | Scalar):
+        value = values[arg.slot]
+        return int(value) if isinstance(value, int) else value
+    return arg
