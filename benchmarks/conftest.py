@@ -56,16 +56,16 @@ def kernel(device):
 
 @functools.cache
 def _limits(device):
-    """What this device reaches on a large copy and a large bfloat16 product, in this run."""
+    """What this device reaches on a large copy and a large bfloat16 matmul, in this run."""
     if device.type != "cuda":
         return {}
     x = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
     big = torch.empty(2, 2**30, device=device, dtype=torch.uint8)
     copy = timing.batch(big[0].copy_, [(big[1],)], device, 0.01, graph=False).seconds()
-    product = timing.batch(torch.mm, [(x, x)], device, 0.01, graph=False).seconds()
+    matmul = timing.batch(torch.mm, [(x, x)], device, 0.01, graph=False).seconds()
     card = torch.cuda.get_device_properties(device)
     special = 16 * card.multi_processor_count * card.clock_rate * 1e3  # exp and log: 16 a clock on each multiprocessor
-    return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / product, "special": special}
+    return {"bytes": big.nbytes / copy, "flops": 2 * 8192**3 / matmul, "special": special}
 
 
 def relative_error(actual, exact):

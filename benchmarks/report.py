@@ -45,7 +45,9 @@ def means(results: list[Result]) -> dict[str, str]:
 
     shared = [peer for peer in ratios(results[0]) if all(peer in ratios(result) for result in results)]
     both = all("replayed" in result for result in results)
-    return {f"vs {peer}": f"**{mean(peer):.2f}x**" + f" ({mean(peer, 'eager'):.2f}x)" * both for peer in shared}
+    return {
+        f"vs {peer}": f"**{mean(peer):.2f}x**" + (f" ({mean(peer, 'eager'):.2f}x)" if both else "") for peer in shared
+    }
 
 
 def row(result: Result) -> dict[str, str]:
@@ -101,14 +103,14 @@ def rewrite(page: Path, devices: dict[str, dict[str, list[Result]]], headline: b
         versions = {result["torch"] for results in tables.values() for result in results if "torch" in result}
         lines = [heading := ", torch ".join([device, *sorted(versions)])]
         for group, results in tables.items():
-            lines += ["", f"### {group}", "", *table(results)] * (bool(HEADLINE.search(group)) == headline)
+            lines += ["", f"### {group}", "", *table(results)] if bool(HEADLINE.search(group)) == headline else []
         if headline and "notes" in groups:
             lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in groups["notes"])]
         if lines[1:]:
             sections[device] = "\n".join(lines)
         if headline and tables and device == next(iter(sections), None):
             chart(tables, heading, page.with_suffix(".png"))
-    parts = [MARKER, *["![Each case's speed relative to its peer](performance.png)"] * headline]
+    parts = [MARKER, *(["![Each case's speed relative to its peer](performance.png)"] if headline else [])]
     page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
 
 

@@ -29,7 +29,7 @@ LINEARS = [(256, 512, 512), (200000, 128, 128), (3000, 1536, 384), (4096, 11008,
 _seeded = random.Random(0)
 LARGE = [tuple(64 * _seeded.randint(32, 160) for _ in "mnk") for _ in range(8)]
 GELU = [(64 * _seeded.randint(32, 160), *(64 * _seeded.randint(12, 96) for _ in "nk")) for _ in range(10)]
-STRADDLING = [tuple(8 + 16 * _seeded.randint(64, 512) for _ in "mnk") for _ in range(7)] + [(8, 5128, 3592)]
+MISALIGNED = [tuple(8 + 16 * _seeded.randint(64, 512) for _ in "mnk") for _ in range(7)] + [(8, 5128, 3592)]
 AUTOTUNED = [*GELU[:4], (8192, 3072, 768)]  # the last is GPT-2's. torch.compile takes 20 s for each
 
 
@@ -67,7 +67,7 @@ def convolution(layer, dtype, cuda):
     """Ours, torch's, and the arguments."""
     inputs, outputs, side, taps, stride, groups = layer
     x, weight, bias = randn(cuda, dtype, (32, inputs, side, side), (outputs, inputs // groups, taps, taps), outputs)
-    settings = stride, (taps - 1) // 2 * (stride < 16), 1, groups
+    settings = stride, ((taps - 1) // 2 if stride < 16 else 0), 1, groups
     assert hw.kernel_for("conv2d", x, weight, bias, *settings) == "triton"
     return (
         lambda *tensors: hwsel.conv2d(*tensors, *settings, "relu"),
@@ -106,7 +106,7 @@ def test_linear(shape, dtype, cuda, race_layer):
     )
 
 
-@pytest.mark.parametrize("shape", LARGE + STRADDLING, ids=label)
+@pytest.mark.parametrize("shape", LARGE + MISALIGNED, ids=label)
 def test_large_bfloat16_matmul(shape, cuda, race):
     m, n, k = shape
     a, b = randn(cuda, torch.bfloat16, (m, k), (k, n))

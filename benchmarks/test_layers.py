@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_hwsel as hw
+from torch_hwsel._dispatch import cache
 
 from .test_ops import both_dtypes, label, randn
 from .test_training import peak_memory, taking
@@ -68,7 +69,7 @@ def race_both_ways(race):
             {peer: both_ways(function) for peer, function in peers.items() if function},
             args,
             exact=both_ways(reference)(*(a.double() for a in args)),
-            waiting=["Liger"] * (name == "cross_entropy"),
+            waiting=(["Liger"] if name == "cross_entropy" else []),
             within=WITHIN[tensors[0].dtype],
             work=passes and {"bytes": passes * tensors[0].nbytes},
             rounds=5,
@@ -86,7 +87,7 @@ def test_attention(shape, causal, cuda, race_both_ways):
     race_both_ways(
         "attention",
         "float32 attention",
-        label(shape) + " causal" * causal,
+        label(shape) + (" causal" if causal else ""),
         lambda function, *tensors: function(*tensors, None, 0.0, causal),
         randn(cuda, torch.float32, *[shape] * 3),
     )
@@ -102,27 +103,37 @@ _dice = random.Random(20)
 SEEDED_ATTENTION = [_seeded_attention(_dice) for _ in range(12)]
 
 
-@contextlib.contextmanager
-def without_room():
-    """As at a program's peak of memory. A call whose halves are small beside all that is allocated still has room."""
-    torch.cuda.reset_peak_memory_stats()
-    with hw.accelerate():
-        yield
+@pytest.fixture
+def plan(request, monkeypatch):
+    """Leaves every call only its "fastest" or its "lean" plan, so that the state of memory cannot choose."""
+
+    def only(*args):
+        both = build(*args)
+        assert both.lean, "the call has only one plan"
+        kept.append(both.lean if request.param == "lean" else both._replace(lean=None))
+        return kept[-1]
+
+    kept, build = [], cache.build
+    monkeypatch.setattr(cache, "build", only)
+    cache.clear()
+    yield request.param
+    cache.clear()
+    assert len(kept) == 2, "the forward and the backward must each have been planned"
 
 
-@pytest.mark.parametrize("has_room", [True, False], ids=["with room", "without room"])
+@pytest.mark.parametrize("plan", ["fastest", "lean"], indirect=True)
 @pytest.mark.parametrize(("shape", "causal"), SEEDED_ATTENTION, ids=label)
-def test_seeded_attention(shape, causal, has_room, cuda, race):
-    """Through torch's own op. The float64 reference leaves a peak of memory below which there is room."""
+def test_seeded_attention(shape, causal, plan, cuda, race):
+    """Through torch's own op."""
     step = with_backward(functools.partial(F.scaled_dot_product_attention, is_causal=causal))
     args = randn(cuda, torch.float32, *[shape] * 4)
-    modes = {"hwsel": hw.accelerate if has_room else without_room, "torch": contextlib.nullcontext}
-    peaks = None if has_room else peak_memory(step, args, modes)
-    group = f"float32 attention with accelerate, seeded shapes, {'with' if has_room else 'without'} room for its halves"
+    modes = {"hwsel": hw.accelerate, "torch": contextlib.nullcontext}
+    peaks = peak_memory(step, args, modes) if plan == "lean" else None
+    group = f"float32 attention with accelerate, seeded shapes, {plan} plans"
     with taking("attention_backward", peaks):
         race(
             group,
-            label(shape) + " causal" * causal,
+            label(shape) + (" causal" if causal else ""),
             step,
             {"torch": step},
             args,

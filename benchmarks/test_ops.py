@@ -64,7 +64,7 @@ def race_op(race, kernel):
         assert hw.kernel_for(name, *args, **kwargs or {}) == kernel
         exact = next(iter(peers.values()))(*doubles(args))
         moved = sum(a.nbytes for a in args) + exact.numel() * args[0].itemsize
-        # A product has a share of the limit only where its tensor-core work is known.
+        # A matmul has a share of the limit only where its tensor-core work is known.
         work = {"bytes": moved, "flops": flops or 0} if flops or name not in ("matmul", "linear", "conv2d") else None
         options.setdefault("within", WITHIN[args[0].dtype])
         race(group, case, ours, peers, args, exact=exact, work=work, **options)
@@ -140,18 +140,18 @@ def test_float32_matmul(side, device, race_op):
 
 @pytest.mark.parametrize("shape", UNEVEN, ids=label)
 def test_uneven_float32_matmul(shape, cuda, race):
-    """Through torch's own op, so a product that accelerate leaves to cuBLAS ties."""
+    """Through torch's own op, so a matmul that accelerate leaves to cuBLAS ties."""
     form, m, n, k = shape
     a, b = randn(cuda, torch.float32, (k, m) if form == "weight gradient" else (m, k), (k, n))
-    product = (lambda a, b: a.T @ b) if form == "weight gradient" else torch.mm
+    matmul = (lambda a, b: a.T @ b) if form == "weight gradient" else torch.mm
     race(
-        "float32 products with accelerate: mid-sized, narrow, long",
+        "float32 matmuls with accelerate: mid-sized, narrow, long",
         label(form, (m, n, k)),
-        product,
-        {"cuBLAS": product},
+        matmul,
+        {"cuBLAS": matmul},
         [a, b],
         under={"hwsel": hw.accelerate},
-        exact=product(*doubles([a, b])),
+        exact=matmul(*doubles([a, b])),
         within=2e-6,
         rounds=5,
     )

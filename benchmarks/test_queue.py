@@ -9,7 +9,7 @@ from tests.devices.conftest import bare, card, fake_libraries, lab, nvidia  # no
 
 @pytest.mark.parametrize("occupant", ["a claim", "another program"])
 def test_twenty_waiters(occupant, nvidia, lab, benchmark):  # noqa: F811
-    nvidia(*[card(busy=90 * (occupant != "a claim"))] * 4)
+    nvidia(*[card(busy=(90 if occupant != "a claim" else 0))] * 4)
     holder = lab.holds(4) if occupant == "a claim" else None
     waiters = [lab.waits() for _ in range(20)]
     before = sum(waiter.cpu_seconds() for waiter in waiters)

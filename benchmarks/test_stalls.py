@@ -36,7 +36,7 @@ def test_first_steps(cuda, benchmark, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["forward", "input gradient", "weight gradient", "left to torch"])
-def test_host_time_of_a_product(case, cuda, benchmark):
+def test_host_time_of_a_matmul(case, cuda, benchmark):
     """The time to queue a call, with a queue too short to fill."""
     x, weight = torch.randn(4096, 768, device=cuda), torch.randn(768, 768, device=cuda)
     a, b = {"forward": (x, weight.T), "input gradient": (x, weight), "weight gradient": (x.T, x.clone())}.get(
@@ -62,7 +62,7 @@ def test_host_time_of_a_product(case, cuda, benchmark):
     assert (taken() > before) == (case != "left to torch" and on_hopper())
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
-        group="host time of a float32 product with accelerate",
+        group="host time of a float32 matmul with accelerate",
         case=case,
         eager={name: statistics.median(times) for name, times in samples.items()},
     )

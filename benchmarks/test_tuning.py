@@ -15,6 +15,6 @@ def test_an_unknown_card_without_tma(cuda, benchmark, tmp_path):
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",
         report=found["report"],
         note=f"Treated as an unknown card without TMA, it is tuned in {found['seconds']:.0f} s from empty caches, on "
-        f"{os.cpu_count()} cores. With that record, `accelerate` runs float32 4096³ at {found['product']:.2f}x cuBLAS "
+        f"{os.cpu_count()} cores. With that record, `accelerate` runs float32 4096³ at {found['matmul']:.2f}x cuBLAS "
         f"in GPU time, and the GPT-2 step at {found['step']:.2f}x in wall time.",
     )

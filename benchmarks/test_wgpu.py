@@ -50,8 +50,8 @@ def test_wgpu_memory(card, worker, benchmark):
 def test_wgpu(case, card, worker, benchmark):
     torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"
     torch.backends.cudnn.benchmark = False
-    names = ["cuda"] * bool(torch.cuda.device_count())
-    names += ["cpu"] * (case == bridge.RESNET or not names)
+    names = ["cuda"] if torch.cuda.device_count() else []
+    names += ["cpu"] if case == bridge.RESNET or not names else []
     ours = worker.submit(bridge.prepare, case, ADAPTER).result()
     for name in names:
         peer = bridge.prepare(case, name)

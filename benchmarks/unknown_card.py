@@ -52,14 +52,14 @@ def main() -> dict[str, Any]:
     with hw.accelerate():
         ours, exact = a @ b, a.double() @ b.double()
     assert (ours - exact).norm() < (a @ b - exact).norm()
-    product = speedup(torch.mm, (a, b), graph=True)
+    matmul = speedup(torch.mm, (a, b), graph=True)
 
     from . import models  # late, since loading the libraries is no part of tuning
 
     with CARD:
         job = models.gpt2()
     step = speedup(models.stepper(job.model, job.loss), job.batch, graph=False)
-    return {"seconds": seconds, "product": product, "step": step, "report": report}
+    return {"seconds": seconds, "matmul": matmul, "step": step, "report": report}
 
 
 if __name__ == "__main__":

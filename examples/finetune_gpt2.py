@@ -89,7 +89,11 @@ def main() -> None:
     def prepared(model: torch.nn.Module) -> torch.nn.Module:
         if options.checkpoint:
             model.gradient_checkpointing_enable()
-        return torch.compile(model) if options.compile else model
+        if not options.compile:
+            return model
+        # A compiled checkpoint keeps a random generator of its own, which a new seed does not reset.
+        torch.compiler.reset()
+        return torch.compile(model)
 
     default, before = finetune(prepared(copy.deepcopy(model)), batches, "default")
     hw.accelerate()

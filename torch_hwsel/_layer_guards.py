@@ -36,7 +36,7 @@ def _refusal(layer: torch.nn.Module, activation: object, harm: str) -> HwselErro
 def _check_place(parent: torch.nn.Module, name: str, layer: torch.nn.Module, activation: object) -> None:
     if activation == "none":
         return
-    if name == "base_layer":  # as PEFT calls the layer that it adapts
+    if name == "base_layer":  # That is PEFT's name for the layer that it adapts.
         raise _refusal(layer, activation, "an adapter's update would land after that, or before it once merged")
     if isinstance(parent, torch.nn.MultiheadAttention) and name == "out_proj":
         raise _refusal(layer, activation, "MultiheadAttention uses its out_proj's weights without calling it")

@@ -32,7 +32,7 @@ class _Alias(types.ModuleType):
     """Stands for a module that has not been imported yet."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # tools that walk sys.modules must not set off the import
+        if name.startswith("__"):  # Tools that walk sys.modules must not set off the import.
             raise AttributeError(name)
         today = _MODULES[self.__name__.removeprefix(f"{__package__}.")]
         return getattr(importlib.import_module(f"{__package__}.{today}"), name)

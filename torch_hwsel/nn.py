@@ -61,7 +61,7 @@ class Conv2d(_Activated, torch.nn.Conv2d):
         if isinstance(self.padding, str):
             total = self.dilation[dim] * (self.kernel_size[dim] - 1) if self.padding == "same" else 0
             return total // 2, total - total // 2
-        else:  # TorchScript compiles only the branch that the type selects
+        else:  # TorchScript compiles only the branch that the type selects.
             return self.padding[dim], self.padding[dim]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -105,7 +105,7 @@ class Lab:
         return job
 
     def waits(self, count=1, **request):
-        (job := self.picks(count, **{"wait": 600, "idle": True} | request)).says("in line")
+        (job := self.picks(count, **{"wait": 600, "idle": True} | request)).says("in the queue")
         return job
 
     def hwsel(self, *args, user=None):

@@ -44,7 +44,7 @@ def test_waiters_of_both_kinds_are_served_in_order_and_know_their_place(nvidia, 
     for place in range(1, 7):
         command = ["run", "--wait=600", "--", "sh", "-c", "echo got; sleep 600"]
         jobs.append(lab.hwsel(*command) if place % 2 else lab.picks(wait=600, idle=True))
-        assert " device, of cuda:0: " in jobs[-1].says(f"number {place} in line")
+        assert " device, of cuda:0: " in jobs[-1].says(f"number {place} in the queue")
     for place in range(1, 7):
         jobs[place - 1].kill()
         jobs[place].says("got")
@@ -145,7 +145,7 @@ def test_two_users_get_different_cards_and_queue_behind_each_other(nvidia, lab, 
     first, second = lab.holds(user=one), lab.holds(user=other)
     assert (first.output, second.output) == ("got 0.\n", "got 1.\n")
     third, fourth = lab.waits(user=other), lab.waits(user=one)
-    fourth.says("number 2 in line")
+    fourth.says("number 2 in the queue")
     assert [p.user for p in (*people().holders, *people().waiting)] == ["54321", "54322", "54321"]
     first.kill()
     third.says("got 0.")
@@ -176,7 +176,7 @@ def test_40_jobs_of_mixed_sizes_under_random_kills(seed, nvidia, lab, tmp_path):
     for _ in range(40):
         count = chance.choice([1, 1, 1, 2, 2, 3, 4])
         jobs.append(lab.start(lambda count=count: job(count)))
-        jobs[-1].says("in line")
+        jobs[-1].says("in the queue")
     blocker.kill()
     killed = set()
     while alive := [each for each in jobs if each.status is None]:

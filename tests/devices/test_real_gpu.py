@@ -134,7 +134,7 @@ def test_list_names_a_running_job_and_an_idle_job_waits_for_it(tmp_path):
     with subprocess.Popen([*hwsel, "run", "--", sys.executable, "-c", work], **options) as first:
         pid = int(first.stdout.readline())
         with subprocess.Popen([*hwsel, "run", "--idle", "--wait=120", "--", "echo", "ran"], **options) as second:
-            assert "number 1 in line" in second.stderr.readline()
+            assert "number 1 in the queue" in second.stderr.readline()
             assert re.search(
                 rf"holds +\S+ +{pid} +python.*waits #1", python(*hwsel[1:], "list", **variables).stdout, re.S
             )

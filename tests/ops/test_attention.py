@@ -80,19 +80,27 @@ STAYS_SPLIT = {"normal", "positive", "peaked", "huge times tiny", "opposed 2^4",
 
 
 @pytest.fixture
-def flags(monkeypatch):
+def flags(in_python, monkeypatch):
     """Lists how many blocks of rows have a flag, in each set of notes that the kernels have written."""
     from hwsel_kernels.attention import _Shared
+    from hwsel_kernels.runtime.executor import Executor
 
-    made, allocator = [], _Shared.notes_allocator
+    made, places, empty_notes, allocate = [], {}, _Shared.empty_notes, Executor._allocate
 
-    def listing(self, heads, length, vectors):
-        new, start = allocator(self, heads, length, vectors), vectors * -(-length // 64) * 64
-        return lambda: (notes := new(), made.append(notes[:, start : start + -(-length // 32)]))[0]
+    def planning(self, heads, length, vectors):
+        notes, start = empty_notes(self, heads, length, vectors), vectors * -(-length // 64) * 64
+        places[notes.shape] = slice(start, start + -(-length // 32))
+        return notes
 
-    monkeypatch.setattr(_Shared, "notes_allocator", listing)
+    def listing(self, args):
+        values = allocate(self, args)
+        made.extend(t[:, places[t.shape]] for t in values[len(args) :] if t.shape in places)
+        return values
+
+    monkeypatch.setattr(_Shared, "empty_notes", planning)
+    monkeypatch.setattr(Executor, "_allocate", listing)
     monkeypatch.setattr("hwsel_kernels.runtime.executor.has_room", lambda *sizes: True)
-    return lambda: [flags.view(torch.int32).sum().item() for flags in made if not flags.is_meta]
+    return lambda: [flags.view(torch.int32).sum().item() for flags in made]
 
 
 @pytest.mark.parametrize("case", HARD)
@@ -189,7 +197,9 @@ def test_dropouts_draws_are_even_and_unrelated(chance, triton_device):
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (6, 3)])
 @pytest.mark.slow
-def test_without_room_for_the_halves_it_gives_the_same_bits(heads, key_heads, hopper, launches, in_python, monkeypatch):
+def test_without_room_for_the_split_copies_it_gives_the_same_bits(
+    heads, key_heads, hopper, launches, in_python, monkeypatch
+):
     q, k, v, grad = draws(hopper, 40, 70, 16, heads)
     tensors, results = [q, k[:, :key_heads], v[:, :key_heads], torch.randn(1, heads, 40, 70, device=hopper)], []
     for has_room in (True, False):

@@ -48,7 +48,7 @@ def test_a_cpu_scalar_mixes_with_any_device(place):
     assert torch.ops.hwsel.mul(torch.ones(2, device=place.device), torch.tensor(3.0)).tolist() == [3, 3]
 
 
-def test_mixed_dtypes_in_a_product(place):
+def test_mixed_dtypes_in_a_matmul(place):
     x = torch.ones(2, 2, device=place.device)
     with pytest.raises(RuntimeError, match=r"a is torch\.float32, b is torch\.float16"):
         torch.ops.hwsel.matmul(x, x.half())

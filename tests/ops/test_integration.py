@@ -285,7 +285,7 @@ def test_tf32_only_when_torch_allows_it(name, shapes):
     assert 1e-5 < errors["tf32"] < 2e-3
 
 
-def test_products_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeypatch):
+def test_matmuls_are_left_to_aten_on_a_card_before_sm_80(triton_device, monkeypatch):
     from hwsel_kernels.tuning import target
 
     monkeypatch.setattr(target, "of", lambda device: target.Target("sm_75", 40))

@@ -159,7 +159,7 @@ def test_pointwise_at_the_edges(name, dtype, place):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ["none", "relu", "sigmoid", "tanh"])
-def test_products_put_nan_and_infinity_where_torch_does(activation, dtype, place):
+def test_matmuls_put_nan_and_infinity_where_torch_does(activation, dtype, place):
     x, weight = torch.randn(20, 20).to(dtype), torch.randn(20, 20).to(dtype)
     x[1, 2], x[3, 4], x[5, 6], weight[7, 4] = math.nan, math.inf, -math.inf, 0
     for name, args in (("linear", (x, weight)), ("conv2d", (x.view(20, 20, 1, 1), weight.view(20, 20, 1, 1)))):

@@ -87,7 +87,7 @@ def test_pointwise(name, dtype, place, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["matmul", "linear", "conv2d"])
-def test_products(name, dtype, place):
+def test_matmuls(name, dtype, place):
     count = 0
     for args, kwargs in samples(name, dtype, place.device):
         vector_weight = name == "linear" and args[1].dim() == 1

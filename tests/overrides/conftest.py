@@ -29,17 +29,17 @@ def overridden(hopper, monkeypatch):
 
 @pytest.fixture
 def lift_limits(overridden, monkeypatch):
-    def lift(products=False):
+    def lift(matmuls=False):
         from hwsel_kernels.matmul import split
 
         monkeypatch.setattr(cards, "smallest", lambda tensor, work: 1)
         monkeypatch.setattr(norm, "_SMALLEST_PLANE", 1)
         monkeypatch.setattr(conv, "_SMALLEST_TAPS", 1)
         cache.clear()
-        if products:
+        if matmuls:
             monkeypatch.setattr(split, "wins", lambda *sizes: True)
             monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
-            monkeypatch.setattr(matmul, "_SMALLEST_PRODUCT", 1)
+            monkeypatch.setattr(matmul, "_SMALLEST_MATMUL", 1)
             monkeypatch.setattr(matmul, "_SMALLEST_ODD_SIDE", 1)
 
     return lift
@@ -49,7 +49,7 @@ def lift_limits(overridden, monkeypatch):
 def device(overridden, lift_limits):
     """On a GPU, tests use sizes that accelerate() takes. The interpreter is too slow for those, so its limits go."""
     if overridden.type == "cpu":
-        lift_limits(products=True)
+        lift_limits(matmuls=True)
     return overridden
 
 

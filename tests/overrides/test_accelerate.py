@@ -187,7 +187,7 @@ def test_bad_arguments_keep_torchs_errors(hopper, taken):
     assert not taken()
 
 
-def test_half_products_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
+def test_half_matmuls_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
     monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
     x, weight = (torch.randn(rows, 256, device=hopper).half() for rows in (256, 257))
     with hw.fast_fp32():

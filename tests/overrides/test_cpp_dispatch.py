@@ -121,7 +121,7 @@ assert hw.acceleration().ops["mm"].taken == taken and not hw.acceleration().grou
 
 
 @on_hopper
-def test_a_changing_momentum_and_both_plans_of_a_product_are_repeated():
+def test_a_changing_momentum_and_both_plans_of_a_matmul_are_repeated():
     script = """
 trips = count_trips()
 ours, torchs = (nn.BatchNorm2d(64, momentum=None).cuda() for _ in range(2))

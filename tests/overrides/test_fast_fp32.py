@@ -31,7 +31,7 @@ def taken(hopper, monkeypatch):
     monkeypatch.setattr(split, "wins", lambda *sizes: True)
     monkeypatch.setattr(switch, "_backends", lambda: [hopper.type.upper()])
     monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
-    monkeypatch.setattr(matmul, "_SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(matmul, "_SMALLEST_MATMUL", 1)
     yield runs
     hw.fast_fp32(False)
 
@@ -89,7 +89,7 @@ def test_error_is_bounded_and_within_twice_torchs(case, hopper, taken):
         assert error <= (1 if case == "normal" else 2) * torchs
 
 
-def test_products_are_not_shrunk_and_small_integers_stay_exact(hopper, taken, monkeypatch):
+def test_matmuls_are_not_shrunk_and_small_integers_stay_exact(hopper, taken, monkeypatch):
     from hwsel_kernels import tuning
     from hwsel_kernels.tuning import target
 
@@ -143,7 +143,7 @@ def products(device, m=130, n=67, k=700):
 
 @pytest.mark.parametrize("case", products("meta"))
 @pytest.mark.parametrize("out_form", [None, "padded"])
-def test_torchs_products_are_taken_over_and_given_back(case, out_form, hopper, taken):
+def test_torchs_matmuls_are_taken_over_and_given_back(case, out_form, hopper, taken):
     function, args, kwargs = products(hopper)[case]
     before, exact = function(*args, **kwargs), function(*(a.double() for a in args), **kwargs)
     with hw.fast_fp32():
@@ -167,7 +167,7 @@ def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
 
 @pytest.mark.parametrize("case", products("meta"))
 @pytest.mark.slow
-def test_without_room_for_the_halves_a_product_gives_the_same_bits(case, hopper, taken, in_python, monkeypatch):
+def test_without_room_for_the_split_copies_a_matmul_gives_the_same_bits(case, hopper, taken, in_python, monkeypatch):
     function, args, kwargs = products(hopper)[case]
     results = []
     for has_room in (True, False):
@@ -220,7 +220,7 @@ def test_a_gram_matrix_is_symmetric(form, which, hopper, taken, monkeypatch):
 
 @pytest.mark.parametrize("which", [0, -1], ids=["wide", "narrow"])
 @pytest.mark.slow
-def test_a_one_hot_product_selects_every_bit(which, hopper, taken):
+def test_a_one_hot_matmul_selects_every_bit(which, hopper, taken):
     m, n, k = sizes(hopper)[which]
     table, picks = torch.randn(k, n, device=hopper) ** 5, torch.randint(k, (m,), device=hopper)
     weights = torch.randn(m, 1, device=hopper)

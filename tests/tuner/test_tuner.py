@@ -110,7 +110,7 @@ def test_of_two_misaligned_operands_the_smaller_is_copied_and_one_alone_is_not(s
     assert misaligned_choice(*sizes)[1] == copies
 
 
-def test_other_products_keep_the_plain_rule():
+def test_other_matmuls_keep_the_plain_rule():
     assert misaligned_choice(4104, 4112, 4112) is None
     assert misaligned_choice(4096, 4099, 4099) is None
     assert misaligned_choice(4096, 4100, 4100, dtype=torch.float32) is None
@@ -163,8 +163,8 @@ def test_a_case_that_saves_too_little_sets_a_limit_above_its_own_size(small):
 @pytest.mark.slow
 def test_a_split_that_is_less_accurate_than_torch_is_not_recorded(small, monkeypatch):
     monkeypatch.setattr(tiles, "SPLIT", tiles.SPLIT[-1:])
-    product = split_kernels._product
-    monkeypatch.setattr(split_kernels, "_product", lambda measured, a, b: product(measured, a.half().float(), b))
+    product = split_kernels._matmul
+    monkeypatch.setattr(split_kernels, "_matmul", lambda measured, a, b: product(measured, a.half().float(), b))
     assert split_kernels.measure_split(small, tuning.Tuning()).split is None and "never used" in small.notes[-1]
 
 

@@ -62,7 +62,7 @@ def test_functions_across_their_whole_range(name, device):
     )
 
 
-def test_long_sums_and_products(device):
+def test_long_sums_and_matmuls(device):
     x = torch.rand(3_000_000)
     assert_near(x.to(device).sum(), x.double().sum())
     assert_near(

@@ -37,8 +37,8 @@ class Hwsel(torch.autograd.Function):
         ctx.shapes = {name: t.shape for name, t in named.items() if t is not None}
         ctx.save_for_backward(*(t if name in saves else None for name, t in (*named.items(), *enumerate(results))))
         ctx.set_materialize_grads(False)
-        if call.first_by_product:
-            ctx.mark_non_differentiable(*results[call.first_by_product :])
+        if call.first_by_matmul:
+            ctx.mark_non_differentiable(*results[call.first_by_matmul :])
         return results
 
     @staticmethod

@@ -8,7 +8,7 @@ def rank(tensor: torch.Tensor, dim: int | None) -> int:
     return tensor.dim() - (dim is not None)
 
 
-def in_front(tensor: torch.Tensor, dim: int | None, full_rank: int) -> torch.Tensor:
+def batch_first(tensor: torch.Tensor, dim: int | None, full_rank: int) -> torch.Tensor:
     """`tensor` with its batch dimension first, padded to broadcast against `full_rank` others."""
     if dim is None:
         return tensor

@@ -22,7 +22,7 @@ def find(stem: Path) -> Path | None:
     """The library, if it is there and whole."""
     try:
         return next((path for path in _libraries(stem) if path == _name(stem, path)), None)
-    except FileNotFoundError:  # a job has just removed a damaged one
+    except FileNotFoundError:  # A job has just removed a damaged one.
         return None
 
 
@@ -30,7 +30,7 @@ def main(stem: Path, compile: list[str]) -> None:
     import filelock
 
     with filelock.FileLock(stem.with_suffix(".lock")):
-        if find(stem):  # another job held the lock first
+        if find(stem):  # Another job held the lock first.
             return
         for damaged in _libraries(stem):
             damaged.unlink()

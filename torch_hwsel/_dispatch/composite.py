@@ -24,7 +24,7 @@ class Composite(Op):
 class Stage(Op):
     """Only its first result has a gradient. It runs only where its composite is covered, so it has no `reference`."""
 
-    first_by_product = 1
+    first_by_matmul = 1
 
     def first_result(self) -> torch.Tensor:
         """In ATen. A second derivative goes through this."""

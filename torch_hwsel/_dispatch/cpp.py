@@ -106,7 +106,7 @@ def _node(call: Op) -> tuple[Any, ...]:
     saves = call.saves(needs)
     is_saved = [name in saves for name in (*vars(call), *range(call.result_count))]
     names = f"hwsel::{call.name}".encode(), f"hwsel::{backward_name(type(call))}".encode()
-    return *names, is_saved, call.first_by_product or call.result_count
+    return *names, is_saved, call.first_by_matmul or call.result_count
 
 
 def _plan(executor: "Executor") -> tuple[Any, ...]:

@@ -38,8 +38,8 @@ class Op(Call):
     always_own_backward: ClassVar[bool] = False
     # False where `backward` computes with torch's ops, and not only through `Context.run`.
     backward_has_plan: ClassVar[bool] = True
-    # The results from this one on are by-products, which have no gradient.
-    first_by_product: ClassVar[int | None] = None
+    # The results from this one on are by-matmuls, which have no gradient.
+    first_by_matmul: ClassVar[int | None] = None
 
     # From the registry.
     name: ClassVar[str]

@@ -44,4 +44,4 @@ class Pointwise(Op):
 
     def batch(self, size: int, dims: Dims) -> torch.Tensor:
         rank = max(batching.rank(getattr(self, name), dim) for name, dim in dims.items())
-        return self.replace(**{n: batching.in_front(getattr(self, n), dim, rank) for n, dim in dims.items()}).call()
+        return self.replace(**{n: batching.batch_first(getattr(self, n), dim, rank) for n, dim in dims.items()}).call()

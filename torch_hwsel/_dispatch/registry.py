@@ -129,7 +129,7 @@ class _Kernels:
     @private.hidden_from_dynamo
     def in_aten(self, *args: Any, **kwargs: Any) -> Any:
         call = self.op(*args, **kwargs)
-        call.uses_triton()  # for its checks
+        call.uses_triton()  # This raises if the arguments are bad.
         return call.reference()
 
     def traced(self, *args: Any, **kwargs: Any) -> Any:

@@ -62,7 +62,7 @@ def covers(*tensors: torch.Tensor | None, dtypes: tuple[torch.dtype, ...] = KERN
         return False
     if not _triton_runs_on(device.type):
         return False
-    tuning_of(device)  # for its warning
+    tuning_of(device)  # This warns of a record that was ignored.
     return all(t.dtype != torch.bfloat16 for t in present) or has_bfloat16(device)
 
 
@@ -83,7 +83,7 @@ def limits_of(device: torch.device) -> Mapping[str, int]:
     """The sizes from which the overrides win, where the card's record has them."""
     try:
         return tuning_of(device).tuning.limits
-    except ImportError:  # of Triton
+    except ImportError:  # Triton is not installed.
         return {}
 
 
@@ -95,5 +95,5 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def multiplies(device: torch.device) -> bool:
-    """Whether Triton's products use the matrix units. On NVIDIA cards before sm_80 they are plain multiply-adds."""
+    """Whether Triton's matmuls use the matrix units. On NVIDIA cards before sm_80 they are plain multiply-adds."""
     return has_bfloat16(device)

@@ -157,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *where, **more: _complain(f"warning: {message}")
             status: int = options.action(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has what it wanted; keep Python from flushing into the pipe at exit
+    except BrokenPipeError:  # The reader has what it wanted; keep Python from flushing into the pipe at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

@@ -100,7 +100,9 @@ class Forest(torch.nn.Module):
             sizes[level][levels[level]] += sizes[level + 1].reshape(-1, 2).sum(1)
 
         total, ends = int(sizes[0].sum()), np.cumsum(sizes[0]) - 1
-        tokens = np.where(chances(total) < 0.5 * bool(features), (chances(total) * features).astype(np.int64), CONSTANT)
+        tokens = np.where(
+            chances(total) < (0.5 if features else 0), (chances(total) * features).astype(np.int64), CONSTANT
+        )
         for level in range(depth):
             ends = ends[levels[level]]
             tokens[ends] = OPERATOR
@@ -177,7 +179,7 @@ class Forest(torch.nn.Module):
             programs.compiled(tokens, offsets).check_constants(len(constants))
             for name, value in zip(names[1:3], saved[1:3], strict=True):
                 setattr(self, name, getattr(self, name).new_empty(value.shape))  # type: ignore[union-attr]
-            wider = torch.promote_types(self.constants.dtype, constants.dtype)  # a float64 forest opens whole
+            wider = torch.promote_types(self.constants.dtype, constants.dtype)  # A float64 forest opens whole.
             if (self.constants.shape, self.constants.dtype) != (constants.shape, wider):
                 # In place, since an optimizer may hold the parameter. Autograd forgets the old shape only when the
                 # type changes, hence the step through another one.

@@ -98,7 +98,7 @@ def walk(
 def _evaluate(forest: Compiled, constants: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None) -> torch.Tensor:
     """Each tree's values or, given `y`, its mean squared error."""
     trees = len(forest.starts) - 1
-    if private.functorch_active():  # so that what is made from x is mapped whenever an input is
+    if private.functorch_active():  # What is made from x must be mapped whenever an input is.
         x = x + sum(t[:0].sum() for t in (constants, x if y is None else y))
     out = x.new_empty(trees, len(x)) if y is None else x.new_zeros(trees)
     constant_terms, _ = terms.of_constants(constants, forest.on(x.device)[2])

@@ -111,7 +111,7 @@ class _ForestOp(Op):
         return torch.promote_types(self.constants.dtype, self.x.dtype)
 
     def reference(self) -> torch.Tensor:
-        followed = private.functorch_active() or private.forward_ad_active()  # these can follow only ATen's ops
+        followed = private.functorch_active() or private.forward_ad_active()  # These can follow only ATen's ops.
         if self.x.device.type == "wgpu" and _widened(self.dtype()) == torch.float32 and not followed:
             from . import wgsl
 

@@ -79,7 +79,8 @@ def _children(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if (large := np.flatnonzero(lengths > 2 * MOST_OPERATORS + 1)).size:
         raise _malformed(f"tree {large[0]} is larger than the limit of {MOST_OPERATORS} operators")
     trees = np.repeat(np.arange(len(lengths)), lengths)
-    stacked = np.cumsum(np.where(tokens == OPERATOR, -1, 1)) - trees  # values on the stack after each token
+    # These count the values on the stack after each token.
+    stacked = np.cumsum(np.where(tokens == OPERATOR, -1, 1)) - trees
     broken = stacked < 1
     broken[offsets[1:] - 1] |= stacked[offsets[1:] - 1] != 1
     if broken.any():
@@ -148,7 +149,7 @@ def _is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     """By value, since torch does not count a change made through `.data` or NumPy, or in inference mode."""
     if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
         return False
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # the host cannot wait, so each replay checks
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # The host cannot wait, so each replay checks.
         message = "an EML forest changed after it was captured in a CUDA graph. Run it once, and capture it again"
         private.assert_on_device((tensor == copy).all(), message)
         return True

@@ -59,7 +59,7 @@ def _formula(against_y: bool, tape: int) -> Formula:
         {finish}
       }}
       {"write(i32(i), errors);" if against_y and not tape else ""}"""
-    return Formula(code, "", "f", "iiff" + "f" * bool(tape), "add" if against_y or tape else "set")
+    return Formula(code, "", "f", "iiff" + ("f" if tape else ""), "add" if against_y or tape else "set")
 
 
 def _dispatch(

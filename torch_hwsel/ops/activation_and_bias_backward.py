@@ -30,7 +30,7 @@ class ActivationAndBiasBackward(Op):
 
     def reference(self) -> tuple[torch.Tensor, torch.Tensor]:
         inner = self.first().reference()
-        return inner, inner.sum_to_size(self.shape).clone()  # which may have had nothing to sum
+        return inner, inner.sum_to_size(self.shape).clone()  # The sum may have returned its input.
 
     def allocate(self) -> tuple[torch.Tensor, torch.Tensor]:
         inner = self.first().allocate()

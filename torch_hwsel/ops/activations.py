@@ -26,7 +26,7 @@ NEEDS_INPUT = frozenset({"gelu", "gelu_tanh", "silu"})
 
 
 def _silu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    gate = torch.sigmoid(x)  # aten.silu_backward has no derivative
+    gate = torch.sigmoid(x)  # aten.silu_backward has no derivative.
     return grad * gate * (1 + x * (1 - gate))
 
 

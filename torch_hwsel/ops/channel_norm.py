@@ -18,7 +18,7 @@ _Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 def kernels_take(x: torch.Tensor, vectors: list[torch.Tensor], dtypes: tuple[torch.dtype, ...]) -> bool:
     """Whether the kernels take `x`, with vectors that have a value for each channel, all in one of `dtypes`."""
-    if x.dim() < 2 or not x.numel() or x.device.type == "xpu":  # not every XPU has the float64 that sums need
+    if x.dim() < 2 or not x.numel() or x.device.type == "xpu":  # Not every XPU has the float64 that sums need.
         return False
     alike = all(t.shape == x.shape[1:2] and t.dtype == vectors[0].dtype and t.dtype in dtypes for t in vectors)
     return alike and covers(x, *vectors)

@@ -1,4 +1,4 @@
-"""What linear and conv2d share: a bias and an activation, fused into the product's kernel."""
+"""What linear and conv2d share: a bias and an activation, fused into the matmul's kernel."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -33,7 +33,7 @@ class Layer(Op):
     keeps_input: ClassVar[bool] = False
 
     def before_activation(self) -> torch.Tensor:
-        """The product and the bias, in ATen."""
+        """The matmul and the bias, in ATen."""
         raise NotImplementedError
 
     def new_result(self) -> torch.Tensor:

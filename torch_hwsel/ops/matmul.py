@@ -73,10 +73,10 @@ class Matmul(Op):
         a_rank, b_rank = batching.rank(self.a, dims["a"]), batching.rank(self.b, dims["b"])
         if 0 in (a_rank, b_rank):
             raise self.error("both arguments need at least one dimension besides the mapped one")
-        a, b = batching.in_front(self.a, dims["a"], a_rank), batching.in_front(self.b, dims["b"], b_rank)
+        a, b = batching.batch_first(self.a, dims["a"], a_rank), batching.batch_first(self.b, dims["b"], b_rank)
         a, b = a.unsqueeze(-2) if a_rank == 1 else a, b.unsqueeze(-1) if b_rank == 1 else b
         a, b = (
-            batching.in_front(t, None if dim is None else 0, max(a_rank, b_rank, 2))
+            batching.batch_first(t, None if dim is None else 0, max(a_rank, b_rank, 2))
             for t, dim in ((a, dims["a"]), (b, dims["b"]))
         )
         out = Matmul(a, b).call()
@@ -92,7 +92,7 @@ def rows(tensor: torch.Tensor) -> torch.Tensor:
 def _summed_matmul(ctx: Context, a: torch.Tensor, b: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
     """`a @ b`, summed down to the batch shape `batch`."""
     if not batch and a.dim() > 2 and a.shape[:-2] == b.shape[:-2]:
-        # A sum over the whole batch is one product with a longer K, and needs no stack of results.
+        # A sum over the whole batch is one matmul with a longer K, and needs no stack of results.
         return ctx.run(Matmul(rows(a.transpose(-1, -2)).T, rows(b)))
-    product = ctx.run(Matmul(a, b))
-    return sum_to(ctx, product, (*batch, *product.shape[-2:]))
+    stack = ctx.run(Matmul(a, b))
+    return sum_to(ctx, stack, (*batch, *stack.shape[-2:]))

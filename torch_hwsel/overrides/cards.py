@@ -19,7 +19,7 @@ def _has_gains(index: int) -> bool | None:
     try:
         found = toolchain.tuning_of(torch.device("cuda", index))
     except ImportError:
-        return True  # the overrides then say that Triton is missing
+        return True  # The overrides then say that Triton is missing.
     return None if found.source is None and not found.complaint else bool(found.tuning.gains)
 
 

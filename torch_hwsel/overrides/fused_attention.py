@@ -36,10 +36,10 @@ def _unsupported(call: Attention, with_backward: bool) -> str | None:
     scores = (*q.shape[:3], k.shape[2])
     if bias is not None and (bias.shape != scores or bias.dtype != q.dtype):
         return NO_KERNEL
-    if any(t.stride(-1) != 1 for t in call.tensors()) or q.shape[3] % 4 or v.shape[-1] % 4:  # torch refuses these
+    if any(t.stride(-1) != 1 for t in call.tensors()) or q.shape[3] % 4 or v.shape[-1] % 4:  # torch refuses these.
         return NO_KERNEL
     if q.shape[1] != k.shape[1] and (call.dropout_p or private.attention_stores_scores(q, k, v, enable_gqa=True)):
-        return NO_KERNEL  # only newer versions of torch take grouped heads here
+        return NO_KERNEL  # Only newer versions of torch take grouped heads here.
     if call.dropout_p and math.prod(scores) >= _MOST_DROPPED:
         return NO_KERNEL
     if reason := unsupported_op(call.replace(enable_gqa=True), "attention"):

@@ -1,6 +1,6 @@
 """The sizes from which `accelerate` takes each kind of work, on a card whose tuning record has none."""
 
-# Chosen on an H200. Attention counts the multiply-adds of Q @ K.T, products and convolutions all of theirs, the loss
+# Chosen on an H200. Attention counts the multiply-adds of Q @ K.T, matmuls and convolutions all of theirs, the loss
 # its logits, and a norm its elements.
 DEFAULT = {
     "odd product": 2**33,

@@ -15,9 +15,9 @@ from ..ops.linear import Linear
 from . import cards
 from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, override, unsupported_op
 
-# Most products are turned away on size alone, before anything slower is asked.
+# Most matmuls are turned away on size alone, before anything slower is asked.
 _SMALLEST_OPERANDS = 2**35  # the product of their numbers of elements
-_SMALLEST_PRODUCT = 2**29  # multiply-adds. Above this, an estimate from the card's record decides.
+_SMALLEST_MATMUL = 2**29  # multiply-adds. Above this, an estimate from the card's record decides.
 _SMALLEST_ODD_SIDE = 256
 _HALVES = (torch.float16, torch.bfloat16)
 _AS_FAST = "torch is as fast in this dtype"
@@ -131,7 +131,7 @@ def _unsupported_float32(call: _Addmm, rank: int) -> str | None:
         bias.dim() <= rank and broadcastable(bias.shape, shape) and torch.broadcast_shapes(bias.shape, shape) == shape
     ):
         return NO_KERNEL
-    if a.numel() * shape[-1] < _SMALLEST_PRODUCT:  # This comes before Triton is loaded.
+    if a.numel() * shape[-1] < _SMALLEST_MATMUL:  # This comes before Triton is loaded.
         return TOO_SMALL
     if not toolchain.covers(a, b, bias, out, dtypes=(torch.float32,)):
         return NO_KERNEL

@@ -72,7 +72,7 @@ class _Switch(ContextDecorator):
             _apply()
 
     def __call__(self, function: Any) -> Any:
-        with _lock:  # a decorator acts when the function runs, not where it is defined
+        with _lock:  # A decorator acts when the function runs, not where it is defined.
             self._withdraw_the_call()
             _apply()
         return super().__call__(function)
@@ -83,7 +83,7 @@ class _Switch(ContextDecorator):
     def _add(self, is_block: bool) -> None:
         with _lock:
             if len(_entries) > 1 and all(e.is_settled and e.thread == _entries[-1].thread for e in _entries[-2:]):
-                last = _entries.pop()  # so that calls in a loop do not pile up
+                last = _entries.pop()  # Calls in a loop must not pile up.
                 _entries[-1].parts = _entries[-1].parts | last.parts
             _entries.append(_Entry(self._parts, weakref.ref(self), threading.get_ident(), is_block))
             _apply()

@@ -30,7 +30,7 @@ def _steps(bench: Bench) -> list[_Step]:
     """Those that gain most come first. A gain is measured after the tiles that it runs on."""
 
     def gain(*names: str) -> list[_Step]:
-        is_used = not torch.version.hip and bench.device.type != "xpu"  # by accelerate()
+        is_used = not torch.version.hip and bench.device.type != "xpu"  # accelerate() acts only on NVIDIA cards.
         return [_Step(", ".join(names), functools.partial(gains.measure, names))] if is_used else []
 
     def fit(*kinds: str) -> list[_Step]:
@@ -54,7 +54,7 @@ def tune(device: torch.device, started: float | None = None) -> list[str]:
     started = started or psutil.Process().create_time()
     bench = Bench(device, started + _DEADLINE)
     before, left_out = tuning.find(bench.chip), list[str]()
-    draft = before.tuning  # what there is no time for stays as it was
+    draft = before.tuning  # What there is no time for stays as it was.
     try:
         with bench.ready():
             for step in (bar := tqdm.tqdm(_steps(bench), unit="step", leave=False, dynamic_ncols=True)):

@@ -109,7 +109,7 @@ class Bench:
 
         with ThreadPoolExecutor(1 if self.device.type == "cpu" else min(os.cpu_count() or 1, 16)) as pool:
             results = dict(zip(jobs, pool.map(run, jobs.values()), strict=True))
-        self._module.synchronize()  # raises if a kernel broke the context, after which nothing can be measured
+        self._module.synchronize()  # This raises if a kernel broke the context, after which nothing can be measured.
         for key, result in results.items():
             if isinstance(result, Exception):
                 self.notes.append(f"{key}: left out, since it does not run: {str(result).strip()[-100:]}")
@@ -120,7 +120,7 @@ class Bench:
     ) -> dict[Key, float]:
         """The microseconds that each takes on the card. They take turns, since its clock moves with the load."""
         size = sum(a.nbytes for a in args if isinstance(a, torch.Tensor))
-        copies = 0 if self.device.type == "cpu" else min(_CACHE_BYTES // size, 7)  # so that they come from memory
+        copies = 0 if self.device.type == "cpu" else min(_CACHE_BYTES // size, 7)  # With copies, they come from memory.
         sets = [args] + [[a.clone() if isinstance(a, torch.Tensor) else a for a in args] for _ in range(copies)]
         runs = {key: self._repeatable(function, sets) for key, function in contenders.items()}
         counts = {key: max(1, round(seconds / self._seconds(run, 1))) for key, run in runs.items()}
@@ -140,7 +140,7 @@ class Bench:
         self._stream = self._stream or torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            function(*sets[0])  # cuBLAS sets up a workspace on a stream's first call
+            function(*sets[0])  # cuBLAS sets up a workspace on a stream's first call.
             graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
             run()
             graph.capture_end()
@@ -154,7 +154,7 @@ class Bench:
             run()
             return time.perf_counter() - start
         first, last = (self._module.Event(enable_timing=True) for _ in range(2))
-        run()  # keeps the card busy while the rest is queued
+        run()  # This keeps the card busy while the rest is queued.
         first.record()
         for _ in range(count):
             run()

@@ -34,7 +34,7 @@ def _layer_norm(op: Any, x: torch.Tensor, *affine: torch.Tensor) -> Any:
 
 
 def _batch_norm(op: Any, x: torch.Tensor, *affine: torch.Tensor) -> Any:
-    kind = torch.promote_types(x.dtype, torch.float32)  # as under autocast
+    kind = torch.promote_types(x.dtype, torch.float32)  # Autocast does the same.
     return op(x, None, None, *(t.to(kind) for t in affine), True)
 
 
@@ -71,7 +71,7 @@ class _Limit(NamedTuple):
     host: float  # microseconds that the override adds to a forward and its backward
 
 
-# A float32 product has no limit of its own: the split's timings give an estimate for each shape.
+# A float32 matmul has no limit of its own: the split's timings give an estimate for each shape.
 _REPEATED, _IN_PYTHON = 40, 200
 _LIMITS = {
     "odd product": _Limit(lambda x, weight: x.numel() * len(weight), _REPEATED),
@@ -98,7 +98,7 @@ def _arguments(bench: Bench, case: _Case) -> list[torch.Tensor]:
 def _smallest(bench: Bench, case: _Case, limit: _Limit, contenders: dict[str, Any], times: dict[str, float]) -> int:
     """The case won with these `times`. Its batch is halved for as long as the time saved still pays for the host's."""
     size, saved = limit.size(*_arguments(bench, case)[1:]), times["torch"] - times["ours"]
-    if saved < limit.host:  # a larger call saves in proportion
+    if saved < limit.host:  # A larger call saves in proportion.
         return math.ceil(size * limit.host / saved)
     while (batch := case.shapes[0][0] // 2) > 1:
         bench.check_time()

@@ -1,4 +1,4 @@
-"""Tune the two kernels that split float32 into float16 halves: the product, and attention."""
+"""Tune the two kernels that split float32 into high and low float16 parts: the matmul, and attention."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from hwsel_kernels.tuning.tiles import AttentionTiles, Tile
 from .bench import Bench, Function, error, planned
 
 _SIDE, _DEPTH = 128, 64  # a tile's columns, and a block of K
-_BLOCKS = 8, 64  # of K, in a short product and a long one
+_BLOCKS = 8, 64  # of K, in a short matmul and a long one
 _UNTIMED = 1.0, 1e9, 1.0, 1.0, 0.0  # with such an overhead, K stays whole
 _LENGTH = 1024  # of attention
 
@@ -28,17 +28,17 @@ def _run(measured: Split, a: torch.Tensor, b: torch.Tensor) -> Function:
     )
 
 
-def _product(measured: Split, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _matmul(measured: Split, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return _run(measured, a, b)(a, b)[0]
 
 
 def measure_split(bench: Bench, draft: Tuning) -> Tuning:
     processors = bench.chip.multiprocessors
-    side = max(3, round((8 * processors) ** 0.5)) * _SIDE  # so that each multiprocessor gets about eight tiles
+    side = max(3, round((8 * processors) ** 0.5)) * _SIDE  # Each multiprocessor gets about eight tiles.
     short, long = ([bench.randn(torch.float32, side, n * _DEPTH) for _ in "ab"] for n in _BLOCKS)
     short, long = [short[0], short[1].T], [long[0], long[1].T]
     trials = {f"split tile {list(tile)}": Split(tile, *_UNTIMED) for tile in tiles.SPLIT if _may_fit(tile, bench)}
-    working = bench.attempt({name: functools.partial(_product, trial, *short) for name, trial in trials.items()})
+    working = bench.attempt({name: functools.partial(_matmul, trial, *short) for name, trial in trials.items()})
     runs = {trials[name].tile: _run(trials[name], *long) for name in working}
     if not runs:
         return dataclasses.replace(draft, split=None)
@@ -46,7 +46,7 @@ def measure_split(bench: Bench, draft: Tuning) -> Tuning:
     tile = min(runs, key=times.__getitem__)
     trial = Split(tile, *_UNTIMED)
 
-    # Halving moves bytes at about three quarters of a copy's rate. The rest of the time is the tiles'.
+    # Splitting moves bytes at about three quarters of a copy's rate. The rest of the time is the tiles'.
     bandwidth = 0.75 * 2 * long[0].nbytes / bench.race({"copy": torch.clone}, long[:1])["copy"]
     waves = -(-(side // tile.m) * (side // _SIDE) // processors)
     totals = bench.race({tile: _run(trial, *short)}, short)[tile], times[tile]
@@ -57,7 +57,7 @@ def measure_split(bench: Bench, draft: Tuning) -> Tuning:
     rival = long[0].numel() * side / times[None] / processors
 
     exact = bench.exactly(short[0]) @ bench.exactly(short[1])
-    shrunk = 1 - (bench.exactly(_product(trial, *short)) * exact).sum() / exact.square().sum()
+    shrunk = 1 - (bench.exactly(_matmul(trial, *short)) * exact).sum() / exact.square().sum()
     numbers = step, max(quick - _BLOCKS[0] * step, 0), rival, bandwidth, min(max(shrunk.item(), 0), 2**-21)
     measured = Split(tile, *(float(f"{number:.3g}") for number in numbers))
     worst = _inaccuracy(bench, measured, short[0], short[1])
@@ -77,7 +77,7 @@ def _inaccuracy(bench: Bench, measured: Split, a: torch.Tensor, b: torch.Tensor)
     ratios = []
     for left, right in ((a, b), (a.abs(), b.abs()), (a * wide, b), (a * wide, (b.T / wide).T)):
         exact = bench.exactly(left) @ bench.exactly(right)
-        ratios.append(error(_product(measured, left, right), exact) / max(error(left @ right, exact), 2**-23))
+        ratios.append(error(_matmul(measured, left, right), exact) / max(error(left @ right, exact), 2**-23))
     return max(ratios)
 
 

@@ -1,4 +1,4 @@
-"""Time the candidate tiles of a kind of product or convolution, and fit each one's costs."""
+"""Time the candidate tiles of a kind of matmul or convolution, and fit each one's costs."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ from .bench import Bench, Function, error, planned
 
 KINDS = tuple(tiles.CANDIDATES)
 _SHAPES = 28  # for each kind
-# Beyond those, products in which one term of the rule is nearly all: a long K, few rows, a short K, and few columns,
+# Beyond those, matmuls in which one term of the rule is nearly all: a long K, few rows, a short K, and few columns,
 # whose time goes on reading. Without them a tile's cost for that term is a guess.
 _EXTREMES = [
     (32, 64, 8192),
@@ -53,13 +53,13 @@ def _sizes(kind: str, multiprocessors: int) -> list[float]:
     """Multiply-adds, rising from a few microseconds' worth to a millisecond's."""
     most = {"half": 31, "tf32": 29, "ieee": 26}[kind.split()[1]]
     most = min(most, 25 if "gathered" in kind else 27 if "in place" in kind else 29 if "conv" in kind else most)
-    return [multiprocessors * 2 ** (19 + (most - 19) * (turn / (_SHAPES - 1)) ** 0.8) for turn in range(_SHAPES)]
+    return [multiprocessors * 2 ** (19 + (most - 19) * (at / (_SHAPES - 1)) ** 0.8) for at in range(_SHAPES)]
 
 
 def _shapes(kind: str, multiprocessors: int, dice: random.Random) -> Iterator[tuple[int, int, int]]:
     """M, N and K, as multiples of 16, 64 and 64, so that they share their kernels."""
     for size in _sizes(kind, multiprocessors):
-        reach = max(0.7, min(4.5, (40 - math.log2(size)) / 2.5))  # the larger it is, the nearer to a cube
+        reach = max(0.7, min(4.5, (40 - math.log2(size)) / 2.5))  # The larger it is, the nearer to a cube.
         skews = [dice.uniform(-reach, reach) for _ in range(3)]
         sides = [size ** (1 / 3) * 2 ** (skew - sum(skews) / 3) for skew in skews]
         m, n, k = (unit * max(1, round(side / unit)) for side, unit in zip(sides, (16, 64, 64), strict=True))
@@ -69,7 +69,7 @@ def _shapes(kind: str, multiprocessors: int, dice: random.Random) -> Iterator[tu
         yield (m, n, 64 * math.ceil(k * scale / 64)) if k > m else (16 * math.ceil(m * scale / 16), n, k)
 
 
-def _product(bench: Bench, kind: str, dtype: torch.dtype, m: int, n: int, k: int) -> _Case:
+def _matmul(bench: Bench, kind: str, dtype: torch.dtype, m: int, n: int, k: int) -> _Case:
     a = (bench.randn(dtype, k, m).T if kind.endswith("tn") else bench.randn(dtype, m, k)) / k**0.5
     b = bench.randn(dtype, k, n) if kind.endswith(("nn", "tn", "ieee")) else bench.randn(dtype, n, k).T
     finish, bias = (Epilogue(1, "gelu"), bench.randn(dtype, n)) if "activated" in kind else (Epilogue(), None)
@@ -106,7 +106,7 @@ def _convolution(bench: Bench, kind: str, dtype: torch.dtype, size: float, dice:
 def _cases(bench: Bench, kind: str, dtype: torch.dtype) -> Iterator[_Case]:
     dice, processors = random.Random(kind), bench.chip.multiprocessors
     if kind.startswith("matmul"):
-        return (_product(bench, kind, dtype, *shape) for shape in _shapes(kind, processors, dice))
+        return (_matmul(bench, kind, dtype, *shape) for shape in _shapes(kind, processors, dice))
     return (_convolution(bench, kind, dtype, size, dice) for size in _sizes(kind, processors))
 
 
@@ -115,7 +115,7 @@ def fit(rows: list[tuple[tuple[float, ...], float]]) -> tuple[float, ...]:
     shares = np.array([np.array(terms, float) / time for terms, time in rows])
     scales = np.maximum(np.linalg.norm(shares, axis=0), 1e-30)
     gram, wanted, costs = (shares / scales).T @ (shares / scales), (shares / scales).sum(0), np.zeros(len(scales))
-    for _ in range(2000):  # coordinate descent
+    for _ in range(2000):  # This is coordinate descent.
         for at in range(len(costs)):
             costs[at] = max(0.0, costs[at] + wanted[at] - gram[at] @ costs)
     return tuple(round(float(cost), 5) for cost in costs / scales)

@@ -26,7 +26,7 @@ def _model(adapter: Any) -> tuple[int, int]:
 def adapters() -> list[Any]:
     """Discrete cards first and software last. Of a model that several APIs reach, the best API's."""
     # Merely listing OpenGL's adapters makes Mesa's LLVM global, and a later `import triton` then crashes on it.
-    with contextlib.suppress(RuntimeError):  # the instance exists already
+    with contextlib.suppress(RuntimeError):  # The instance exists already.
         set_instance_extras(backends=["Primary"])
     found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] in _APIS]
     found.sort(key=lambda a: _APIS.index(a.info["backend_type"]))
@@ -45,10 +45,10 @@ def probe() -> list[dict[str, Any]]:
                 "index": index,
                 "name": adapter.info["device"],
                 "arch": adapter.info["backend_type"],
-                "uuid": f"wgpu-{vendor:04x}-{product:04x}-{seen[model]}",  # WebGPU gives no UUID
+                "uuid": f"wgpu-{vendor:04x}-{product:04x}-{seen[model]}",  # WebGPU gives no UUID.
                 "vendor": _VENDORS.get(vendor),
                 "kind": _kind(adapter),
-                "dtypes": ["float32", *["float16"] * ("shader-f16" in adapter.features)],
+                "dtypes": ["float32", *(["float16"] if "shader-f16" in adapter.features else [])],
                 "threads_per_block": adapter.limits["max-compute-invocations-per-workgroup"],
             }
         )

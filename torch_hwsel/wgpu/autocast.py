@@ -57,5 +57,5 @@ def register(library: torch.library.Library, catch_all: torch.library.Library) -
     catch_all.fallback(torch.library.fallthrough_kernel, _KEY)
     for names, choose in ((_LOWER, _lower), (_FULL, lambda args: torch.float32), (_WIDEST, _widest)):
         for name, _, overload in (entry.partition(".") for entry in names.split()):
-            if op := getattr(getattr(aten, name, None), overload or "default", None):  # torch drops old ones
+            if op := getattr(getattr(aten, name, None), overload or "default", None):  # torch drops old ones.
                 library.impl(op, _casting(op, choose), _KEY)

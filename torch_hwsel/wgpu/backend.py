@@ -32,7 +32,7 @@ def register() -> None:
         library.impl(op, dispatch.entry(op), _KEY)
     for name in _VIEWS:
         library.impl(name, torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, _KEY, with_keyset=True)
-    for key in ("Conjugate", "Negative"):  # resolving such a view is a copy, so the copy must see it as it is
+    for key in ("Conjugate", "Negative"):  # Resolving such a view is a copy, so the copy must see it as it is.
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     for key in (_KEY, f"Autograd{_KEY}"):
         for op, function in dispatch.COMPOSITES.items():

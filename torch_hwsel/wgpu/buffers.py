@@ -23,8 +23,8 @@ class Block:
         self.runtime, self.pools, self.address, self.size = runtime, pools, address, size
         LOANS[address] = weakref.ref(self)
 
-    def __del__(self, push: Any = heapq.heappush) -> None:  # bound early, since a tensor may outlive the module
-        push(self.pools.idle[self.size], self.address)  # the queue keeps order, so the next user may have it at once
+    def __del__(self, push: Any = heapq.heappush) -> None:  # It is bound early, since a tensor may outlive the module.
+        push(self.pools.idle[self.size], self.address)  # The queue keeps order, so the next user may have it at once.
         self.pools.in_use -= self.size
 
 
@@ -38,7 +38,7 @@ class Pools:
         self.in_use = self.reserved = self.peak_in_use = self.peak_reserved = self._most_in_use = 0
 
     def rounded(self, size: int) -> int:
-        step = max(256, 1 << max(size.bit_length() - 4, 0))  # eight sizes an octave
+        step = max(256, 1 << max(size.bit_length() - 4, 0))  # There are eight sizes for each doubling.
         return min(-(-max(size, 1) // step) * step, self.largest)
 
     def is_hoarding(self, size: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..errors import HwselWarning
-from . import _private, fallbacks, plans, tape
+from . import _private, fallbacks, launch_record, plans
 from ._private import OpOverload
 from .shaders.shader import Unsupported
 
@@ -78,7 +78,7 @@ def _indirectly(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     # A decomposition may end in a primitive that calls the same op again.
     if function is None or functional in _thread.decomposing or not _has_kernels_for(args):
         return on_cpu(op, args, kwargs)
-    targets = [kwargs[name] for name in outs] or [args[0]] * (functional is not op)
+    targets = [kwargs[name] for name in outs] or ([args[0]] if functional is not op else [])
     for target in targets:
         check_writable(target)
     if len(starts := [target.data_ptr() for target in targets if target.numel()]) > len(set(starts)):
@@ -156,7 +156,7 @@ def _write(target: torch.Tensor, result: torch.Tensor) -> None:
 
 @functools.cache
 def _decompositions() -> dict[OpOverload, Kernel]:
-    unlike = aten._scaled_dot_product_flash_attention_for_cpu.default  # its decomposition returns other values
+    unlike = aten._scaled_dot_product_flash_attention_for_cpu.default  # Its decomposition returns other values.
     return {op: f for op, f in _private.decompositions().items() if op.namespace == "aten" and op is not unlike}
 
 
@@ -191,7 +191,7 @@ def _is_strict() -> bool:
 
 
 def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tape.spoil()
+    launch_record.mark_not_cacheable()
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     devices: list[torch.device] = []
 
@@ -214,7 +214,7 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     cpu_args, cpu_kwargs = _private.map_leaves(to_cpu, (args, kwargs))
     declared = _private.schema(op).arguments
     cpu_args = numbers_as_tensors(op, cpu_args)
-    results = op(*cpu_args, **cpu_kwargs)  # first, so that bad arguments get torch's own error
+    results = op(*cpu_args, **cpu_kwargs)  # It comes first, so that bad arguments get torch's own error.
 
     name = f"{op.namespace}::{_name(op)}"
     dtypes = ", ".join(sorted({str(tensor.dtype) for tensor, _ in originals.values()})) or "these arguments"

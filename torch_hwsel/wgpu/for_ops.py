@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from . import _private, plans
-from .aten import convolution, products
+from .aten import convolution, matmul
 from .aten.elementwise import ACTIVATIONS
 from .dispatch import runs_natively
 from .shaders.shader import FLOATS, Unsupported
@@ -29,7 +29,7 @@ def _conv2d(
     return convolution.convolution(x, weight, bias, stride, padding, dilation, False, [0], groups, finish)
 
 
-_LAYERS = {"linear": plans.planned(products.linear), "conv2d": plans.planned(_conv2d)}
+_LAYERS = {"linear": plans.planned(matmul.linear), "conv2d": plans.planned(_conv2d)}
 
 
 def layer(

@@ -72,6 +72,6 @@ def build() -> types.ModuleType:
         initial_seed=torch.initial_seed,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-        _is_in_bad_fork=lambda: False,  # seeding works even there
+        _is_in_bad_fork=lambda: False,  # Seeding works even there.
     )
     return module

@@ -8,7 +8,7 @@ from typing import Any
 
 from wgpu.backends.wgpu_native import ffi, lib
 
-from .tape import Launch
+from .launch_record import Launch
 
 
 class Binder:

@@ -23,7 +23,7 @@ def apply(aten: torch.library.Library) -> None:
     _route_storage_allocation()
     _refuse_sharing()
     with private.overriding_kernels():
-        aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # uploads need no pinning
+        aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # Uploads need no pinning.
     # torch's formatter would compute in float64 on the device.
     _private.before_printing(lambda tensor: tensor.cpu() if _is_ours(tensor) else tensor)
     _private.answer_for_accelerator(

@@ -1,7 +1,7 @@
 """An op's Python runs once for each kind of call. Later calls replay its allocations and launches.
 
 A call's kind is all that the op can see without reading the device: its tensors' layouts, which of them share a
-storage, and its other arguments. An op that sees more spoils its tape, and runs in Python every time.
+storage, and its other arguments. An op that sees more is not cacheable, and runs in Python every time.
 """
 
 import operator
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _private, tape, tensors
+from . import _private, launch_record, tensors
 from .buffers import Block
-from .tape import Launch, Tape
+from .launch_record import Launch, LaunchRecord
 
 _MOST = 8192  # plans in a generation. One that goes unused for a whole generation is dropped
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -46,7 +46,7 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
         if (class_ := type(value)) in _PLAIN:
             kind += (class_, value)
         elif class_ is float:
-            kind.append(value.hex())  # tells the zeros apart, and makes NaN equal to itself
+            kind.append(value.hex())  # This tells the zeros apart, and makes NaN equal to itself.
         elif class_ is list or class_ is tuple:
             kind.append(_kind(value, found, blocks))
         elif not isinstance(value, torch.Tensor):
@@ -92,16 +92,16 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
         if key in _older:
             _keep(key, _older.pop(key))
             return run(*args, **kwargs)
-        if key is None or key in _recent or tape.thread.tape:
+        if key is None or key in _recent or launch_record.thread.record:
             return directly(args, kwargs)
-        written = tape.thread.tape = Tape(blocks)
+        written = launch_record.thread.record = LaunchRecord(blocks)
         try:
             results = directly(args, kwargs)
         finally:
-            tape.thread.tape = None
+            launch_record.thread.record = None
         try:
             after: dict[Block, int] = {}
-            if not written.is_repeatable or _kind(values, [], after) != key[1] or after != blocks:
+            if not written.is_cacheable or _kind(values, [], after) != key[1] or after != blocks:
                 raise _Unplannable
             _keep(key, _plan(written, results, found))
         except _Unplannable:
@@ -118,7 +118,7 @@ def _keep(key: Hashable, plan: _Plan | None) -> None:
     _recent[key] = plan
 
 
-def _plan(written: Tape, results: Any, found: list[torch.Tensor]) -> _Plan:
+def _plan(written: LaunchRecord, results: Any, found: list[torch.Tensor]) -> _Plan:
     container = type(results) if type(results) in (tuple, list) else None
     described = [_result(written, result, found) for result in (results if container else [results])]
     kept = [result[0] for result in described if isinstance(result, tuple)]
@@ -136,14 +136,14 @@ def _plan(written: Tape, results: Any, found: list[torch.Tensor]) -> _Plan:
             steps.append(_Step(sizes, launch, pick, []))
             last_uses |= dict.fromkeys(slots, steps[-1])
             sizes = []
-    steps += [_Step(sizes, None, list, [])] * bool(sizes)
+    steps += [_Step(sizes, None, list, [])] if sizes else []
     for slot, step in last_uses.items():
         if slot >= written.first_new and slot not in kept:
             step.finished.append(slot)
     return _Plan(written.runtime, steps, described, container)
 
 
-def _result(written: Tape, result: Any, found: list[torch.Tensor]) -> Any:
+def _result(written: LaunchRecord, result: Any, found: list[torch.Tensor]) -> Any:
     if result is None:
         return None
     if (number := next((n for n, tensor in enumerate(found) if tensor is result), None)) is not None:

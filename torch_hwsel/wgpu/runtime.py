@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import torch
 import wgpu
 
-from . import _private, faults, native, tape
+from . import _private, faults, launch_record, native
 from .adapters import adapters
 from .buffers import Block, Pools
-from .tape import Launch
+from .launch_record import Launch
 
 PARAMETER_WORDS = 128
 FORKED = (
@@ -121,8 +121,8 @@ class Runtime:
             if not self.pools.idle.get(size):
                 self._add_buffer(size)
             block = self.pools.lend(self, size)
-        if tape.thread.tape:
-            tape.thread.tape.allocated(block)
+        if launch_record.thread.record:
+            launch_record.thread.record.allocated(block)
         return block
 
     def _add_buffer(self, size: int) -> None:
@@ -135,7 +135,7 @@ class Runtime:
             self.pools.add(size)
 
     def exchange(self, a: Block, b: Block) -> None:
-        tape.spoil()
+        launch_record.mark_not_cacheable()
         with self._lock:
             self._submit()
             self._bind_groups.clear()
@@ -162,12 +162,12 @@ class Runtime:
                 with self._explaining("compiling a kernel"):
                     compiled = self._pipelines[key] = self._compile(source(form, writable), writable)
         parameters = struct.pack(f"{len(words)}I", *words).ljust(_SLOT_BYTES, b"\0")
-        down = -(-groups // 65535)  # the most that an axis takes
+        down = -(-groups // 65535)  # That is the most that an axis takes.
         self.launch(Launch(*compiled, parameters, -(-groups // down), down), blocks)
 
     def launch(self, launch: Launch, blocks: Sequence[Block]) -> None:
-        if tape.thread.tape:
-            tape.thread.tape.launched(launch, blocks)
+        if launch_record.thread.record:
+            launch_record.thread.record.launched(launch, blocks)
         key = (launch.layout, *map(_address, blocks))
         with self._lock:
             if (group := self._bind_groups.get(key)) is None:
@@ -223,10 +223,10 @@ class Runtime:
             self._check_pulse()
             usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
             landing = self._device.create_buffer(size=size + 4, usage=usage)
-            copies = [(buffers[block.address], offset, landing, 0, size)] * bool(size)
+            copies = [(buffers[block.address], offset, landing, 0, size)] if size else []
             self._submit([*copies, (buffers[self.fault.address], 0, landing, size, 4)])
             mapped = landing.map_async("READ_NOSYNC")
-            while not native.is_settled(mapped, _PULSE):  # wgpu only logs a loss, and would wait for ever
+            while not native.is_settled(mapped, _PULSE):  # wgpu only logs a loss, and would wait for ever.
                 self._check_pulse()
             self._check_pulse()
             mapped.sync_wait()
@@ -240,7 +240,7 @@ class Runtime:
         self._device.queue.write_buffer(self._parameters, _BATCH * _SLOT_BYTES, bytes(4))
 
     def read(self, block: Block, offset: int, size: int) -> memoryview:
-        tape.spoil()
+        launch_record.mark_not_cacheable()
         with self._lock:
             data = self._fetch(block, offset, size)
             if code := data[size]:
@@ -253,9 +253,9 @@ class Runtime:
 
     def write(self, block: Block, offset: int, data: memoryview) -> None:
         """`offset` and the number of bytes are multiples of 4."""
-        tape.spoil()
+        launch_record.mark_not_cacheable()
         with self._lock, self._explaining(f"uploading {len(data)} bytes"):
-            if any(block.address in key for _, _, key in self._pending):  # the write would overtake that launch
+            if any(block.address in key for _, _, key in self._pending):  # The write would overtake that launch.
                 self._submit()
             for start in range(0, len(data), _MOST_STAGED):
                 piece = data[start : start + _MOST_STAGED]

@@ -57,7 +57,7 @@ def block_of(tensor: torch.Tensor) -> Block:
 def grown(tensor: torch.Tensor, count: int) -> torch.UntypedStorage:
     """A storage of `count` elements on `tensor`'s own block, so that its views go on sharing its values."""
     block = block_of(tensor)
-    if not tensor.untyped_storage().nbytes():  # as torch makes every out= tensor. It has no values to share
+    if not tensor.untyped_storage().nbytes():  # torch makes every out= tensor so. It has no values to share.
         return empty(tensor.device, (count,), tensor.dtype).untyped_storage()
     if count * tensor.itemsize > block.size:
         larger = empty(tensor.device, (count * tensor.itemsize,), torch.uint8)

@@ -60,7 +60,7 @@ def _term_and_slope(value: tl.tensor, role: tl.tensor, FAST: tl.constexpr) -> tl
     elif role == _LOG:
         floor = tl.full((), 1e-12, value.dtype)
         guarded = tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
-        if FAST:  # the hardware's log is good to 2^-22, and a tenth of the library's instructions
+        if FAST:  # The hardware's log is good to 2^-22, and a tenth of the library's instructions.
             term = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [guarded], tl.float32, True, 1)
             term *= 0.6931471805599453
         else:

@@ -102,7 +102,7 @@ def _block(dtype: torch.dtype, crossing: bool) -> tuple[int, int, int]:
     """A tile's greatest width, its elements and its warps."""
     if crossing:
         return 64, 4096, 2 * dtype.itemsize
-    elements = 4096 // dtype.itemsize  # two 16-byte accesses a thread
+    elements = 4096 // dtype.itemsize  # Each thread makes two 16-byte accesses.
     return elements, elements, 4
 
 

@@ -96,7 +96,8 @@ class _Asking:
         try:
             readable, writable = os.pipe()
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks a probe does not take
+                # Python warns about threads, whose locks a probe does not take.
+                warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
         except OSError as error:
             raise ProbeError(f"the {self._name} probe could not start: {error}") from None
@@ -161,7 +162,7 @@ class Probe(_Asking):
     def again(self) -> None:
         assert self._questions
         self._deadline = time.monotonic() + self._seconds
-        with contextlib.suppress(OSError, ValueError):  # it has ended, which `answer` will report
+        with contextlib.suppress(OSError, ValueError):  # It has ended, which `answer` will report.
             os.write(self._questions.fileno(), b"\n")
 
 

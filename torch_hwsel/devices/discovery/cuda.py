@@ -128,7 +128,7 @@ def running() -> dict[str, list[tuple[int, int | None]]]:
 
 
 def _bare(uuid: str) -> str:
-    return uuid[4:].lower()  # libcuda does not say whether a UUID is a GPU's or a MIG slice's
+    return uuid[4:].lower()  # libcuda does not say whether a UUID is a GPU's or a MIG slice's.
 
 
 def _known(facts: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _known(facts: dict[str, Any]) -> dict[str, Any]:
 def _finished(facts: dict[str, Any], version: str | None) -> dict[str, Any]:
     facts = facts | {"vendor": "nvidia", "driver": version}
     if facts.get("in_use_here") and facts.get("processes") and not facts.get("lists_asker"):
-        facts["processes"] -= 1  # in a container, NVML lists this process under another number
+        facts["processes"] -= 1  # In a container, NVML lists this process under another number.
     if facts.get("multiprocessors") and facts.get("kilohertz"):
         lanes = 64 if facts["arch"] in ("sm_60", "sm_70", "sm_72", "sm_75", "sm_80") else 128
         facts["peak_flops"] = 2e3 * lanes * facts["multiprocessors"] * facts["kilohertz"]

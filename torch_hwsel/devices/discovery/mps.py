@@ -18,6 +18,6 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     import psutil
 
     _answers[:] = _answers or child.Probe("torch_devices", "mps", imports_torch=True).answer()
-    free = psutil.virtual_memory().available  # memory is unified
+    free = psutil.virtual_memory().available  # Memory is unified.
     devices = [child.device(Backend.MPS, facts) for facts in _answers]
     return [dataclasses.replace(d, free_memory=d.total_memory and min(free, d.total_memory)) for d in devices]

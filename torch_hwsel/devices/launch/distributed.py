@@ -64,7 +64,7 @@ def _private_store() -> dist.Store:
 
     if hasattr(dist, "HashStore"):
         return dist.HashStore()
-    return dist.FileStore(os.path.join(tempfile.mkdtemp(), "store"), 1)  # Windows
+    return dist.FileStore(os.path.join(tempfile.mkdtemp(), "store"), 1)  # This is Windows.
 
 
 def _rendezvous(env: Mapping[str, str], place: ranks.Place) -> str:
@@ -76,7 +76,7 @@ def _rendezvous(env: Mapping[str, str], place: ranks.Place) -> str:
     if not host and env.get(place.launcher.local_size) == str(place.world_size):
         host = "127.0.0.1"
     if not host and (nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")):
-        host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-06,09] starts at gpu03
+        host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-06,09] starts at gpu03.
     if not host:
         raise ValueError("this job spans several machines: set MASTER_ADDR to the one that runs rank 0")
     # Jobs that share a machine need different ports, which each job's ranks must agree on.

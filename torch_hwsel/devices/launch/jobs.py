@@ -44,7 +44,7 @@ def _witness(job: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes] |
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-    except OSError:  # the command is running, and must still be waited for
+    except OSError:  # The command is running, and must still be waited for.
         return None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -52,7 +52,7 @@ def _witness(job: int, descriptors: Sequence[int]) -> "subprocess.Popen[bytes] |
 
 def _has_reached(job: int, number: int, witness: "subprocess.Popen[bytes] | None") -> bool:
     if sys.platform == "win32":
-        return number == signal.SIGINT  # a console tells all of its programs
+        return number == signal.SIGINT  # A console tells all of its programs.
     with contextlib.suppress(OSError):
         if witness and witness.stdin and witness.stdout:
             witness.stdin.write(b"%d\n" % number)
@@ -70,7 +70,8 @@ def run(command: Sequence[str], env: Mapping[str, str], inherited: claims.Inheri
             for number in numbers:
                 stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: events.put(caught)))
 
-        ignored = [number for number in _FORWARDED if signal.getsignal(number) == signal.SIG_IGN]  # as by nohup
+        # nohup ignores it, for example.
+        ignored = [number for number in _FORWARDED if signal.getsignal(number) == signal.SIG_IGN]
         catch([number for number in _FORWARDED if number not in ignored])
         for descriptor in inherited.descriptors:
             os.set_inheritable(descriptor, True)
@@ -85,7 +86,7 @@ def run(command: Sequence[str], env: Mapping[str, str], inherited: claims.Inheri
 
         pending: list[int] = []
         while process.returncode is None:
-            with contextlib.suppress(queue.Empty):  # a signal that another thread takes does not end this wait
+            with contextlib.suppress(queue.Empty):  # A signal that another thread takes does not end this wait.
                 number = pending.pop(0) if pending else events.get(timeout=0.2)
                 if number and _has_reached(process.pid, number, witness):
                     # `timeout` signals its child and then its group, and means one signal.

@@ -64,7 +64,7 @@ def _tpu(env: Env, devices: Sequence[DeviceInfo]) -> Changes:
         raise ValueError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(devices)}")
     chips = ",".join(sorted(set(re.findall(r"\d+", env.get("TPU_VISIBLE_CHIPS", ""))), key=int))
     changes = {"TPU_VISIBLE_CHIPS": _through(chips, sorted(_indices(devices)))}
-    for unit in ("PROCESS", "HOST"):  # the newer name, and the older
+    for unit in ("PROCESS", "HOST"):  # These are the newer name and the older.
         changes |= {f"TPU_CHIPS_PER_{unit}_BOUNDS": _TPU_GRIDS[len(devices)], f"TPU_{unit}_BOUNDS": "1,1,1"}
     return changes
 

@@ -96,7 +96,7 @@ def load(device: DeviceInfo) -> int:
     return device.claims or int(bool(device.waiters) or (device.utilization or 0) >= 30 or half_full)
 
 
-class _Judge:
+class _Assessment:
     def __init__(self, machine: Machine, request: Request, held: Collection[str]) -> None:
         self.machine, self.request, self.held = machine, request, held
         self.host = next((device for device in machine.devices if device.backend is Backend.CPU), None)
@@ -118,7 +118,7 @@ class _Judge:
     def load(self, device: DeviceInfo) -> int:
         if identity(device) in self.held:
             return 0
-        if identity(device) in self.inherited:  # it is this job's, so only the job's own claims on it count
+        if identity(device) in self.inherited:  # It is this job's, so only the job's own claims on it count.
             return device.claims or int(bool(device.waiters))
         return load(device)
 
@@ -165,38 +165,38 @@ class _Judge:
     @property
     def asked(self) -> str:
         names = " or ".join(map(str, self.request.prefer)) or "an accelerator"
-        return names + " (HWSEL_DEVICE)" * self.request.pinned
+        return names + (" (HWSEL_DEVICE)" if self.request.pinned else "")
 
 
 def decide(machine: Machine, request: Request, held: Collection[str] = ()) -> Decision:
     """`held` has the identities of the devices that this process already holds."""
-    judge = _Judge(machine, request, held)
-    devices = sorted(machine.devices, key=judge.rank)
-    rejections = {device: judge.rejection(device) for device in devices}
+    assessment = _Assessment(machine, request, held)
+    devices = sorted(machine.devices, key=assessment.rank)
+    rejections = {device: assessment.rejection(device) for device in devices}
     place = ranks.place(machine.env)
     alone = not place or place.world_size < 2
-    pool = _share_of_rank(judge, place.local_rank) if place and not alone else devices
+    pool = _share_of_rank(assessment, place.local_rank) if place and not alone else devices
     for device in {*devices} - {*pool}:
         if place and not ((why := rejections[device]) and not why.passing):
             rejections[device] = Rejection(f"not local rank {place.local_rank}'s device", deliberate=True)
     if request.idle:
-        rejections |= _stand_ins(judge, rejections)
-    chosen = _pick(judge, [device for device in pool if not rejections[device]])
+        rejections |= _stand_ins(assessment, rejections)
+    chosen = _pick(assessment, [device for device in pool if not rejections[device]])
 
     # Waiting can free a better device, or take the load off a chosen one. Ranks take theirs whatever its load.
     possible = [device for device in pool if not (why := rejections[device]) or why.passing]
-    ideal = _pick(judge, possible)
-    tiers = [judge.rank(device).tier for device in ideal]
-    wants = [d for d in possible if ideal and d.backend is ideal[0].backend and judge.rank(d).tier <= tiers[-1]]
+    ideal = _pick(assessment, possible)
+    tiers = [assessment.rank(device).tier for device in ideal]
+    wants = [d for d in possible if ideal and d.backend is ideal[0].backend and assessment.rank(d).tier <= tiers[-1]]
     wants = wants if alone else ideal
-    busy = [device for device in chosen if alone and judge.load(device)]
-    worth_waiting = bool(ideal and (busy or not chosen or tiers < [judge.rank(device).tier for device in chosen]))
-    warnings = _warnings(judge, devices, chosen, rejections) + (_mismatch(judge, chosen) if alone else ())
-    lines = _describe(judge, devices, chosen, rejections)
+    busy = [device for device in chosen if alone and assessment.load(device)]
+    worth_waiting = bool(ideal and (busy or not chosen or tiers < [assessment.rank(device).tier for device in chosen]))
+    warnings = _warnings(assessment, devices, chosen, rejections) + (_mismatch(assessment, chosen) if alone else ())
+    lines = _describe(assessment, devices, chosen, rejections)
     return Decision(tuple(chosen), warnings, lines, worth_waiting, tuple(wants), tuple(busy))
 
 
-def _stand_ins(judge: _Judge, rejections: dict[DeviceInfo, Rejection | None]) -> dict[DeviceInfo, Rejection]:
+def _stand_ins(assessment: _Assessment, rejections: dict[DeviceInfo, Rejection | None]) -> dict[DeviceInfo, Rejection]:
     """The devices that would be chosen only because a better one is busy, and that nobody waits for."""
     best = next((device for device, why in rejections.items() if why and why.passing), None)
     return {
@@ -205,8 +205,8 @@ def _stand_ins(judge: _Judge, rejections: dict[DeviceInfo, Rejection | None]) ->
         if best
         and not why
         and device.backend is not best.backend
-        and judge.rank(best) < judge.rank(device)
-        and (device.backend is Backend.CPU or (device.backend in BRIDGED and not judge.is_wanted(device)))
+        and assessment.rank(best) < assessment.rank(device)
+        and (device.backend is Backend.CPU or (device.backend in BRIDGED and not assessment.is_wanted(device)))
     }
 
 
@@ -214,9 +214,9 @@ def _model(device: DeviceInfo) -> Hashable:
     return device.name, device.arch
 
 
-def _pick(judge: _Judge, devices: list[DeviceInfo]) -> list[DeviceInfo]:
+def _pick(assessment: _Assessment, devices: list[DeviceInfo]) -> list[DeviceInfo]:
     """The best of one backend, and of one model if as good and as free ones of a model are there."""
-    count = judge.request.count
+    count = assessment.request.count
 
     def groups(among: list[DeviceInfo], by: Callable[[DeviceInfo], Hashable]) -> list[list[DeviceInfo]]:
         found = collections.defaultdict(list)
@@ -225,79 +225,88 @@ def _pick(judge: _Judge, devices: list[DeviceInfo]) -> list[DeviceInfo]:
         return [group for group in found.values() if len(group) >= count]
 
     def standing(group: list[DeviceInfo]) -> list[tuple[object, int]]:
-        return [(judge.rank(device).tier, judge.load(device)) for device in group[:count]]
+        return [(assessment.rank(device).tier, assessment.load(device)) for device in group[:count]]
 
     mixed = next(iter(groups(devices, lambda device: device.backend)), [])
     return next((group for group in groups(mixed, _model) if standing(group) == standing(mixed)), mixed)[:count]
 
 
-def _mismatch(judge: _Judge, chosen: list[DeviceInfo]) -> tuple[str, ...]:
-    named = all(judge.is_wanted(d) and judge.wanted[judge.position(d)].index is not None for d in chosen)
+def _mismatch(assessment: _Assessment, chosen: list[DeviceInfo]) -> tuple[str, ...]:
+    named = all(assessment.is_wanted(d) and assessment.wanted[assessment.position(d)].index is not None for d in chosen)
     if named or len({*map(_model, chosen)}) < 2:
         return ()
     cards = ", ".join(f"{device} ({device.name})" for device in chosen)
     return (f"using unlike cards, so the slowest sets the pace: {cards}. Fix: name matching ones in prefer",)
 
 
-def _share_of_rank(judge: _Judge, local_rank: int) -> list[DeviceInfo]:
+def _share_of_rank(assessment: _Assessment, local_rank: int) -> list[DeviceInfo]:
     """Ranks agree without talking, so this reads nothing that they change: not load, memory or holds."""
-    usable = [device for device in judge.machine.devices if not judge.lasting(device)]
+    usable = [device for device in assessment.machine.devices if not assessment.lasting(device)]
     if not usable:
         return []
-    best = min(usable, key=lambda d: judge.rank(d).shared_by_ranks)
+    best = min(usable, key=lambda d: assessment.rank(d).shared_by_ranks)
     pool = [
-        d for d in usable if (d.backend, d.kind, judge.is_wanted(d)) == (best.backend, best.kind, judge.is_wanted(best))
+        d
+        for d in usable
+        if (d.backend, d.kind, assessment.is_wanted(d)) == (best.backend, best.kind, assessment.is_wanted(best))
     ]
     pool.sort(key=lambda device: device.index or 0)
-    count = judge.request.count
+    count = assessment.request.count
     return [pool[(local_rank * count + i) % len(pool)] for i in range(min(count, len(pool)))]
 
 
 def _warnings(
-    judge: _Judge, devices: list[DeviceInfo], chosen: list[DeviceInfo], rejections: dict[DeviceInfo, Rejection | None]
+    assessment: _Assessment,
+    devices: list[DeviceInfo],
+    chosen: list[DeviceInfo],
+    rejections: dict[DeviceInfo, Rejection | None],
 ) -> tuple[str, ...]:
     if not chosen:
         return ()
-    best, prefer = chosen[0], judge.request.prefer
-    if prefer and judge.is_wanted(best) and prefer[judge.position(best)].backend:
-        return ()  # the caller named it
-    missed = bool(prefer) and not judge.is_wanted(best)
+    best, prefer = chosen[0], assessment.request.prefer
+    if prefer and assessment.is_wanted(best) and prefer[assessment.position(best)].backend:
+        return ()  # The caller named it.
+    missed = bool(prefer) and not assessment.is_wanted(best)
     passed_over = [
         f"{device} ({device.name}): {why}"
         for device in devices
         if (why := rejections[device])
         and not why.deliberate
-        and (ORDER[device.backend] < ORDER[best.backend] or (missed and judge.is_wanted(device)))
+        and (ORDER[device.backend] < ORDER[best.backend] or (missed and assessment.is_wanted(device)))
     ]
     if missed:
         detail = "; ".join(passed_over) or "there is none here. Fix: change prefer, or run `hwsel doctor`"
-        return (f"using {best}, not the preferred {judge.asked}: {detail}",)
+        return (f"using {best}, not the preferred {assessment.asked}: {detail}",)
     return (f"using {best}, and passing over {'; '.join(passed_over)}",) if passed_over else ()
 
 
 def _describe(
-    judge: _Judge, devices: list[DeviceInfo], chosen: list[DeviceInfo], rejections: dict[DeviceInfo, Rejection | None]
+    assessment: _Assessment,
+    devices: list[DeviceInfo],
+    chosen: list[DeviceInfo],
+    rejections: dict[DeviceInfo, Rejection | None],
 ) -> tuple[str, ...]:
-    request = judge.request
+    request = assessment.request
     if chosen:
         lines = ["Chose " + ", ".join(f"{device} ({device.name})" for device in chosen)]
     else:
-        needs = [judge.asked] * (not request.fallback) + [f"{request.count} of one backend"] * (request.count > 1)
-        needs += [f"{rules.gibibytes(request.min_memory)} of free memory"] if request.min_memory else []
-        needs += [request.dtype] if request.dtype else []
-        needs += ["no load"] * request.idle
+        needs = [] if request.fallback else [assessment.asked]
+        needs += [f"{request.count} of one backend"] if request.count > 1 else []
+        needs += ["no load"] if request.idle else []
         lines = ["No device meets the request" + (f" for {', '.join(needs)}" if needs else "")]
     taken = {*chosen}
     for device in devices:
         if device in taken:
-            verdict = "chosen" + f", though it has a load of {judge.load(device)}" * bool(judge.load(device))
+            verdict = "chosen" + (
+                f", though it has a load of {assessment.load(device)}" if assessment.load(device) else ""
+            )
         elif rejections[device]:
             verdict = str(rejections[device])
-        elif chosen and judge.rank(chosen[-1]) < judge.rank(device):
-            verdict = f"usable, but {chosen[-1]} {judge.rank(chosen[-1]).advantage_over(judge.rank(device))}"
+        elif chosen and assessment.rank(chosen[-1]) < assessment.rank(device):
+            verdict = f"usable, but {chosen[-1]} {assessment.rank(chosen[-1]).advantage_over(assessment.rank(device))}"
         elif chosen and device.backend is chosen[0].backend:
             verdict = "usable, but unlike the others"
         else:
             verdict = f"usable, but its backend has fewer than {request.count} that fit"
         lines.append(f"  {device} ({device.name}): {verdict}")
-    return (*lines, *(f"Note: {note}" for note in judge.machine.notes))
+    return (*lines, *(f"Note: {note}" for note in assessment.machine.notes))

@@ -58,11 +58,13 @@ def _cuda_build_for(device: DeviceInfo) -> str:
         return "install JetPack with CUDA 13.2 or newer, and a CUDA 13.2 build of torch"
     if chip and (chip < 50 or chip in _JETSONS):
         return f"install {_BRIDGE}, since no torch from 2.11 on supports this card"
-    if chip and chip < 75:  # CUDA 13 dropped these
-        return "update the driver and " * (driver is not None and driver < 12) + f"{_CUDA_12}; or install {_BRIDGE}"
+    if chip and chip < 75:  # CUDA 13 dropped these.
+        return (
+            "update the driver and " if driver is not None and driver < 12 else ""
+        ) + f"{_CUDA_12}; or install {_BRIDGE}"
     if driver is None or driver >= 13:
         return "install a CUDA 13 build of torch"
-    other_way = f"; or {_CUDA_12}" * (driver == 12 and (chip or 0) < 100)
+    other_way = f"; or {_CUDA_12}" if driver == 12 and (chip or 0) < 100 else ""
     return f"update the driver to version 580 or newer, and use a CUDA 13 build of torch{other_way}"
 
 
@@ -111,7 +113,8 @@ def _runs_on(code: str, chip: int, runtime: str | None) -> bool:
         return built == chip
     if found[1] == "compute" and not suffix:
         return built <= chip
-    if built in _JETSONS or (chip in _JETSONS and _version(runtime) < (13, 2)):  # which let Orin run servers' code
+    # That release let Orin run servers' code.
+    if built in _JETSONS or (chip in _JETSONS and _version(runtime) < (13, 2)):
         return built == chip
     return built // 10 == chip // 10 and built <= chip
 

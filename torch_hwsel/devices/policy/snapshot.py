@@ -97,7 +97,7 @@ def read(text: str | bytes) -> Fields:
     taken = {(device["backend"], device["index"]) for device in devices}
     next_index = dict.fromkeys(Backend, 0)
     for device, entry in zip(devices, top["devices"], strict=True):
-        if "index" not in entry:  # unknown, which is not hidden: take the first free ordinal
+        if "index" not in entry:  # It is unknown, which is not hidden, so take the first free ordinal.
             backend = device["backend"]
             while (backend, next_index[backend]) in taken:
                 next_index[backend] += 1

@@ -76,7 +76,7 @@ def peak_memory(device: Device, reset: bool = False) -> int | None:
     True
     """
     peak: int | None = _call("max_memory_allocated", device := _device(device))
-    if reset and peak:  # before a backend's first use there is nothing to reset, and CUDA would raise
+    if reset and peak:  # Before a backend's first use there is nothing to reset, and CUDA would raise.
         _call("reset_peak_memory_stats", device)
     return peak
 

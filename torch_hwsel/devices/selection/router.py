@@ -37,7 +37,7 @@ _warned: set[str] = set()
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()  # the thread that held it, if any, is not in this process
+    _lock = threading.RLock()  # The thread that held it, if any, is not in this process.
 
 
 if hasattr(os, "register_at_fork"):

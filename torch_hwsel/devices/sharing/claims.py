@@ -39,7 +39,7 @@ class _Claim:
     def line(self) -> bytes:
         import psutil
 
-        if self.record.pid != os.getpid() and not psutil.pid_exists(self.record.pid):  # a fork carries on the work
+        if self.record.pid != os.getpid() and not psutil.pid_exists(self.record.pid):  # A fork carries on the work.
             self.record = dataclasses.replace(self.record, pid=os.getpid())
         return self.record.line()
 
@@ -102,13 +102,13 @@ def claim(folder: Path | None, device: DeviceInfo, program: str | None) -> None:
         mine.leases.append(leases.first_free(folder / f"{key(device)}.{n}" for n in range(_MOST_SLOTS)))
         mine.slot = mine.leases[0].path.name
         outer = inherited_claims(os.environ).get(identity(device), "")
-        if _SLOT.fullmatch(outer):  # should all who have the outer claim die first, this process takes it over
+        if _SLOT.fullmatch(outer):  # Should all who have the outer claim die first, this process takes it over.
             mine.leases.append(Lease(folder / outer).keep())
         described = Lease(
             folder / f"{outer if _SLOT.fullmatch(outer) else mine.slot}.user{leases.user_id()}", mine.line
         )
         mine.leases.append(described.keep())
-        with contextlib.suppress(OSError):  # the claim is good without its record
+        with contextlib.suppress(OSError):  # The claim is good without its record.
             described.take()
     except OSError as error:
         warn(error)

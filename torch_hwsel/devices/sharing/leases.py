@@ -33,7 +33,7 @@ def directory() -> Path:
         (path := Path(expanded).absolute()).mkdir(parents=True, exist_ok=True)
     elif os.name == "nt":
         (path := Path(tempfile.gettempdir(), "hwsel")).mkdir(exist_ok=True)
-    else:  # not TMPDIR, which schedulers set apart for each job
+    else:  # It is not TMPDIR, which schedulers set apart for each job.
         (path := Path(f"/tmp/hwsel-{os.getuid()}")).mkdir(0o700, exist_ok=True)
         found = path.lstat()
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
@@ -82,7 +82,7 @@ def look(path: Path | str) -> Held | None:
     try:
         if _try_lock(descriptor):
             return None
-        os.lseek(descriptor, 1, os.SEEK_SET)  # Windows lets nobody else read the first byte of a locked file
+        os.lseek(descriptor, 1, os.SEEK_SET)  # Windows lets nobody else read the first byte of a locked file.
         return Held(os.read(descriptor, _MOST_BYTES).partition(b"\n")[0], found.st_uid, found.st_mtime)
     finally:
         os.close(descriptor)
@@ -174,7 +174,8 @@ class Lease:
                 self.path.parent.chmod(self._folder_mode)
         if found and self._file and os.path.samestat(found, self._file) and self.descriptor is not None:
             self._write()
-            if abs(time.time() - found.st_mtime) > _TOUCHING_SECONDS:  # a sign of life, to waiters and to cleaners
+            # This is a sign of life, to waiters and to cleaners.
+            if abs(time.time() - found.st_mtime) > _TOUCHING_SECONDS:
                 os.utime(self._descriptor if self._descriptor and os.utime in os.supports_fd else self.path)
         else:
             self.take()

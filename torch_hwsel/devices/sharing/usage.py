@@ -55,7 +55,7 @@ def _running(pid: int, memory: int | None) -> tuple[Process, set[int]]:
 
     with contextlib.suppress(psutil.Error):
         found = psutil.Process(pid)
-        name = records.tidy(found.name()).partition(" ")[0]  # a program may have put its arguments into its title
+        name = records.tidy(found.name()).partition(" ")[0]  # A program may have put its arguments into its title.
         described = Process(records.tidy(found.username()), pid, name, _when(found.create_time()), memory)
         return described, {pid, *(parent.pid for parent in found.parents())}
     return Process(pid=pid, memory=memory), {pid}

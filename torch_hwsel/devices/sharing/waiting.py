@@ -73,7 +73,7 @@ class Wait:
     def _announce(self, rivals: list[queue.Waiter]) -> None:
         if len(rivals) + 1 != self._place:
             self._place = len(rivals) + 1
-            self.say(f"number {self._place} in line")
+            self.say(f"number {self._place} in the queue")
 
     def sleep(self, state: queue.State, has_eased: Callable[[], bool]) -> None:
         """Return once it is worth deciding again. `has_eased` reads the devices, which costs more than files do."""
@@ -96,7 +96,8 @@ class Wait:
             time.sleep(min(_GLANCE_SECONDS * (1 if self._place <= _FRONT else 2.5), left))
             if not (all(map(leases.look, slots)) and all(waiter.is_unchanged() for waiter in watched)):
                 if not all(path.exists() for path in (*slots, *(waiter.path for waiter in watched))):
-                    time.sleep(2 * leases.TENDING_SECONDS)  # removed is not released: let it come back
+                    # A removed file is not a released claim, so let it come back.
+                    time.sleep(2 * leases.TENDING_SECONDS)
                 return
             if glance % _GLANCES_A_STOP_CHECK == 0 and any(waiter.is_stopped() for waiter in watched):
                 return
@@ -106,5 +107,5 @@ class Wait:
             if unbarred and now > load_check:
                 if has_eased():
                     return
-                took = time.monotonic() - now  # seconds, where it takes an import of torch
+                took = time.monotonic() - now  # This takes seconds where it must import torch.
                 load_check = now + max(reading, min(5 * took, took + 2 * _REVIEW_SECONDS))

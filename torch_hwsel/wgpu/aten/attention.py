@@ -103,7 +103,7 @@ class _Attention(torch.autograd.Function):
             return None, *_backward(grad, out, stats, given, [*needs], *ctx.options), None, None
         again = torch.is_grad_enabled()
         with torch.enable_grad(), _private.without_autocast():
-            given[:3] = [t.view_as(t) for t in given[:3]]  # one tensor may be several of them
+            given[:3] = [t.view_as(t) for t in given[:3]]  # One tensor may be several of them.
             wanted = [t for t, needed in zip(given, needs, strict=False) if needed]
             found = iter(torch.autograd.grad(_composed(ctx.options, *given), wanted, grad, create_graph=again))
         return None, *(next(found) if needed else None for needed in needs), None, None

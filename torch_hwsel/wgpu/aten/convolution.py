@@ -60,7 +60,7 @@ class _Window(NamedTuple):
         sizes: Sequence[int],
         *epilogue: Any,
     ) -> torch.Tensor:
-        return gemm.product(
+        return gemm.matmul(
             access,
             a.contiguous(),
             b.contiguous(),

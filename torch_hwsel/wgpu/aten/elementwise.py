@@ -57,7 +57,7 @@ def _cpu_accepts(op: Any, names: tuple[str, ...], default: torch.dtype, *values:
     return True
 
 
-def _rehearse(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check_on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Try the CPU's op on one element, so that its rules for dtypes and numbers, and their errors, are ours too."""
     values = (_signature(v) if isinstance(v, torch.Tensor) else v for v in (*args, *kwargs.values()))
     if not _cpu_accepts(op, tuple(kwargs), torch.get_default_dtype(), *values):
@@ -98,7 +98,7 @@ def apply(rule: Rule, operands: tuple[Any, ...], *settings: Any, out: torch.Tens
 
 
 def _run(op: Any, choose: Callable[..., tuple[Any, ...]], in_place: bool, *args: Any, **kwargs: Any) -> torch.Tensor:
-    _rehearse(op, args, kwargs)
+    _check_on_cpu(op, args, kwargs)
     return apply(*choose(*args, **kwargs), out=args[0] if in_place else None)
 
 
@@ -191,7 +191,7 @@ _COMPARISONS = {
 }
 _TENSOR_OR_SCALAR = {
     **{
-        name: Rule(code, "!" * (name == "ne") + "long_" + code.lstrip("!"), tests=True)
+        name: Rule(code, ("!" if name == "ne" else "") + "long_" + code.lstrip("!"), tests=True)
         for name, code in _COMPARISONS.items()
     },
     **{f"bitwise_{name}": Rule(None, f"a {sign} b") for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
@@ -242,7 +242,7 @@ def _clamp(x: torch.Tensor, min: Any = None, max: Any = None) -> tuple[Any, ...]
 
 
 def _power(base: Any, exponent: Any) -> tuple[Any, ...]:
-    if isinstance(exponent, int | float) and exponent in (2, 0.5, -0.5):  # torch computes these three this way
+    if isinstance(exponent, int | float) and exponent in (2, 0.5, -0.5):  # torch computes these three this way.
         code = {2: "a * a", 0.5: "exact_root(a)", -0.5: "1.0 / root(a)"}[exponent]
         return Rule(code, "long_mul(a, a)"), (base, exponent)
     return Rule("power(a, b)", "long_power(a, b)"), (base, exponent)
@@ -260,7 +260,7 @@ def _masked_fill_(x: torch.Tensor, mask: torch.Tensor, value: Any) -> torch.Tens
     if mask.dtype != torch.bool or (isinstance(value, torch.Tensor) and value.dim()):
         raise Unsupported
     kind = shader.letter(x.dtype)
-    if not isinstance(value, torch.Tensor) or value.dtype != x.dtype:  # the CPU refuses a value that overflows
+    if not isinstance(value, torch.Tensor) or value.dtype != x.dtype:  # The CPU refuses a value that overflows.
         value = torch.full((), value.item() if isinstance(value, torch.Tensor) else value, dtype=x.dtype, device="cpu")
     return pointwise.into(x, Formula("select(a, c, b)", f"{kind}b{kind}", kind), x, mask.expand(x.shape), value)
 

@@ -75,7 +75,7 @@ def _advanced(x: torch.Tensor, indices: Sequence[torch.Tensor | None], from_end:
     plain, width = ([dim for dim in range(x.dim()) if dim not in used], max(index.dim() for index in used.values()))
     full = {dim: index[(..., *[None] * (len(plain) - before))] for dim, index in used.items()}
     for place, dim in enumerate(plain):
-        full[dim] = _counting(x, x.shape[dim], place + width * (place >= before), len(plain) + width)
+        full[dim] = _counting(x, x.shape[dim], place + (width if place >= before else 0), len(plain) + width)
     return _offsets(x, [full[dim] for dim in range(x.dim())], from_end)
 
 
@@ -184,7 +184,7 @@ def _reduce_into(x: torch.Tensor, source: torch.Tensor, how: str, include_self: 
     if how not in _REDUCTIONS:
         raise Unsupported
     join, result = _REDUCTIONS[how], x.clone()
-    if not include_self:  # an extreme may as well start from any one of its values
+    if not include_self:  # An extreme may as well start from any one of its values.
         put(result, source if join in ("max", "min") else torch.full_like(source, join == "mul"), "set")
     put(result, source, join)
     if how == "mean":

@@ -69,7 +69,7 @@ def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
 
 def _to_cpu(source: torch.Tensor) -> torch.Tensor:
     if tensors.span(source.shape, source.stride()) > 2 * source.numel() + 4096 and not any(_lazy_bits(source)):
-        source = source.contiguous()  # fetching the gaps would cost more
+        source = source.contiguous()  # Fetching the gaps would cost more.
     values = tensors.download(source)
     values = values.conj_physical() if source.is_conj() else values
     return -values if source.is_neg() else values
@@ -98,7 +98,7 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
             return on_cpu(aten.copy_.default, (target, source), {})
         kind = shader.letter(source.dtype)
         pointwise.into(target, Formula("a", kind, kind), source)
-    elif source.itemsize == 16:  # two 8-byte halves
+    elif source.itemsize == 16:  # It is copied as two 8-byte words.
         halves = (aten.view_as_real(t.conj() if t.is_conj() else t) for t in (target, source))
         pointwise.into(next(halves), Formula("a", "r", "r"), next(halves))
     else:
@@ -152,7 +152,7 @@ def zero_(x: torch.Tensor) -> torch.Tensor:
 @kernel(aten.arange.start_out)
 def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.Tensor:
     whole = all(isinstance(n, int) for n in (start, end, step))
-    if not (whole and step and (end - start) * step >= 0):  # the CPU works in float64, and knows the errors
+    if not (whole and step and (end - start) * step >= 0):  # The CPU works in float64, and knows the errors.
         values = torch.arange(start, end, step, dtype=out.dtype, device="cpu")
         return out.resize_(values.shape).copy_(values)
     out.resize_(len(range(start, end, step)))
@@ -163,12 +163,12 @@ def arange(start: Any, end: Any, step: Any = 1, *, out: torch.Tensor) -> torch.T
 def new_arange(*numbers: Any, device: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
     """torch's own would resize an empty tensor, which no plan can repeat."""
     dtype = dtype or (torch.int64 if all(isinstance(n, int) for n in numbers) else torch.get_default_dtype())
-    return arange(*[0] * (len(numbers) == 1), *numbers, out=tensors.empty(device, (0,), dtype))
+    return arange(*([0] if len(numbers) == 1 else []), *numbers, out=tensors.empty(device, (0,), dtype))
 
 
 @kernel(aten.linspace.out)
 def linspace(start: Any, end: Any, steps: int, *, out: torch.Tensor) -> torch.Tensor:
-    if not out.is_floating_point() or out.itemsize > 4:  # the CPU rounds integers' ends first, and works in float64
+    if not out.is_floating_point() or out.itemsize > 4:  # The CPU rounds integers' ends first, and works in float64.
         raise shader.Unsupported
     values = decomposed(aten.linspace.default, start, end, steps, dtype=out.dtype, device=out.device)
     return out.resize_(values.shape).copy_(values)

@@ -37,7 +37,7 @@ def _foreach(op: Any, name: str, in_place: bool, members: Tensors, *args: Any, *
     given = [*args, *kwargs.values()]
     operands = dict(zip("abc", [*given, *defaults[len(given) :]], strict=False))
     try:
-        for value in operands.values():  # torch's own loop knows broadcasting and promotion
+        for value in operands.values():  # torch's own loop knows broadcasting and promotion.
             if isinstance(value, torch.Tensor) and value.dim():
                 raise Unsupported
             if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
@@ -56,7 +56,7 @@ def _foreach(op: Any, name: str, in_place: bool, members: Tensors, *args: Any, *
 for _name, (_code, _defaults, _overloads) in _FOREACH.items():
     for _in_place in (True,) if _name == "zero" else (True, False):
         for _overload in _overloads.split():
-            _op = getattr(getattr(aten, f"_foreach_{_name}{'_' * _in_place}"), _overload)
+            _op = getattr(getattr(aten, f"_foreach_{_name}_" if _in_place else f"_foreach_{_name}"), _overload)
             kernel(_op, planned=False)(functools.partial(_foreach, _op, _name, _in_place))
 
 
@@ -103,13 +103,13 @@ def _adam(
     code = "let g = slope; param -= lr * decay * param;" if decoupled else "let g = slope + decay * param;"
     # The betas come as their distances from 1, which float32 holds far better.
     code += f"""mean += fade1 * (g - mean); square += fade2 * (g * g - square);
-      {"peak = larger(peak, square);" * amsgrad}
+      {("peak = larger(peak, square);" if amsgrad else "")}
       let first_bias = -exp_minus_one(steps * log_one_plus(-fade1));
       let second_bias = -exp_minus_one(steps * log_one_plus(-fade2));
       param -= lr / first_bias * mean / (root({"peak" if amsgrad else "square"} / second_bias) + eps);"""
     _step(
         code,
-        "param mean square" + " peak" * amsgrad,
+        "param mean square" + (" peak" if amsgrad else ""),
         grad_scale,
         found_inf,
         param=params,
@@ -149,13 +149,13 @@ def sgd(
 ) -> None:
     code = "var g = slope + decay * param;"
     if velocities:
-        if is_first_step:  # torch leaves them uninitialised, and the scaler may skip this step
+        if is_first_step:  # torch leaves them uninitialised, and the scaler may skip this step.
             aten._foreach_zero_(velocities)
         code += f"velocity = {'g' if is_first_step else 'momentum * velocity + kept * g'};"
         code += f"g = {'g + momentum * velocity' if nesterov else 'velocity'};"
     _step(
         f"{code} param -= lr * g;",
-        "param" + " velocity" * bool(velocities),
+        "param" + (" velocity" if velocities else ""),
         grad_scale,
         found_inf,
         param=params,

@@ -65,7 +65,7 @@ def _geometry(x: torch.Tensor, taps: Pair, stride: Pair, padding: Pair, dilation
         if min(width, step, gap) < 1 or not 0 <= pad <= width // 2:
             raise Unsupported
         count = (size + 2 * pad - gap * (width - 1) - 1 + (step - 1) * ceil) // step + 1
-        pooled.append(count - (ceil and (count - 1) * step >= size + pad))  # no window starts in the padding
+        pooled.append(count - (ceil and (count - 1) * step >= size + pad))  # No window starts in the padding.
     if min(pooled) < 1 or pairs[0][0] * pairs[0][1] * pairs[3][0] * pairs[3][1] > _MOST_TAPS:
         raise Unsupported
     return [*x.shape[-2:], *pooled, *(n for pair in pairs for n in pair)]

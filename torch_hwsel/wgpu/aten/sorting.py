@@ -58,7 +58,7 @@ def _keys(x: torch.Tensor, descending: bool = False) -> torch.Tensor:
     kind = kind_of(x.dtype)
     out = tensors.empty(x.device, x.shape, torch.int64 if x.dtype == torch.int64 else torch.int32)
     return pointwise.into(
-        out, Formula("~" * descending + ("long(sorting_key(a))" if kind == "f" else "a"), kind, "i"), x
+        out, Formula(("~" if descending else "") + ("long(sorting_key(a))" if kind == "f" else "a"), kind, "i"), x
     )
 
 
@@ -121,7 +121,7 @@ def _median(skips_nan: bool, x: torch.Tensor, dim: int | None = None, keepdim: b
         )
     if not (length := (rows := _rows(x, dim)).shape[-1]):
         raise Unsupported
-    numbers = (rows == rows).sum(-1, keepdim=True)  # NaN sorts after them
+    numbers = (rows == rows).sum(-1, keepdim=True)  # NaN sorts after them.
     middle = (numbers - 1).clamp(min=0) // 2
     place = middle if skips_nan else torch.where(numbers < length, numbers, middle)
     return _one(x, dim, _order(rows).gather(-1, place), keepdim)
@@ -144,7 +144,7 @@ def searchsorted(
     dtype = torch.result_type(sequence, values)
     if not isinstance(values, torch.Tensor):
         values = sequence.new_full((), values, dtype=dtype)
-    if side not in (None, "right", *["left"] * (not right)) or not sequence.dim():
+    if side not in (None, "right", *(["left"] if not right else [])) or not sequence.dim():
         raise Unsupported
     if sequence.dim() > 1 and (values.dim(), values.shape[:-1]) != (sequence.dim(), sequence.shape[:-1]):
         raise Unsupported
@@ -169,11 +169,11 @@ def bucketize(values: Any, boundaries: torch.Tensor, **options: Any) -> torch.Te
 def isin(x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False) -> torch.Tensor:
     if torch.bool in (x.dtype, among.dtype):
         raise Unsupported
-    if 0 < among.numel() <= _RUN:  # such as the tokens that end a text
+    if 0 < among.numel() <= _RUN:  # They may be the tokens that end a text, say.
         among = among.to(x.device).flatten()
         dtype = torch.result_type(among, x)
         kind = kind_of(dtype)
-        formula = Formula(f"long(i32({'long_' * (kind == 'i')}equal(a, b)))", kind * 2, "i")
+        formula = Formula(f"long(i32({('long_' if kind == 'i' else '')}equal(a, b)))", kind * 2, "i")
         found = reduce("max", [x.dim()], torch.bool, formula, x.to(dtype)[..., None], among.to(dtype), keepdim=False)
     else:
         among = among.flatten().sort().values

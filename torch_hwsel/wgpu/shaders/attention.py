@@ -85,15 +85,15 @@ def _accumulate(name: str, weights: str, other: str, span: int) -> str:
     """Add the product of the `weights` and the other side's rows to `NAME{i}{w}`, whose columns start at 64 w."""
     spans = range(span)
     fetch = "".join(
-        f"let next{w} = {_four(f'get_{other}(batch, head, left + 16 * turn + y, {64 * w} + x + 16 * $)')};"
+        f"let next{w} = {_four(f'get_{other}(batch, head, left + 16 * lap + y, {64 * w} + x + 16 * $)')};"
         for w in spans
     )
-    multiply = "let a = weights[turn][k][y];" + "".join(
+    multiply = "let a = weights[lap][k][y];" + "".join(
         f"let b{w} = other_tile[k][{16 * w} + x];" + _each(f"{name}#{w} = fma(vec4(a[#]), b{w}, {name}#{w});")
         for w in spans
     )
     return f"""workgroupBarrier(); {_each(f"weights[#][x][y] = {_four(f'{weights}$[#]')};")}
-      for (var turn = 0; turn < 4; turn++) {{
+      for (var lap = 0; lap < 4; lap++) {{
         {fetch} workgroupBarrier(); {_each("other_tile[y][16 * # + x] = next#;", span)} workgroupBarrier();
         {_sixteen(multiply)}
       }}\n"""
@@ -252,7 +252,7 @@ def _run(
         "scale_bits": scale_bits,
         "boost_bits": boost_bits,
         "threshold": options.threshold,
-        "ahead": 0 if options.causal else k.shape[2],  # how far a query sees
+        "ahead": 0 if options.causal else k.shape[2],  # This is how far a query sees.
     }
     settings |= {f"{name}_width": t.shape[3] for name, t in written.items()}
     for name, t in read.items():
@@ -292,7 +292,7 @@ def backward(options: Options, of_keys: bool, **inputs: Any) -> Sequence[torch.T
     q, written = inputs["q"], {}
     for name in _OF_KEYS if of_keys else ("q",):
         t = inputs[name]
-        dtype = t.dtype if t.shape[1] == q.shape[1] else torch.float32  # shared heads are still to be summed
+        dtype = t.dtype if t.shape[1] == q.shape[1] else torch.float32  # Shared heads are still to be summed.
         written[f"d{name}"] = tensors.empty(q.device, (*q.shape[:2], *t.shape[2:]), dtype)
     _run(_key_gradients if of_keys else _query_gradient, written, inputs, options)
     return [*written.values()]

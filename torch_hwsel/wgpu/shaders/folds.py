@@ -44,7 +44,7 @@ class Team(NamedTuple):
 
     def memory(self, values: int, kind: str = "f") -> str:
         """What `fold` needs declared, for that many values at once."""
-        return f"var<workgroup> totals: array<array<{TYPES[kind]}, {THREADS}>, {values}>;\n" * (self.lanes > 1)
+        return f"var<workgroup> totals: array<array<{TYPES[kind]}, {THREADS}>, {values}>;\n" if self.lanes > 1 else ""
 
     def fold(self, names: Sequence[str], join: str, kind: str = "f") -> str:
         """Statements that set each of these variables, in every lane, to the team's. All threads must reach them."""

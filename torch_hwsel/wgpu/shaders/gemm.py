@@ -1,4 +1,4 @@
-"""The product engine: which kernel multiplies, and in how many parts of K."""
+"""The matmul engine: which kernel multiplies, and in how many parts of K."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k
     return _Cut(thin.generate, Strip(rows, team, run, is_whole), groups, steps, parts)
 
 
-def product(
+def matmul(
     access: Access,
     a: torch.Tensor,
     b: torch.Tensor,

@@ -50,8 +50,10 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
             return f"{operand.name} = bitcast<f32>({word(at - 1)});", ""
         text += shader.both_ways(slot, name, dtype) if operand.written else shader.source(slot, name, dtype, "f", True)
         slot += 1
-        place = word(at - 1) + " + i" * operand.whole
-        return f"{operand.name} = load_{name}({place});", f"store_{name}({place}, {operand.name});" * operand.written
+        place = word(at - 1) + (" + i" if operand.whole else "")
+        return f"{operand.name} = load_{name}({place});", (
+            f"store_{name}({place}, {operand.name});" if operand.written else ""
+        )
 
     for operand in form.operands:
         shared += "" if operand.listed else bind(operand, "")[0]
@@ -105,7 +107,7 @@ def _member(elements: int, values: Sequence[Any]) -> _Member:
     found = [v for v in values if isinstance(v, torch.Tensor)]
     blocks = [tensors.block_of(t) for t in found]
     for a, b in itertools.combinations(found, 2) if len(set(blocks)) < len(blocks) else ():
-        if 0 < abs(a.data_ptr() - b.data_ptr()) < max(a.nbytes, b.nbytes):  # one thread would write what another reads
+        if 0 < abs(a.data_ptr() - b.data_ptr()) < max(a.nbytes, b.nbytes):  # One thread would write what another reads.
             raise Unsupported
     return _Member(elements, words, blocks)
 
@@ -150,5 +152,5 @@ def each(code: str, writes: str, **operands: Any) -> None:
             blocks += member.blocks
         if groups:
             owner.dispatch(_generate, _Form(code, described, width), blocks, (True,) * len(blocks), words, groups)
-    for name in writes.split():  # torch leaves this to the kernels of ops on lists
+    for name in writes.split():  # torch leaves this to the kernels of ops on lists.
         torch.autograd.graph.increment_version(operands[name])

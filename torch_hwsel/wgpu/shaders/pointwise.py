@@ -155,7 +155,7 @@ def _plan(
     formula = form.formula
     check_dtypes(form.dtypes + form.whole, formula.gives + formula.takes + formula.reads)
     steps = [layout.broadcast_strides(t.shape, t.stride(), shape) for t in strided[bool(formula.scatters) :]]
-    steps = [(0,) * len(shape)] * bool(formula.scatters) + steps
+    steps = ([(0,) * len(shape)] if formula.scatters else []) + steps
     order = reversed(range(len(shape))) if in_order else sorted(range(len(shape)), key=steps[0].__getitem__)
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
     sizes, *strides = columns = layout.columns(axes, len(strided))
@@ -207,7 +207,7 @@ def broadcast_shape(found: Sequence[torch.Tensor]) -> Sequence[int]:
     if all(t.shape == shape for t in found):
         return shape
     try:
-        return np.broadcast_shapes(*(t.shape for t in found))  # torch's own imports SymPy, and takes ten times as long
+        return np.broadcast_shapes(*(t.shape for t in found))  # torch's own imports SymPy, and takes ten times as long.
     except (ValueError, RuntimeError):
         return torch.broadcast_shapes(*(t.shape for t in found))
 

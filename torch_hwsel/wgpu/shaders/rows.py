@@ -52,7 +52,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
         body += f"""var {name} = {"-inf()" if fold == "max" else "0.0"};
           {along} {{ {loads} {name} = {shader.JOINS[join][0].format(name, f"({term})")}; }}
           {team.fold([name], join)}"""
-        body += f"{name} = quotient({name}, f32({word(1)}));" * (fold == "mean")
+        body += f"{name} = quotient({name}, f32({word(1)}));" if fold == "mean" else ""
     saves = "".join(f"store_saved{n}(row, {code});" for n, code in enumerate(passes.saved))
     body += f"{along} {{ {loads} store_out(row * end + i, {passes.result}); }} if lane == 0u && end > 0u {{ {saves} }}"
     return shader.program(text, body)

@@ -92,7 +92,7 @@ def scalar_words(value: Any, kind: str) -> tuple[int, ...]:
     if isinstance(value, complex):
         raise Unsupported
     if kind == "f":
-        if abs(value) > 3.4e38:  # struct refuses to round to infinity
+        if abs(value) > 3.4e38:  # struct refuses to round to infinity.
             with np.errstate(over="ignore"):
                 value = np.float32(value)
         return *struct.unpack("I", struct.pack("f", value)), 0
@@ -202,7 +202,7 @@ def _prelude() -> dict[str, str]:
 
 def program(declarations: str, body: str) -> str:
     """A whole shader. `body` sees `group` and `thread`. Only the prelude's functions in use are compiled."""
-    subgroups = _SUBGROUPS * ("subgroup_lane" in body)
+    subgroups = _SUBGROUPS if "subgroup_lane" in body else ""
     text = f"""{declarations}
         @compute @workgroup_size({THREADS})
         fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
@@ -231,7 +231,7 @@ def run(
     owner, outputs = blocks[0].runtime, blocks[: len(written)]
     if any(block.runtime is not owner for block in blocks):
         raise RuntimeError(f"expected all tensors to be on one device, but found {[str(t.device) for t in read]}")
-    writable = tuple([block in outputs for block in blocks])  # one buffer cannot be bound both ways
+    writable = tuple([block in outputs for block in blocks])  # One buffer cannot be bound both ways.
     if reports_faults:
         blocks, writable = [*blocks, owner.fault], (*writable, True)
     if groups:

@@ -22,7 +22,7 @@ def generate(choice: tuple[Form, Strip], writable: tuple[bool, ...]) -> str:
         + "".join(f"sum{m} = fma(used(get_a(z, top + {m}, k + {j * team.lanes})), b{j}, sum{m});" for m in range(rows))
         for j in range(run)
     )
-    if is_whole:  # each k is then a constant, and so is a convolution's tap
+    if is_whole:  # Each k is then a constant, and so is a convolution's tap.
         multiply = f"let k = 0; {multiply}"
     else:
         multiply = f"""for (var step = 0; step < steps; step++) {{

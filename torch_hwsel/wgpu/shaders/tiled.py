@@ -29,12 +29,12 @@ def generate(choice: tuple[Form, Tile], writable: tuple[bool, ...]) -> str:
     for name, along_k, rows, first in sides:
         fours = rows // 4
         text += shader.grid(f"{name}_tile", DEPTH, fours)
-        for turn in range(rows // 64):
+        for lap in range(rows // 64):
             if along_k:
-                four, k = f"i32(thread / {DEPTH}u) + {turn * THREADS // DEPTH}", f"i32(thread % {DEPTH}u)"
+                four, k = f"i32(thread / {DEPTH}u) + {lap * THREADS // DEPTH}", f"i32(thread % {DEPTH}u)"
             else:
-                four, k = f"i32(thread % {fours}u)", f"i32(thread / {fours}u) + {turn * THREADS // fours}"
-            held = [f"{name}_next{turn}{i}" for i in range(4)]
+                four, k = f"i32(thread % {fours}u)", f"i32(thread / {fours}u) + {lap * THREADS // fours}"
+            held = [f"{name}_next{lap}{i}" for i in range(4)]
             for i, each in enumerate(held):
                 declare += f"var {each}: Fetched;"
                 fetch += f"{each} = get_{name}(z, {first} + {four} + {i * fours}, depth + {k});\n"

@@ -77,7 +77,7 @@ def _are_dense(*all_strides: Sequence[int]) -> bool:
 
 
 def _in_rows(*all_strides: Sequence[int], widths: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """The strides of dense tensors, as `rows.halves_in` takes them."""
+    """The strides of dense tensors, as `rows.hi_lo_in` takes them."""
     return tuple(tuple(step // width for step in own[:3]) for own, width in zip(all_strides, widths, strict=True))
 
 
@@ -88,7 +88,7 @@ def _tiles_for(device: torch.device, x: Inputs) -> AttentionTiles:
     tiles = tuning.of(chip).attention.get(full, ATTENTION[full][-1])
     if full == 128 and width <= 96 and x.mask is None and chip.shared_memory >= 200 << 10:
         return AttentionTiles(tiles.forward, tiles.forward, tiles.forward)  # The backward too can load a step ahead.
-    if full == 64 and x.mask is not None and x.seed is not None:  # so that two programs still share a multiprocessor
+    if full == 64 and x.mask is not None and x.seed is not None:  # Two programs must still share a multiprocessor.
         return tiles._replace(key_gradients=tiles.key_gradients._replace(step=32))
     return tiles
 

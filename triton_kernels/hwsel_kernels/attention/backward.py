@@ -4,7 +4,7 @@ Arguments are as in `forward`, and `strides` also has those of the result's grad
 
 A float32 log-sum loses the count of its terms beside a huge score, as a mask of -1e9 gives. So the first kernel adds up
 each query's probabilities, and both divide by that. It leaves the second `query_notes`: for each head, `VECTORS`
-vectors and then the flags. It also leaves the halves of the query and of the result's gradient.
+vectors and then the flags. It also leaves the high and low parts of the query and of the result's gradient.
 
 A launch may cover only some heads, from `first_head` on, to save memory. `sizes` then counts those, and what the first
 kernel leaves for the second starts with them.
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..blocks import indexing
 from . import dropout, rows, scores
-from .forward import halves_of_keys, keys_and_values, notes_of_keys
+from .forward import hi_lo_of_keys, keys_and_values, notes_of_keys
 from .rows import BLOCK, SMALL
 
 VECTORS = tl.constexpr(5)
@@ -36,7 +36,7 @@ def _notes_of_queries(query_notes: tl.tensor, head: tl.tensor, queries: tl.tenso
 @triton.jit
 def _probabilities(s: tl.tensor, log_sums: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
     s -= log_sums
-    if EXACT:  # the forward may have been split, and rounded a huge score the other way
+    if EXACT:  # The forward may have been split, and rounded a huge score the other way.
         s = tl.where(s > 1, 1.0, s)
     return scores.exp(s)
 
@@ -61,8 +61,8 @@ def _query_gradient(
     own_notes: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    key_halves: tl.tuple,
-    value_halves: tl.tuple,
+    key_hi_lo: tl.tuple,
+    value_hi_lo: tl.tuple,
     notes: tl.tuple,
     mask: tl.tuple,
     stream: tl.tuple,
@@ -84,8 +84,8 @@ def _query_gradient(
     for step in range(scores.key_steps(top + BM, keys, skips, BN, CAUSAL, EXACT)):
         left = (top * 0 + step) * BN
         j = left + tl.arange(0, BN)
-        key_rows = rows.fetch(k, key_halves, notes[0], left, BN, QK, DENSE, EXACT)
-        value_rows = rows.fetch(v, value_halves, notes[1], left, BN, V, DENSE, EXACT)
+        key_rows = rows.fetch(k, key_hi_lo, notes[0], left, BN, QK, DENSE, EXACT)
+        value_rows = rows.fetch(v, value_hi_lo, notes[1], left, BN, V, DENSE, EXACT)
         s, grad_p = rows.inner(q, key_rows, scale, False, EXACT), rows.inner(g, value_rows, amplify, False, EXACT)
         if mask is not None:
             s = scores.with_mask(s, i[:, None], j[None, :], mask, keys, MASK_DENSE)
@@ -110,8 +110,8 @@ def _query_gradient(
 def hwsel_attention_query_gradient(
     grad_query: tl.tensor,
     query_notes: tl.tensor,
-    query_halves: tl.tensor,
-    grad_halves: tl.tensor,
+    query_hi_lo: tl.tensor,
+    grad_hi_lo: tl.tensor,
     grad: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
@@ -119,8 +119,8 @@ def hwsel_attention_query_gradient(
     key: tl.tensor,
     value: tl.tensor,
     key_notes: tl.tensor,
-    key_halves: tl.tensor,
-    value_halves: tl.tensor,
+    key_hi_lo: tl.tensor,
+    value_hi_lo: tl.tensor,
     mask: tl.tensor,
     seed: tl.tensor,
     offset: tl.tensor,
@@ -134,7 +134,7 @@ def hwsel_attention_query_gradient(
     out_strides: tl.tuple,
     grad_query_strides: tl.tuple,
     stored: tl.tensor,
-    halves_strides: tl.tuple,
+    hi_lo_strides: tl.tuple,
     first_head: tl.tensor,
     CAUSAL: tl.constexpr,
     QK: tl.constexpr,
@@ -159,7 +159,7 @@ def hwsel_attention_query_gradient(
     log_sums, numbers = log_sums + head.to(tl.int64) * stored, (scale, amplify, skips)
     its_mask = None if mask is None else rows.head(mask, mask_strides, head, heads, queries, MASK_DENSE)
     stream = None if seed is None else dropout.stream(seed, offset, threshold)
-    k_halves, v_halves = halves_of_keys(key_halves, value_halves, halves_strides, head // group, sizes, QK, V)
+    k_hi_lo, v_hi_lo = hi_lo_of_keys(key_hi_lo, value_hi_lo, hi_lo_strides, head // group, sizes, QK, V)
 
     query_pieces, grad_pieces = rows.load(q, top, BM, QK, DENSE), rows.load(g, top, BM, V, DENSE)
     deltas = _deltas(grad_pieces, rows.load(o, top, BM, V, DENSE))
@@ -169,18 +169,18 @@ def hwsel_attention_query_gradient(
     i, block = top + tl.arange(0, BM), top // BLOCK + tl.arange(0, BM // BLOCK)
     tl.store(own_notes[0] + i, query_rows[2], i < rows.padded(queries))
     tl.store(own_notes[5] + block, flags, block * BLOCK < queries)
-    q_halves, g_halves = (
-        rows.packed_halves(query_halves, slot, rows.padded(queries), QK),
-        rows.packed_halves(grad_halves, slot, rows.padded(queries), V),
+    q_hi_lo, g_hi_lo = (
+        rows.packed_hi_lo(query_hi_lo, slot, rows.padded(queries), QK),
+        rows.packed_hi_lo(grad_hi_lo, slot, rows.padded(queries), V),
     )
-    rows.store_halves(q_halves, top, rows.padded(queries), query_rows, QK)
-    rows.store_halves(g_halves, top, rows.padded(queries), grad_rows, V)
+    rows.store_hi_lo(q_hi_lo, top, rows.padded(queries), query_rows, QK)
+    rows.store_hi_lo(g_hi_lo, top, rows.padded(queries), grad_rows, V)
     tl.debug_barrier()
 
     if tl.sum(flags) + rows.flagged(notes[2], scores.reach(top + BM, keys, skips, CAUSAL)) == 0:
         # Triton multiplies an operand straight from shared memory only if it was loaded. Otherwise it takes registers.
-        loaded_query = rows.load_halves(q_halves, top, queries, query_rows[2], QK)
-        loaded_grad = rows.load_halves(g_halves, top, queries, grad_rows[2], V)
+        loaded_query = rows.load_hi_lo(q_hi_lo, top, queries, query_rows[2], QK)
+        loaded_grad = rows.load_hi_lo(g_hi_lo, top, queries, grad_rows[2], V)
         _query_gradient(
             top,
             loaded_query,
@@ -192,8 +192,8 @@ def hwsel_attention_query_gradient(
             own_notes,
             k,
             v,
-            k_halves,
-            v_halves,
+            k_hi_lo,
+            v_hi_lo,
             notes,
             its_mask,
             stream,
@@ -252,8 +252,8 @@ def _key_gradients(
     query: tl.tensor,
     grad: tl.tensor,
     query_notes: tl.tensor,
-    query_halves: tl.tensor,
-    grad_halves: tl.tensor,
+    query_hi_lo: tl.tensor,
+    grad_hi_lo: tl.tensor,
     mask: tl.tensor,
     stream: tl.tuple,
     sizes: tl.tuple,
@@ -287,8 +287,8 @@ def _key_gradients(
         head, slot = first_head + member, first_slot + member
         q = rows.head(query, strides[0], head, heads, queries, False)
         g = rows.head(grad, strides[3], head, heads, queries, False)
-        q_halves = rows.packed_halves(query_halves, slot, rows.padded(queries), QK)
-        g_halves = rows.packed_halves(grad_halves, slot, rows.padded(queries), V)
+        q_hi_lo = rows.packed_hi_lo(query_hi_lo, slot, rows.padded(queries), QK)
+        g_hi_lo = rows.packed_hi_lo(grad_hi_lo, slot, rows.padded(queries), V)
         notes = _notes_of_queries(query_notes, slot, queries)
         its_mask = None if mask is None else rows.head(mask, mask_strides, head, heads, queries, MASK_DENSE)
         first_row = head.to(tl.int64) * queries
@@ -299,15 +299,15 @@ def _key_gradients(
                 query_rows, grad_pieces = rows.unsplit(q, top, QK), rows.unsplit(g, top, V)[0]
                 grad_rows = grad_pieces, grad_pieces, tl.load(notes[4] + i)
             else:
-                query_rows = rows.load_halves(q_halves, top, None, tl.load(notes[0] + i), QK)
-                grad_rows = rows.load_halves(g_halves, top, None, tl.load(notes[1] + i), V)
+                query_rows = rows.load_hi_lo(q_hi_lo, top, None, tl.load(notes[0] + i), QK)
+                grad_rows = rows.load_hi_lo(g_hi_lo, top, None, tl.load(notes[1] + i), V)
             s = rows.inner(query_rows, k, scale, True, EXACT)
             if mask is not None:
                 s = scores.with_mask(s, i[None, :], j[:, None], its_mask, keys, MASK_DENSE)
             if CAUSAL:
                 if left + BN > top + 1:
                     s = scores.cut(s, i[None, :], j[:, None], keys, skips, CAUSAL, EXACT)
-            p = _probabilities(s, tl.load(notes[2] + i)[None, :], EXACT)  # the padding's log-sums are infinite
+            p = _probabilities(s, tl.load(notes[2] + i)[None, :], EXACT)  # The padding's log-sums are infinite.
             if EXACT:
                 p = tl.where((i < queries)[None, :], p, 0.0)
             if stream is not None:
@@ -334,8 +334,8 @@ def hwsel_attention_key_gradients(
     grad_value: tl.tensor,
     grad_scores: tl.tensor,
     query_notes: tl.tensor,
-    query_halves: tl.tensor,
-    grad_halves: tl.tensor,
+    query_hi_lo: tl.tensor,
+    grad_hi_lo: tl.tensor,
     grad: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
@@ -353,7 +353,7 @@ def hwsel_attention_key_gradients(
     out_strides: tl.tuple,
     pitch: tl.tensor,
     key_notes: tl.tensor,
-    halves_strides: tl.tuple,
+    hi_lo_strides: tl.tuple,
     first_head: tl.tensor,
     CAUSAL: tl.constexpr,
     QK: tl.constexpr,
@@ -365,7 +365,7 @@ def hwsel_attention_key_gradients(
 ) -> None:
     """`out_strides` has those of all three gradients. `grad_scores`, if given, has rows that are `pitch` apart.
 
-    A program reads the halves of its keys and values from the very rows to which it then writes their gradients.
+    A program reads its split keys and values from the very rows to which it then writes their gradients.
     """
     sizes = indexing.narrowed(sizes)
     all_heads, _, group, queries, keys = sizes
@@ -381,12 +381,9 @@ def hwsel_attention_key_gradients(
     for member in range(group):
         flags += rows.flagged(_notes_of_queries(query_notes, slot + member, queries)[5], queries)
     if flags == 0:
-        j, halves = (
-            left + tl.arange(0, BN),
-            halves_of_keys(grad_key, grad_value, halves_strides, key_head, sizes, QK, V),
-        )
-        key_rows = rows.load_halves(halves[0], left, keys, tl.load(notes[0] + j, j < keys, 1.0), QK)
-        value_rows = rows.load_halves(halves[1], left, keys, tl.load(notes[1] + j, j < keys, 1.0), V)
+        j, hi_lo = (left + tl.arange(0, BN), hi_lo_of_keys(grad_key, grad_value, hi_lo_strides, key_head, sizes, QK, V))
+        key_rows = rows.load_hi_lo(hi_lo[0], left, keys, tl.load(notes[0] + j, j < keys, 1.0), QK)
+        value_rows = rows.load_hi_lo(hi_lo[1], left, keys, tl.load(notes[1] + j, j < keys, 1.0), V)
         _key_gradients(
             left,
             key_rows,
@@ -399,8 +396,8 @@ def hwsel_attention_key_gradients(
             query,
             grad,
             query_notes,
-            query_halves,
-            grad_halves,
+            query_hi_lo,
+            grad_hi_lo,
             mask,
             stream,
             sizes,
@@ -430,8 +427,8 @@ def hwsel_attention_key_gradients(
                 query,
                 grad,
                 query_notes,
-                query_halves,
-                grad_halves,
+                query_hi_lo,
+                grad_hi_lo,
                 mask,
                 stream,
                 sizes,

@@ -39,7 +39,7 @@ def reference(shape: Sequence[int], seed: torch.Tensor, offset: int, chance: flo
 
 @triton.jit
 def _four_bits(seed: tl.tensor, counter: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """`tl.philox` takes the two halves of each product apart, which costs twice the multiplications."""
+    """`tl.philox` takes the two words of each product apart, which costs twice the multiplications."""
     a, b, key_a, key_b = (
         counter.to(tl.uint32),
         (counter >> 32).to(tl.uint32),
@@ -87,7 +87,7 @@ def kept(
     first = offset + (first_row + run // RUNS) * keys + (left + run % RUNS * RUN)
     each = tl.arange(0, RUN // 4)[:, None]
     bits = tl.sum(_four_bits(seed, (first >> 2)[None, :] + each, threshold) << (4 * each).to(tl.uint32), 0)
-    if keys % 4 != 0:  # rows then start in the middle of a draw
+    if keys % 4 != 0:  # Rows then start in the middle of a draw.
         more = _four_bits(seed, (first >> 2) + RUN // 4, threshold)
         bits = ((bits.to(tl.uint64) | more.to(tl.uint64) << RUN) >> (first & 3).to(tl.uint64)).to(tl.uint32)
     bits, bit = bits.reshape(QUERIES, RUNS), (1 << tl.arange(0, RUN)).to(tl.uint32)

@@ -30,9 +30,9 @@ def keys_and_values(
 
 
 @triton.jit
-def halves_of_keys(
-    key_halves: tl.tensor,
-    value_halves: tl.tensor,
+def hi_lo_of_keys(
+    key_hi_lo: tl.tensor,
+    value_hi_lo: tl.tensor,
     strides: tl.tuple,
     key_head: tl.tensor,
     sizes: tl.tuple,
@@ -40,25 +40,25 @@ def halves_of_keys(
     V: tl.constexpr,
 ) -> tl.tuple:
     heads = sizes[1] // sizes[2]
-    of_key = rows.halves_in(key_halves, strides[0], key_head, heads, QK)
-    return of_key, rows.halves_in(value_halves, strides[1], key_head, heads, V)
+    of_key = rows.hi_lo_in(key_hi_lo, strides[0], key_head, heads, QK)
+    return of_key, rows.hi_lo_in(value_hi_lo, strides[1], key_head, heads, V)
 
 
 @triton.jit
 def hwsel_attention_split(
     key_notes: tl.tensor,
-    key_halves: tl.tensor,
-    value_halves: tl.tensor,
+    key_hi_lo: tl.tensor,
+    value_hi_lo: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     sizes: tl.tuple,
     strides: tl.tuple,
-    halves_strides: tl.tuple,
+    hi_lo_strides: tl.tuple,
     QK: tl.constexpr,
     V: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
-    """The notes on one block of keys and values, and their halves if there is room for those."""
+    """The notes on one block of keys and values, and their high and low parts if there is room for those."""
     sizes = indexing.narrowed(sizes)
     keys, blocks = sizes[4], rows.padded(sizes[4]) // BLOCK
     key_head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
@@ -71,10 +71,10 @@ def hwsel_attention_split(
     tl.store(key_scales + top + tl.arange(0, BLOCK), key_rows[2])
     tl.store(value_scales + top + tl.arange(0, BLOCK), value_rows[2])
     tl.store(flags + block + tl.arange(0, 1), key_flag | value_flag)
-    if key_halves is not None:
-        halves = halves_of_keys(key_halves, value_halves, halves_strides, key_head, sizes, QK, V)
-        rows.store_halves(halves[0], top, keys, key_rows, QK)
-        rows.store_halves(halves[1], top, keys, value_rows, V)
+    if key_hi_lo is not None:
+        hi_lo = hi_lo_of_keys(key_hi_lo, value_hi_lo, hi_lo_strides, key_head, sizes, QK, V)
+        rows.store_hi_lo(hi_lo[0], top, keys, key_rows, QK)
+        rows.store_hi_lo(hi_lo[1], top, keys, value_rows, V)
 
 
 @triton.jit
@@ -85,8 +85,8 @@ def _forward(
     log_sums: tl.tensor,
     k: tl.tuple,
     v: tl.tuple,
-    key_halves: tl.tuple,
-    value_halves: tl.tuple,
+    key_hi_lo: tl.tuple,
+    value_hi_lo: tl.tuple,
     notes: tl.tuple,
     mask: tl.tuple,
     stream: tl.tuple,
@@ -108,8 +108,8 @@ def _forward(
     for step in range(scores.key_steps(top + BM, keys, skips, BN, CAUSAL, EXACT)):
         left = (top * 0 + step) * BN
         j = left + tl.arange(0, BN)
-        key_rows = rows.fetch(k, key_halves, notes[0], left, BN, QK, DENSE, EXACT)
-        value_rows = rows.fetch(v, value_halves, notes[1], left, BN, V, DENSE, EXACT)
+        key_rows = rows.fetch(k, key_hi_lo, notes[0], left, BN, QK, DENSE, EXACT)
+        value_rows = rows.fetch(v, value_hi_lo, notes[1], left, BN, V, DENSE, EXACT)
         s = rows.inner(q, key_rows, scale, False, EXACT)
         if mask is not None:
             s = scores.with_mask(s, i[:, None], j[None, :], mask, keys, MASK_DENSE)
@@ -122,7 +122,7 @@ def _forward(
         if stream is not None:
             p = tl.where(dropout.kept(stream, first_row + top, left, keys, BM, BN, False), p, 0.0)
         total = rows.add_weighted(rows.scaled(total, shrink), p, value_rows, EXACT)
-    unseen = (largest <= floor) & (sums == sums)  # a fully masked query gets zeros
+    unseen = (largest <= floor) & (sums == sums)  # A fully masked query gets zeros.
     # As torch lays them out, so that its backward can take them.
     log_sum = tl.where(i < queries, tl.where(unseen, 0.0, largest + tl.log(sums)), float("inf"))
     tl.store(log_sums + i, log_sum, i < stored)
@@ -138,8 +138,8 @@ def hwsel_attention(
     key: tl.tensor,
     value: tl.tensor,
     key_notes: tl.tensor,
-    key_halves: tl.tensor,
-    value_halves: tl.tensor,
+    key_hi_lo: tl.tensor,
+    value_hi_lo: tl.tensor,
     mask: tl.tensor,
     seed: tl.tensor,
     offset: tl.tensor,
@@ -172,8 +172,8 @@ def hwsel_attention(
     result, log_sums = rows.head(out, out_strides, head, heads, queries, DENSE), log_sums + head.to(tl.int64) * stored
     its_mask = None if mask is None else rows.head(mask, mask_strides, head, heads, queries, MASK_DENSE)
     stream = None if seed is None else dropout.stream(seed, offset, threshold)
-    k_halves = None if key_halves is None else rows.packed_halves(key_halves, head // group, keys, QK)
-    v_halves = None if value_halves is None else rows.packed_halves(value_halves, head // group, keys, V)
+    k_hi_lo = None if key_hi_lo is None else rows.packed_hi_lo(key_hi_lo, head // group, keys, QK)
+    v_hi_lo = None if value_hi_lo is None else rows.packed_hi_lo(value_hi_lo, head // group, keys, V)
     query_rows, flags = rows.split(rows.load(q, top, BM, QK, DENSE))
     if tl.sum(flags) + rows.flagged(notes[2], scores.reach(top + BM, keys, skips, CAUSAL)) == 0:
         _forward(
@@ -183,8 +183,8 @@ def hwsel_attention(
             log_sums,
             k,
             v,
-            k_halves,
-            v_halves,
+            k_hi_lo,
+            v_hi_lo,
             notes,
             its_mask,
             stream,

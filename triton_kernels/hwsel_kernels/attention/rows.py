@@ -69,7 +69,7 @@ def _inside(count: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.c
 def _pointers(x: tl.tuple, top: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, DENSE: tl.constexpr) -> tl.tensor:
     start, pitch, step, _ = x
     row = tl.arange(0, ROWS)
-    if DENSE:  # offsets within a block fit in 32 bits, which saves registers
+    if DENSE:  # Offsets within a block fit in 32 bits, which saves registers.
         pitch = multiple(pitch.to(tl.int32), 4)
         at = start + top.to(tl.int64) * pitch + (row[:, None] * pitch + column[None, :])
     else:
@@ -156,10 +156,10 @@ def flagged(flags: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def halves_in(
+def hi_lo_in(
     buffer: tl.tensor, strides: tl.tuple, number: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """Where a head's halves start, and how many rows apart they lie. The `strides` count rows.
+    """Where a head's high and low parts start, and how many rows apart they lie. The `strides` count rows.
 
     A row's hi and then its lo take the room of its values, so any dense float32 tensor of that shape can hold them.
     """
@@ -168,46 +168,44 @@ def halves_in(
 
 
 @triton.jit
-def packed_halves(buffer: tl.tensor, number: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """`halves_in` a contiguous tensor."""
+def packed_hi_lo(buffer: tl.tensor, number: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """`hi_lo_in` a contiguous tensor."""
     return buffer.to(tl.pointer_type(tl.float16)) + number.to(tl.int64) * length * (2 * WIDTH), tl.full((), 1, tl.int32)
 
 
 @triton.jit
 def _stored_at(
-    halves: tl.tuple, top: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    hi_lo: tl.tuple, top: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    pitch = halves[1] * (2 * WIDTH)
-    return halves[0] + top.to(tl.int64) * pitch + (tl.arange(0, ROWS)[:, None] * pitch + column[None, :])
+    pitch = hi_lo[1] * (2 * WIDTH)
+    return hi_lo[0] + top.to(tl.int64) * pitch + (tl.arange(0, ROWS)[:, None] * pitch + column[None, :])
 
 
 @triton.jit
-def store_halves(halves: tl.tuple, top: tl.tensor, length: tl.tensor, rows: tl.tuple, WIDTH: tl.constexpr) -> None:
+def store_hi_lo(hi_lo: tl.tuple, top: tl.tensor, length: tl.tensor, rows: tl.tuple, WIDTH: tl.constexpr) -> None:
     ROWS: tl.constexpr = rows[2].shape[0]
     columns = _columns(WIDTH)
     for n in tl.static_range(len(columns)):
-        at, inside = _stored_at(halves, top, columns[n], ROWS, WIDTH), _inside(length - top, columns[n], ROWS, WIDTH)
+        at, inside = _stored_at(hi_lo, top, columns[n], ROWS, WIDTH), _inside(length - top, columns[n], ROWS, WIDTH)
         tl.store(at, rows[0][n], inside)
         tl.store(at + WIDTH, rows[1][n], inside)
 
 
 @triton.jit
-def _load_half(halves: tl.tuple, top: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def _load_part(hi_lo: tl.tuple, top: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return [
-        tl.load(_stored_at(halves, top, column, ROWS, WIDTH), _inside(count, column, ROWS, WIDTH), 0.0)
+        tl.load(_stored_at(hi_lo, top, column, ROWS, WIDTH), _inside(count, column, ROWS, WIDTH), 0.0)
         for column in _columns(WIDTH)
     ]
 
 
 @triton.jit
-def load_halves(
-    halves: tl.tuple, top: tl.tensor, length: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """`length` is None for halves that are padded with zeros."""
+def load_hi_lo(hi_lo: tl.tuple, top: tl.tensor, length: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """`length` is None for rows that are padded with zeros."""
     ROWS: tl.constexpr = scales.shape[0]
-    lows = halves[0] + WIDTH, halves[1]
+    lows = hi_lo[0] + WIDTH, hi_lo[1]
     count = None if length is None else length - top
-    return _load_half(halves, top, count, ROWS, WIDTH), _load_half(lows, top, count, ROWS, WIDTH), scales
+    return _load_part(hi_lo, top, count, ROWS, WIDTH), _load_part(lows, top, count, ROWS, WIDTH), scales
 
 
 @triton.jit
@@ -220,7 +218,7 @@ def unsplit(x: tl.tuple, top: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 @triton.jit
 def fetch(
     x: tl.tuple,
-    halves: tl.tuple,
+    hi_lo: tl.tuple,
     scales: tl.tensor,
     top: tl.tensor,
     ROWS: tl.constexpr,
@@ -228,13 +226,13 @@ def fetch(
     DENSE: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tl.tuple:
-    """Split rows whose scales an earlier kernel has stored. If it stored no `halves`, they are split again here."""
+    """Split rows whose scales an earlier kernel has stored. If it stored no `hi_lo`, they are split again here."""
     if EXACT:
         rows = unsplit(x, top, WIDTH)
-    elif halves is None:
+    elif hi_lo is None:
         rows = _split_by(load(x, top, ROWS, WIDTH, DENSE), tl.load(scales + top + tl.arange(0, ROWS)))
     else:
-        rows = load_halves(halves, top, x[3], tl.load(scales + top + tl.arange(0, ROWS)), WIDTH)
+        rows = load_hi_lo(hi_lo, top, x[3], tl.load(scales + top + tl.arange(0, ROWS)), WIDTH)
     return rows
 
 

@@ -17,7 +17,7 @@ def position(heads: tl.tensor, blocks: tl.tensor, ELEMENTS: tl.constexpr, CAUSAL
     Under a causal mask, rank 0 takes longest, and must not start last. So ranks run in order across a band
     of heads, as many as the L2 cache holds.
     """
-    number = tl.num_programs(0) - 1 - tl.program_id(0)  # from the end, so that the last band is whole
+    number = tl.num_programs(0) - 1 - tl.program_id(0)  # Count from the end, so that the last band is whole.
     band = tl.maximum(2**22 // ELEMENTS // blocks, 1) if CAUSAL else 1
     first = number // (band * blocks) * band
     within, count = number - first * blocks, tl.minimum(heads - first, band)
@@ -44,7 +44,7 @@ def key_steps(
 ) -> tl.tensor:
     """The fast path has no NaN to pass on, so it leaves out every block that is masked."""
     steps = tl.cdiv(reach(end, keys, skips, CAUSAL) if EXACT else tl.minimum(keys, end) if CAUSAL else keys, BN)
-    tl.assume(steps > 0)  # a path around the loop makes ptxas serialise its tensor-core instructions
+    tl.assume(steps > 0)  # A path around the loop makes ptxas serialise its tensor-core instructions.
     return steps
 
 
@@ -54,7 +54,7 @@ def with_mask(
 ) -> tl.tensor:
     """Masks are added, as in torch, so a NaN shows through them. `mask` is a head, as in `rows`."""
     start, pitch, step, queries = mask
-    if DENSE:  # in whole vectors, of which the part past the last key is cut off later
+    if DENSE:  # Store whole vectors. The part past the last key is cut off later.
         given = tl.load(start + i * (pitch // 4 * 4) + j, (i < queries) & (j < tl.cdiv(keys, 4) * 4), 0)
     else:
         given = tl.load(start + i * pitch + j.to(tl.int64) * step, (i < queries) & (j < keys), 0)

@@ -21,7 +21,7 @@ def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def relu(x: tl.tensor) -> tl.tensor:
-    return tl.where(x < 0, 0.0, x)  # tl.maximum would drop NaN
+    return tl.where(x < 0, 0.0, x)  # tl.maximum would drop NaN.
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def gelu_for_half(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gelu_tanh_gate(x: tl.tensor) -> tl.tensor:
-    return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    return sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u).
 
 
 @triton.jit

@@ -60,7 +60,7 @@ def grid(rows: tl.tensor, columns: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def turns(tiles: tl.tensor) -> tl.tensor:
+def waves(tiles: tl.tensor) -> tl.tensor:
     """How many tiles a persistent program gets, when they are dealt round in order."""
     return tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
 

@@ -1,6 +1,6 @@
 """Depthwise convolution in any memory format, and its two gradients where it has no stride or dilation.
 
-There is no product for tensor cores here, and the cost is in loads. So a lane works out a *strip* of 8
+There is no matmul for tensor cores here, and the cost is in loads. So a lane works out a *strip* of 8
 rows in one column, which share theirs.
 """
 
@@ -151,7 +151,7 @@ def hwsel_depthwise_weight_gradient(
         updated = ()
         for r in tl.static_range(R):
             total = flow[0] * values[r]
-            for row in tl.static_range(1, _STRIP):  # a row past the result must not turn an infinity into NaN
+            for row in tl.static_range(1, _STRIP):  # A row past the result must not turn an infinity into NaN.
                 total += flow[row] * tl.where(top + row < sizes[1], values[row + r], 0.0)
             updated += (totals[r] + total,)  # type: ignore[assignment]
         totals = updated

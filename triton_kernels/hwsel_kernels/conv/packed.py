@@ -147,15 +147,15 @@ def hwsel_conv2d_packed(
     # Pixels go second if they are the longer side, which one tensor-core instruction then takes whole, or if the
     # result runs along them. In TF32, a transposed x can only go first.
     SWAPS: tl.constexpr = PRECISION != "tf32" if IN_PLACE else BM > BN or (BM == BN and not CHANNELS_LAST)
-    for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
-        tile = tl.program_id(0) + turn * tl.num_programs(0)
+    for wave in tl.range(indexing.waves(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
+        tile = tl.program_id(0) + wave * tl.num_programs(0)
         top, left = tile // tl.cdiv(N, BN) * BM, tile % tl.cdiv(N, BN) * BN
         m = top + tl.arange(0, BM)
         if IN_PLACE:
             starts = m // plane * multiple(picture_step, RUN) + m % plane
         total = tl.zeros((BN, BM) if SWAPS else (BM, BN), tl.float32)
         r, s, c = top * 0, top * 0, top * 0
-        tl.assume(R * S * (pitch // BK) > 0)  # a path around the loop makes ptxas serialise tensor-core instructions
+        tl.assume(R * S * (pitch // BK) > 0)  # A path around the loop makes ptxas serialise tensor-core instructions.
         for _ in range(R * S * (pitch // BK)):
             if IN_PLACE:
                 k = c * BK + tl.arange(0, BK)

@@ -42,8 +42,8 @@ def hwsel_conv2d_tma(
     BK: tl.constexpr,
     PERSISTENT: tl.constexpr,
 ) -> None:
-    for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
-        tile = tl.program_id(0) + turn * tl.num_programs(0)
+    for wave in tl.range(indexing.waves(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
+        tile = tl.program_id(0) + wave * tl.num_programs(0)
         box, channel = tile // tl.cdiv(N, BN), tile % tl.cdiv(N, BN) * BN
         picture = box // boxes[2] // boxes[1] * x.block_shape[0]
         top, left = box // boxes[2] % boxes[1] * x.block_shape[1], box % boxes[2] * x.block_shape[2]

@@ -1,4 +1,4 @@
-"""Split-K: a product of few tiles cuts K into parts, and a second kernel adds their results."""
+"""Split-K: a matmul of few tiles cuts K into parts, and a second kernel adds their results."""
 
 import math
 from typing import Any

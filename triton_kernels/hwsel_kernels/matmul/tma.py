@@ -61,8 +61,8 @@ def hwsel_matmul_tma(
     tiles, matrices, steps = indexing.narrowed(counts)
     tl.assume(steps > 0)
     # Flattening lets the next tile's loads start under this tile's epilogue.
-    for turn in tl.range(indexing.turns(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
-        tile = tl.program_id(0) + turn * tl.num_programs(0)
+    for wave in tl.range(indexing.waves(tiles) if PERSISTENT else 1, flatten=PERSISTENT):
+        tile = tl.program_id(0) + wave * tl.num_programs(0)
         layer, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
         matrix, start = layer % matrices, layer // matrices * steps
         total = tl.zeros((BM, BN), tl.float32)

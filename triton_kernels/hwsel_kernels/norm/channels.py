@@ -260,7 +260,7 @@ class _Shared:
         self.out = builder.empty(x.shape, x.dtype, layout.dense_like(x))
         self.x, self.strides = self.view(builder, x)
         _, self.out_strides = self.view(builder, self.out)
-        if positions == 1 and groups is None:  # the samples serve as positions
+        if positions == 1 and groups is None:  # The samples serve as positions.
             depth, positions = 1, samples
         along_channels = self.strides[1] == 1
         block_p = 64 if along_channels or positions <= 64 else 256 if positions < 2048 else 1024

@@ -34,7 +34,7 @@ class Split(NamedTuple):
     step: float  # for one block of K
     overhead: float  # for a tile, beyond its steps
     rival: float  # torch's multiply-adds in a microsecond, on a large cube
-    bandwidth: float  # the bytes that halving moves in a microsecond, on the whole card
+    bandwidth: float  # the bytes that splitting moves in a microsecond, on the whole card
     truncation: float  # the mean share by which tensor cores, which round towards zero, shrink a block's sum
 
 

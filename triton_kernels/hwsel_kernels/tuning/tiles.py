@@ -24,7 +24,8 @@ class Tile(NamedTuple):
 
     def fits(self, chip: Target, itemsize: int) -> bool:
         """A persistent program's epilogue cannot take over the memory of the loop."""
-        loop, result = self.stages * (self.m + self.n) * self.k, bool(self.resident) * self.m * self.n // self.pieces
+        loop = self.stages * (self.m + self.n) * self.k
+        result = self.m * self.n // self.pieces if self.resident else 0
         return (chip.has_tma or not self.tma) and (loop + result) * itemsize < chip.shared_memory
 
 
@@ -131,13 +132,13 @@ def _count(tile: Tile, work: Work) -> int:
 
 
 def terms(tile: Tile, work: Work, multiprocessors: int) -> tuple[float, ...]:
-    """What a product's time is made of. Which of these count depends on the tile, and on how many share a processor."""
+    """What a matmul's time is made of. Which of these count depends on the tile, and on how many share a processor."""
     blocks = work.taps * layout.cdiv(work.k, tile.k)
     steps = layout.cdiv(blocks, tile.splits)
     parts = layout.cdiv(blocks, steps) if blocks else 1
     share = _count(tile, work) * parts / multiprocessors
     waves = layout.cdiv(_count(tile, work) * parts, multiprocessors)
-    joined = (parts > 1) * parts * work.matrices * work.m * work.n
+    joined = parts * work.matrices * work.m * work.n if parts > 1 else 0
     loops = steps, waves * steps, layout.cdiv(waves, 2) * steps, share * steps
     return 1, waves, *loops, work.read / 2**20, parts > 1, joined / 2**20
 

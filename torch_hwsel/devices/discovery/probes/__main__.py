@@ -29,7 +29,7 @@ def main() -> None:
     standard = sys.path[:]
     if "site" in options:
         importlib.import_module("site").main()
-    sys.path[:] = [*standard, *paths.split(os.pathsep)]  # no file of the user's may hide a standard module
+    sys.path[:] = [*standard, *paths.split(os.pathsep)]  # No file of the user's may hide a standard module.
     channel, module = os.dup(1), types.ModuleType("probe")
     found = outcome(lambda: importlib.machinery.SourceFileLoader("probe", file).exec_module(module))
     if "error" in found or "repeat" not in options:

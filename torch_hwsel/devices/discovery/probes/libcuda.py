@@ -37,7 +37,7 @@ def probe(which: str = "visible") -> dict[str, object]:
         device = integer("cuDeviceGet", index)
         name, uuid, memory = (ctypes.create_string_buffer(256), ctypes.create_string_buffer(16), ctypes.c_size_t())
         call("cuDeviceGetName", name, len(name), device)
-        call("cuDeviceGetUuid_v2", uuid, device)  # under MIG, the slice's own
+        call("cuDeviceGetUuid_v2", uuid, device)  # Under MIG, this is the slice's own.
         call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
         digits = uuid.raw.hex()
         value = {
@@ -62,7 +62,7 @@ def probe(which: str = "visible") -> dict[str, object]:
     if status == _NO_DEVICE:
         return {"devices": []}
     if status:
-        hint = ": check CUDA_VISIBLE_DEVICES for a repeated entry" * (status == _INVALID_DEVICE)
+        hint = ": check CUDA_VISIBLE_DEVICES for a repeated entry" if status == _INVALID_DEVICE else ""
         return {"devices": [], "fault": f"cuInit failed: {describe(status)}{hint}", "absent": status == _STUB_LIBRARY}
     version = integer("cuDriverGetVersion")
     return {

@@ -71,5 +71,5 @@ def probe(asker: str) -> dict[str, Any]:
     return {
         "version": version and f"{version // 1000}.{version % 1000 // 10}",
         "devices": devices,
-        "unnamed_fault": unnamed_fault,  # of a card that is too far gone to give its UUID
+        "unnamed_fault": unnamed_fault,  # The card is too far gone to give its UUID.
     }

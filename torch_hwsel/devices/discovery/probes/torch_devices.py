@@ -17,7 +17,7 @@ def _rocm() -> list[dict[str, Any]]:
             "name": card.name,
             "arch": card.gcnArchName,
             "address": address,
-            "uuid": f"{address}-{card.uuid}",  # consumer cards all report the same UUID
+            "uuid": f"{address}-{card.uuid}",  # Consumer cards all report the same UUID.
             "total_memory": card.total_memory,
             "multiprocessors": card.multi_processor_count,
             "threads_per_block": card.max_threads_per_block,
@@ -37,7 +37,7 @@ def _xpu() -> list[dict[str, Any]]:
         card = torch.xpu.get_device_properties(index)
         try:
             free = torch.xpu.mem_get_info(index)[0]
-        except RuntimeError:  # not every card reports it
+        except RuntimeError:  # Not every card reports it.
             free = None
         has = {"float16": card.has_fp16, "bfloat16": card.has_bfloat16_conversions, "float64": card.has_fp64}
         devices.append(
@@ -62,7 +62,7 @@ def _mps() -> list[dict[str, Any]]:
     if not torch.backends.mps.is_available():
         return []
     facts = {"index": 0, "name": torch.backends.mps.get_name(), "kind": "integrated", "vendor": "apple"}
-    try:  # virtual machines say that MPS is available, and then cannot allocate
+    try:  # Virtual machines say that MPS is available, and then cannot allocate.
         torch.ones(1024, device="mps").sum().item()
     except RuntimeError as error:
         return [facts | {"fault": str(error).splitlines()[0]}]

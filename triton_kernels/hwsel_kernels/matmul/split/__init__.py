@@ -43,9 +43,9 @@ class Addmm(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """How a product is dealt out."""
+    """How a matmul is dealt out."""
 
-    narrow: bool  # whether A is halved inside it
+    narrow: bool  # whether A is split inside it
     height: int  # of a tile
     tiles: int
     splits: int  # parts of K
@@ -56,23 +56,23 @@ class Cut(NamedTuple):
     def of(cls, p: Problem, measured: Split, multiprocessors: int) -> "Cut":
         (matrices, m, n, k), blocks = p.sizes, layout.cdiv(p.k, DEPTH.value)
         narrow = n <= _NARROW and matrices * m >= 128 * multiprocessors and Form.of(p.a, k) == (True, 4)
-        height = _SIDE // 2 if narrow else measured.tile.m  # two programs a multiprocessor hide each other's halving
+        height = _SIDE // 2 if narrow else measured.tile.m  # Two programs a multiprocessor hide each other's splitting.
         tiles, scale = matrices * layout.cdiv(m, height) * layout.cdiv(n, _SIDE), height / measured.tile.m
 
         def duration(splits: int) -> float:
-            if narrow:  # halving nearly doubles a step
+            if narrow:  # Splitting nearly doubles a step.
                 return tiles * scale * (1.8 * measured.step * blocks + measured.overhead) / multiprocessors
             waves = layout.cdiv(tiles * splits, multiprocessors)
             joining = 0 if splits == 1 else 3 + tiles * splits * height * _SIDE * 4 / measured.bandwidth
             return waves * (measured.step * layout.cdiv(blocks, splits) + measured.overhead) + joining
 
         most = min(blocks, 32) if tiles < 4 * multiprocessors and not narrow else 1
-        product, splits = min((duration(splits), splits) for splits in range(1, most + 1))
+        matmul, splits = min((duration(splits), splits) for splits in range(1, most + 1))
         steps = layout.cdiv(blocks, splits)
         passes = [p.b] if narrow else [p.b, p.a]
-        # Halving reads and writes an operand, and reads it once more if K is not its inner axis.
+        # Splitting reads and writes an operand, and reads it once more if K is not its inner axis.
         moved = sum(matrices * x.rows * k * (8 if Form.of(x, k).along_k else 12) for x in passes)
-        total = _LAUNCHES + product + moved / measured.bandwidth
+        total = _LAUNCHES + matmul + moved / measured.bandwidth
         return cls(narrow, height, tiles, layout.cdiv(blocks, steps), steps, total)
 
 

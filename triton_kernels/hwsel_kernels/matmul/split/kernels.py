@@ -1,9 +1,9 @@
-"""The product of the halves, the join of split-K's parts, and the repair of entries that those leave as NaN.
+"""The matmul of the high and low parts, the join of split-K's parts, and the repair of entries that those leave as NaN.
 
 All take `sizes`: M, N, K, the matrices, the parts of K, and the blocks in a part. `rows` says where the workspace
-has them: A's and B's step from one matrix to the next, A's first, and the last with halves. `places` is where it has,
-in words, the notes, a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps over the
-result's matrices, rows and columns, and then the bias's; its last number is the bias's columns, 0 if there is none.
+has them: A's and B's step from one matrix to the next, A's first, and the last that is stored split. `places` is
+where it has, in words, the notes, a flag for each `PATCH` rows of a tile, and split-K's partial tiles. `strides` steps
+over the result's matrices, rows and columns, and then the bias's; its last number is the bias's columns, or 0.
 """
 
 import triton
@@ -123,7 +123,7 @@ def hwsel_split_matmul(
     alpha: tl.tensor,
     beta: tl.tensor,
     work: tl.tensor,
-    halves: tl.tensor_descriptor,
+    hi_lo: tl.tensor_descriptor,
     a: tl.tensor,
     b: tl.tensor,
     sizes: tl.tuple,
@@ -146,7 +146,7 @@ def hwsel_split_matmul(
     B_ALONG_K: tl.constexpr,
     B_RUN: tl.constexpr,
 ) -> None:
-    """One tile, or one part of it. It halves `a` and `b` itself if they are given, which changes no bit of the result.
+    """One tile, or one part of it. It splits `a` and `b` itself if they are given, which changes no bit of the result.
 
     If `NARROW`, it also measures A, and K has one part. A launch has every part of some tiles, from `first_tile` on.
     """
@@ -157,7 +157,7 @@ def hwsel_split_matmul(
     matrix, row, column = indexing.tile_position(tile, tl.cdiv(M, BM), tl.cdiv(N, BN))
     m, columns = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
     notes, top, left = words + places[0], a_first + matrix * a_step + row * BM, matrix * b_step + column * BN
-    source, first = (halves, work, tl.cdiv(K, DEPTH), last), part * steps
+    source, first = (hi_lo, work, tl.cdiv(K, DEPTH), last), part * steps
     if a is not None:
         a, a_view = _start(a, a_strides, matrix, batch_sizes, A_RUN), (M, K) + a_strides[:2]
     if b is not None:
@@ -173,27 +173,28 @@ def hwsel_split_matmul(
 
     total, correction = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     steps = tl.minimum(steps, source[2] - first)
-    tl.assume(steps > 0)  # a path around the loop makes ptxas serialise its tensor-core instructions
+    tl.assume(steps > 0)  # A path around the loop makes ptxas serialise its tensor-core instructions.
     for step in range(steps):
         k = (first + step) * DEPTH + tl.arange(0, DEPTH)
         if a is None:
             a_hi, a_lo = _stored(source, top, first + step, BM)
         else:
-            a_hi, a_lo = operands.halves_of(operands.load(a, a_view, m, k, A_ALONG_K, A_RUN), row_notes)
+            a_hi, a_lo = operands.high_and_low(operands.load(a, a_view, m, k, A_ALONG_K, A_RUN), row_notes)
         if b is None:
             b_hi, b_lo = _stored(source, left, first + step, BN)
         else:
-            b_hi, b_lo = operands.halves_of(operands.load(b, b_view, columns, k, B_ALONG_K, B_RUN), b_notes)
+            b_hi, b_lo = operands.high_and_low(operands.load(b, b_view, columns, k, B_ALONG_K, B_RUN), b_notes)
         b_hi, b_lo = b_hi.T, b_lo.T
         # Tensor cores truncate as they accumulate, so the main term starts afresh in each block.
-        if SQUARE:  # the cross terms are summed apart, so that a Gram matrix rounds alike on both sides of its diagonal
+        # The cross terms are summed apart, so that a Gram matrix rounds alike on both sides of its diagonal.
+        if SQUARE:
             block = tl.dot(a_hi, b_hi, tl.fma(tl.dot(a_hi, b_lo), 1 / 2048, tl.dot(a_lo, b_hi) * (1 / 2048)))
         elif NARROW:
             block = tl.dot(a_hi, b_hi, tl.dot(a_hi, b_lo, tl.dot(a_lo, b_hi)) * (1 / 2048))
-        else:  # it is added while they work on the correction, where truncation is harmless
+        else:  # It is added while they work on the correction, where truncation is harmless.
             block = tl.dot(a_hi, b_hi)
             correction = tl.dot(a_lo, b_hi, tl.dot(a_hi, b_lo, correction))
-        total = tl.fma(block, 1.0, total)  # Triton would fold a plain + back into the dot
+        total = tl.fma(block, 1.0, total)  # Triton would fold a plain + back into the dot.
     if not (SQUARE or NARROW):
         total += correction * (1 / 2048)
 
@@ -340,12 +341,12 @@ def hwsel_split_repair(
     BM, words = height.to(tl.int32), work.to(tl.pointer_type(tl.int32))
     notes, flags = words + places[0], words + places[1]
     slabs = matrices * tl.cdiv(M, BM) * tl.cdiv(N, BN) * (BM // PATCH)
-    turns, found = indexing.turns(slabs * (BN // PATCH)), tl.zeros((128,), tl.int32)
-    for first in range(0, turns, 128):  # as a rule nothing has a flag, which a few wide loads find out
+    waves, found = indexing.waves(slabs * (BN // PATCH)), tl.zeros((128,), tl.int32)
+    for first in range(0, waves, 128):  # As a rule nothing has a flag, which a few wide loads find out.
         own = (tl.program_id(0) + (tl.arange(0, 128) + first) * tl.num_programs(0)) // (BN // PATCH)
         found |= tl.load(flags + own, own < slabs, 0)
-    for turn in range(turns * tl.max(found)):
-        patch = tl.program_id(0) + tl.num_programs(0) * turn
+    for wave in range(waves * tl.max(found)):
+        patch = tl.program_id(0) + tl.num_programs(0) * wave
         slab = patch // (BN // PATCH)
         if tl.load(flags + slab) != 0:
             matrix, row, column = indexing.tile_position(slab // (BM // PATCH), tl.cdiv(M, BM), tl.cdiv(N, BN))

@@ -33,7 +33,7 @@ def power_of_two(biased: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def halves_of(x: tl.tensor, notes: tl.tensor) -> tl.tuple:
+def high_and_low(x: tl.tensor, notes: tl.tensor) -> tl.tuple:
     scaled = x * power_of_two(254 - (notes & 255))[:, None]
     hi = scaled.to(tl.float16)
     return hi, ((scaled - hi.to(tl.float32)) * 2048).to(tl.float16)
@@ -155,17 +155,17 @@ def _split(
     facts = (top, bottom, rough, position)
 
     if last != 0:
-        if chunk == 0:  # not part of the mask: the interpreter broadcasts a scalar comparison as integers
+        if chunk == 0:  # It is not in the mask, since the interpreter broadcasts a scalar comparison as integers.
             store_notes(words + notes, first_row + place, live, facts)
         pitch, own_notes = tl.cdiv(view[1], DEPTH) * (2 * DEPTH), note_of(facts)
         for back in range((steps * writes).to(tl.int32)):
             # From the end, which the caches still hold.
             k = first + (steps.to(tl.int32) - 1 - back) * BK + tl.arange(0, BK)
-            hi, lo = halves_of(load(x, view, row, k, ALONG_K, RUN), own_notes)
+            hi, lo = high_and_low(load(x, view, row, k, ALONG_K, RUN), own_notes)
             along = tl.max_contiguous(tl.multiple_of(k + k // DEPTH * DEPTH, DEPTH), DEPTH)
-            halves, inside = work + (first_row + place)[:, None] * pitch + along[None, :], along < pitch
-            tl.store(halves, hi, live[:, None] & inside[None, :])
-            tl.store(halves + DEPTH, lo, live[:, None] & inside[None, :])
+            hi_lo, inside = work + (first_row + place)[:, None] * pitch + along[None, :], along < pitch
+            tl.store(hi_lo, hi, live[:, None] & inside[None, :])
+            tl.store(hi_lo + DEPTH, lo, live[:, None] & inside[None, :])
     else:
         for which in tl.static_range(4):
             tl.store(
@@ -194,13 +194,13 @@ def hwsel_split_operands(
     B_BR: tl.constexpr,
     B_BK: tl.constexpr,
 ) -> None:
-    """A program measures a chunk of some rows, and writes its halves.
+    """A program measures a chunk of some rows, and writes its high and low parts.
 
     `common` is K, where the notes are, A's programs, and 0 if only the notes are wanted or else 1. Rows in several
     chunks are measured by a launch before the `last`, which leaves each chunk's facts in `work`.
     """
     number = tl.program_id(0)
-    if last != 0:  # start on what was read or written last, which is in the L2 cache
+    if last != 0:  # Start on what was read or written last, which is in the L2 cache.
         number = tl.num_programs(0) - 1 - number
     if number < common[2]:
         _split(number, work, a, common, a_own, batch_sizes, a_batch, last, A_ALONG_K, A_RUN, A_BR, A_BK)
@@ -240,7 +240,7 @@ class Job(NamedTuple):
     def of(cls, x: Operand, form: Form, k: int, matrices: int, multiprocessors: int) -> "Job":
         matrices, (height, depth) = matrices if any(x.batch_strides) else 1, form.tile(k)
         row_blocks, k_blocks = matrices * layout.cdiv(x.rows, height), layout.cdiv(k, depth)
-        few = k_blocks <= (8 if form.along_k else 2)  # steps, which take less time than another launch
+        few = k_blocks <= (8 if form.along_k else 2)  # So few steps take less time than another launch.
         chunks = 1 if few else min(layout.cdiv(8 * multiprocessors, row_blocks), _MOST_CHUNKS.value)
         steps = layout.cdiv(k_blocks, chunks)
         chunks = layout.cdiv(k_blocks, steps)
@@ -249,7 +249,7 @@ class Job(NamedTuple):
     @property
     def ranges(self) -> int:
         """The words of workspace that hold them."""
-        return 4 * self.chunks * self.all_rows * (self.chunks > 1)
+        return 4 * self.chunks * self.all_rows if self.chunks > 1 else 0
 
     def own(self, x: Operand, first_row: int, ranges: int) -> tuple[int, ...]:
         return x.rows, x.row_stride, x.k_stride, first_row, self.all_rows, ranges, self.steps, self.chunks

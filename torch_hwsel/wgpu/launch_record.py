@@ -13,15 +13,15 @@ class Launch(NamedTuple):
     down: int
 
 
-class Tape:
-    """Blocks are numbered: the fault word, the op's inputs, then each new one. The tape keeps none of them alive."""
+class LaunchRecord:
+    """Blocks are numbered: the fault word, the op's inputs, then each new one. The record keeps none of them alive."""
 
     def __init__(self, inputs: Iterable[object]) -> None:
         self.slots = {id(block): slot for slot, block in enumerate(inputs, 1)}
         self.first_new = self.next = len(self.slots) + 1
         self.events: list[int | tuple[Launch, list[int]]] = []  # a size to allocate, or a launch and its blocks
         self.runtime: Any = None
-        self.is_repeatable = True
+        self.is_cacheable = True
 
     def allocated(self, block: Any) -> None:
         self.slots[id(block)] = self.next
@@ -31,23 +31,23 @@ class Tape:
     def launched(self, launch: Launch, blocks: Sequence[Any]) -> None:
         runtime = blocks[0].runtime
         slots = [0 if block is runtime.fault else self.slots.get(id(block), -1) for block in blocks]
-        self.is_repeatable &= -1 not in slots
+        self.is_cacheable &= -1 not in slots
         self._add(runtime, (launch, slots))
 
     def _add(self, runtime: Any, event: Any) -> None:
-        self.is_repeatable &= self.runtime in (None, runtime)
+        self.is_cacheable &= self.runtime in (None, runtime)
         self.runtime = runtime
         self.events.append(event)
 
 
 class _Thread(threading.local):
-    tape: Tape | None = None
+    record: LaunchRecord | None = None
 
 
 thread = _Thread()
 
 
-def spoil() -> None:
+def mark_not_cacheable() -> None:
     """The running op depends on more than its arguments' shapes: on their values, say, or on a seed."""
-    if thread.tape:
-        thread.tape.is_repeatable = False
+    if thread.record:
+        thread.record.is_cacheable = False

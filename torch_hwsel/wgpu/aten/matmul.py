@@ -54,7 +54,7 @@ def _of_floats(
     names = ("height", "width", "a_z", "a_row", "a_k", "b_z", "b_k", "b_row", "bias_z", "bias_m", "bias_n")
     values = [*shape[-2:], *(step for t in (a, b, bias) if t is not None for step in (0, *t.stride())[-3:])]
     sizes = (math.prod(shape[:-2]), *shape[-2:], a.shape[-1])
-    return gemm.product(access, a, b, shape, sizes, bias, finish, **dict(zip(names, values, strict=False)))
+    return gemm.matmul(access, a, b, shape, sizes, bias, finish, **dict(zip(names, values, strict=False)))
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str) -> torch.Tensor:
@@ -66,7 +66,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str) -
 def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> torch.Tensor:
     kind = kind_of(product.dtype)
     times, plus = (shader.JOINS[join][kind == "i"].format for join in ("mul", "add"))
-    code = times("c", "a") if beta == 0 else plus(times("c", "a"), times("d", "b"))  # a zero beta ignores NaN
+    code = times("c", "a") if beta == 0 else plus(times("c", "a"), times("d", "b"))  # A zero beta ignores NaN.
     return pointwise.into(product, Formula(code, kind * 4, kind), product, bias, alpha, beta)
 
 
