@@ -70,6 +70,7 @@ def _argument(like, parameters):
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_uint, ctypes.POINTER(ctypes.c_void_p))
+@_torch_private.hidden_from_dynamo
 def _interpret(function, programs, parameters):
     try:
         launch = LOADED[function]

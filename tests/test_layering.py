@@ -10,30 +10,20 @@ import pytest
 from .children import ROOT, python
 from .sources import MODULES
 
-BASE = {"errors", "_torch_private", "_version"}
-# Each of these imports only those before it.
-DEVICES = [f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch")]
-# Each part, and all that it may import besides itself. A module belongs to the longest name that holds it.
-PARTS = {
-    **{name: set() for name in (*BASE, "devices")},
-    **{name: {*BASE, *DEVICES[:at]} for at, name in enumerate(DEVICES)},
-    "cli": {*BASE, *DEVICES, "ops", "tuner"},
-    "pytest_plugin": {"devices.selection"},
-    "hwsel_kernels.runtime": set(),
-    "hwsel_kernels.blocks": {"hwsel_kernels.runtime"},
-    "hwsel_kernels": {"hwsel_kernels.runtime", "hwsel_kernels.blocks"},
-    "ops": (OPS := {*BASE, "hwsel_kernels", "hwsel_kernels.runtime", "hwsel_kernels.blocks"}),
-    "overrides": {*OPS, "ops"},
-    "tuner": {*OPS, "ops"},
-    "eml": {*OPS, "ops"},
-    "_layer_guards": {"errors"},
-    "nn": {"_layer_guards", "ops"},
-    "wgpu": BASE,
+# A folder imports only those that come before it. A module belongs to the longest name that holds it.
+BASE = ["errors", "_torch_private", "_version"]
+DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch"))]
+KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
+OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
+STACKS = [[*BASE, *DEVICES, "pytest_plugin"], [*BASE, *KERNELS, *OPS], [*BASE, "hwsel_kernels.runtime", "wgpu"]]
+# These may import anything.
+TOP = ["cli", "_moved", "__main__", "torch_hwsel"]
+# The one place where each other stack reaches wgpu.
+TO_WGPU = {
+    ("devices.discovery.wgpu", "wgpu"),
+    ("_dispatch.bridge", "wgpu.for_ops"),
+    ("eml.wgsl", "wgpu.shaders.pointwise"),
 }
-# The package's own front door, which may import anything.
-TOP = {"torch_hwsel", "__main__", "_moved"}
-# The one place where each other part meets wgpu.
-MEETINGS = {("devices.discovery.wgpu", "wgpu"), ("ops.bridge", "wgpu.for_ops"), ("eml.wgsl", "wgpu.shaders.pointwise")}
 # Public conveniences that need something above them, and import it when they are called.
 LATE = {
     ("devices.policy.backend", "devices.selection.inventory"),  # Backend.is_available
@@ -61,14 +51,25 @@ def edges(nodes=ast.walk):
     return {(short(a), short(b)) for a in MODULES for b in imports(a, nodes) if b in MODULES and a != b}
 
 
-def part(module):
-    return max((name for name in PARTS if f"{module}.".startswith(f"{name}.")), key=len)
+def folder(module):
+    names = [*TOP, *(name for stack in STACKS for name in stack)]
+    return max((name for name in names if f"{module}.".startswith(f"{name}.")), key=len)
 
 
-def test_each_part_imports_only_those_below_it():
-    crossing = {(a, b) for a, b in edges() if a not in TOP and (b in TOP or part(b) not in {part(a), *PARTS[part(a)]})}
-    layouts = {(a, b) for a, b in crossing if part(a) == "wgpu" and b == "hwsel_kernels.runtime.layout"}
-    assert crossing - layouts == MEETINGS | LATE
+def may_import(a, b):
+    return a in TOP or any(a in stack and b in stack[: stack.index(a) + 1] for stack in STACKS)
+
+
+def test_each_folder_imports_only_those_before_it():
+    assert {(a, b) for a, b in edges() if not may_import(folder(a), folder(b))} == TO_WGPU | LATE
+
+
+def test_the_ops_folder_holds_ops_alone():
+    from torch_hwsel._dispatch.registry import OPS
+
+    # Each file defines an op, or the base class of several.
+    defined = {cls.__module__ for op in OPS.values() for cls in op.__mro__}
+    assert not {name for name in MODULES if name.startswith("torch_hwsel.ops.")} - defined
 
 
 def test_there_is_no_circle_and_late_imports_are_late():

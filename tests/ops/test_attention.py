@@ -174,7 +174,7 @@ def test_dropout_drops_the_same_scores_in_every_kernel(case, hopper):
         return with_gradients(function, tensors, grad, dropout_p=0.3, is_causal=True, enable_gqa=True)
 
     def reference(*args, **kwargs):
-        return Attention(*(t.double() for t in args), **kwargs).stage().reference()
+        return Attention(*(t.double() for t in args), **kwargs).stage().first_result()
 
     ours = seeded(attention)
     for actual, expected in zip(ours, seeded(reference), strict=True):

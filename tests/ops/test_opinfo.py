@@ -53,10 +53,10 @@ def enlarge_blocks_of_large_tensors(monkeypatch):
         width, elements, warps = block(*args)
         return 8 * width, 64 * elements, warps
 
-    def planned(formula, *inputs):
-        large = torch.broadcast_shapes(*(t.shape for t in inputs)).numel() > 2**17
+    def planned(builder, formula, *inputs):
+        large = torch.broadcast_shapes(*(t.shape for t in inputs if torch.is_tensor(t))).numel() > 2**17
         monkeypatch.setattr(pointwise, "_block", enlarged if large else block)
-        return plan(formula, *inputs)
+        return plan(builder, formula, *inputs)
 
     monkeypatch.setattr(pointwise, "plan", planned)
 

@@ -19,15 +19,20 @@ from .. import interpreter
 
 
 @pytest.fixture
-def taken(hopper, monkeypatch):
-    """Lets the split take products of any size. Lists the sizes of those that it runs."""
-    runs, plan = [], split.plan
+def taken(hopper, in_python, monkeypatch):
+    """Lets the split take matmuls of any size. Lists the sizes of those that it runs."""
+    from hwsel_kernels.runtime.executor import Executor
 
-    def counted(problem, *args, **options):
-        run = plan(problem, *args, **options)
-        return run if problem.device.type == "meta" else lambda *a: (runs.append(problem.sizes), run(*a))[1]
+    runs, run = [], Executor._run
 
-    monkeypatch.setattr(split, "plan", counted)
+    def counted(self, values):
+        for launch in self.plan.launches:
+            if launch.kernel is split.kernels.hwsel_split_repair:
+                m, n, k, matrices, *_ = next(arg for arg in launch.args if isinstance(arg, tuple))
+                runs.append((matrices, m, n, k))
+        return run(self, values)
+
+    monkeypatch.setattr(Executor, "_run", counted)
     monkeypatch.setattr(split, "wins", lambda *sizes: True)
     monkeypatch.setattr(switch, "_backends", lambda: [hopper.type.upper()])
     monkeypatch.setattr(matmul, "_SMALLEST_OPERANDS", 1)
@@ -167,7 +172,7 @@ def test_a_model_is_taken_over_forward_and_backward(hopper, taken):
 
 @pytest.mark.parametrize("case", products("meta"))
 @pytest.mark.slow
-def test_without_room_for_the_split_copies_a_matmul_gives_the_same_bits(case, hopper, taken, in_python, monkeypatch):
+def test_without_room_for_the_split_copies_a_matmul_gives_the_same_bits(case, hopper, taken, monkeypatch):
     function, args, kwargs = products(hopper)[case]
     results = []
     for has_room in (True, False):
@@ -177,7 +182,7 @@ def test_without_room_for_the_split_copies_a_matmul_gives_the_same_bits(case, ho
     assert len(taken) == 2 and torch.equal(*results)
 
 
-def test_a_matmul_whose_split_copies_do_not_fit_runs_lean(hopper, taken, in_python, monkeypatch):
+def test_a_matmul_whose_split_copies_do_not_fit_runs_lean(hopper, taken, monkeypatch):
     from hwsel_kernels.runtime.executor import Executor
 
     a, b, allocate = torch.randn(70, 90, device=hopper), torch.randn(90, 40, device=hopper), Executor._allocate

@@ -120,17 +120,19 @@ def test_other_matmuls_keep_the_plain_rule():
 def test_a_tile_that_is_wrong_or_does_not_run_is_left_out(small, monkeypatch):
     too_new, broken, wrong = kinds = tiles.CANDIDATES["matmul half nt"]
     kinds.append(good := tiles.Tile(32, 32, 32, 4, 2))
-    plan = matmul.plan
+    planned = tile_costs.planned
 
-    def faulty(*args):
+    def faulty(function, *args):
+        (tile,), right = function.args, planned(function, *args)
+
         def run(*tensors):
-            if args[-1][:5] == broken[:5]:
+            if tile[:5] == broken[:5]:
                 raise RuntimeError("out of shared memory")
-            return (plan(*args)(*tensors)[0] * (1.01 if args[-1][:5] == wrong[:5] else 1),)
+            return (right(*tensors)[0] * (1.01 if tile[:5] == wrong[:5] else 1),)
 
         return run
 
-    monkeypatch.setattr(matmul, "plan", faulty)
+    monkeypatch.setattr(tile_costs, "planned", faulty)
     found = tile_costs.measure("matmul half nt", small, tuning.Tuning())
     assert too_new.tma and [tile for tile, _ in found.tiles["matmul half nt"]] == [good]
     assert "out of shared memory" in small.notes[0] and "wrong by 1.0e-02" in small.notes[-1]

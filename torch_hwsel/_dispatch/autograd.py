@@ -49,7 +49,7 @@ class Hwsel(torch.autograd.Function):
             saved = ctx.saved_tensors
             call = ctx.settings.replace(**dict(zip(names, saved, strict=False)))
             found = call.backward(Context(ctx.needs, ctx.shapes, grads, saved[len(names) :], _call))
-        return None, *map(found.get, names)
+        return None, *(found.get(name) if name in ctx.needs else None for name in names)
 
 
 class Backward(Call):
@@ -86,4 +86,5 @@ class Backward(Call):
             return self.gradients(add) if self.op.backward_has_plan else NotImplemented
 
     def run(self) -> Any:
-        return self.gradients(_call)
+        gradients = self.gradients(_call)
+        return gradients if len(gradients) > 1 else gradients[0]

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 
 from hwsel_kernels.runtime import layout
-from hwsel_kernels.runtime.builder import Builder
 
 from .. import _torch_private as private
 from .._dispatch import cache
@@ -106,28 +105,26 @@ class CrossEntropyStage(Stage):
     def gradients(self, ctx: Context) -> Gradients:
         (grad, *_), (_, rows, sums) = ctx.grads, ctx.results
         grad = (grad / sums[1] if self.reduction == "mean" else grad).expand(self.target.shape).reshape(-1)
-        weight_sum = self.weight.sum(dtype=torch.float32) if self.smoothing and self.weight is not None else None
         arguments = self.logits, self.target, self.weight, self.ignore_index, self.smoothing
-        return {"logits": ctx.run(CrossEntropyBackward(*arguments, weight_sum, grad, rows))}
+        return {"logits": ctx.run(CrossEntropyBackward(*arguments, grad, rows))}
 
 
-@register(
-    f"_cross_entropy_backward({_ARGUMENTS}, float smoothing, Tensor? weight_sum, Tensor grad, Tensor rows) -> Tensor"
-)
+@register(f"_cross_entropy_backward({_ARGUMENTS}, float smoothing, Tensor grad, Tensor rows) -> Tensor")
 class CrossEntropyBackward(StageBackward):
     logits: torch.Tensor
     target: torch.Tensor
     weight: torch.Tensor | None
     ignore_index: int
     smoothing: float
-    weight_sum: torch.Tensor | None
     grad: torch.Tensor
     rows: torch.Tensor
 
-    def plan(self, builder: Builder) -> torch.Tensor:
+    def run(self) -> torch.Tensor:
         from hwsel_kernels import loss
 
-        return loss.plan_backward(builder, *self.arguments())
+        weight_sum = self.weight.sum(dtype=torch.float32) if self.smoothing and self.weight is not None else None
+        arguments = self.logits, self.target, self.weight, self.ignore_index, self.smoothing
+        return cache.execute(Planned(loss.plan_backward, *arguments, weight_sum, self.grad, self.rows))
 
     def allocate(self) -> torch.Tensor:
         return self.logits.new_empty_strided(self.logits.shape, layout.dense_like(self.logits))
