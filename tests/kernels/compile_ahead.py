@@ -92,7 +92,8 @@ def other_kernels_of_the_ops():
         report(launch for launch in self.plan.launches if launch.kernel.__name__ not in names)
         return run(self, values)
 
-    run, Executor._run, Executor._launch_through_triton = Executor._run, only_compile, lambda self, values: None
+    run, Executor._run = Executor._run, only_compile
+    Executor.packed = Executor._launch_through_triton = lambda *args: None
     ops_toolchain._triton_runs_on = lambda device_type: True
     _torch_private.assert_on_device = lambda condition, message: None  # No kernel runs, so results are arbitrary.
     for name in CASES:

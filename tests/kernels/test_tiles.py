@@ -150,12 +150,15 @@ def test_an_operand_is_copied_to_the_layout_that_multiplies_fastest(tf32, hopper
     assert (out - a.double() @ b.double()).norm() / out.norm() < (2e-3 if tf32 else 1e-6)
 
 
-@pytest.mark.parametrize("tile", [*TMA_TILES, TMA_TILES[1]._replace(splits=2), None], ids=str)
+SHIPPED = [pytest.param(tile, marks=pytest.mark.gpu) for tile in tiles.CANDIDATES["matmul half nn"] if tile.tma]
+
+
+@pytest.mark.parametrize("tile", [*TMA_TILES, TMA_TILES[1]._replace(splits=2), None, *SHIPPED], ids=str)
 @pytest.mark.parametrize("form", ["plain", "transposed"])
 def test_without_room_an_odd_matmul_copies_nothing_and_gives_the_same_bits(form, tile, hopper, monkeypatch):
-    m, n, k = (72, 40, 4001) if hopper.type == "cpu" else (1031, 520, 8193)
+    m, n, k = (71, 40, 4001) if hopper.type == "cpu" else (1031, 520, 8193)
     monkeypatch.setattr(matmul.tma, "suits", lambda problem: True)
-    args = operand((m + 1, k), form, hopper)[:m], operand((k, n), "plain", hopper)
+    args = operand((m, k), form, hopper), operand((k, n), "plain", hopper)
     plan = build(lambda builder, *t: matmul.plan(builder, matmul.Tensors(*t), Epilogue(), False, tile, True)[0], *args)
     if plan.launches[0].kernel is matmul.portable.hwsel_matmul:  # The rule may choose that kernel in any case.
         assert tile is None and plan.lean is None

@@ -304,9 +304,9 @@ def test_it_replaces_the_kernels_of_a_cuda_build_and_never_the_cpus(cuda, replac
     backends = []
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    monkeypatch.setattr(override.Override, "install", lambda self, library, backend: backends.append(backend))
+    monkeypatch.setattr(override.Override, "install", lambda library, backend: backends.append(backend))
     with hw.fast_fp32():
-        assert backends == replaced * 8  # four products, each with its out= form
+        assert backends == replaced * 8  # four matmuls, each with its out= form
 
 
 def test_it_changes_nothing_without_triton(hopper, taken, monkeypatch):

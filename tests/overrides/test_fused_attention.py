@@ -113,10 +113,10 @@ def test_dropout_is_left_to_a_torch_that_draws_other_numbers(device, taken, monk
 def test_the_check_of_torchs_dropout_can_fail(device, monkeypatch):
     from hwsel_kernels.attention import dropout
 
-    like, state = torch.ones(1, device=device), torch.cuda.get_rng_state()
-    assert fused_attention._draws_as_torch(like) and torch.equal(state, torch.cuda.get_rng_state())
+    check, state = fused_attention._draws_as_torch.__wrapped__, torch.cuda.get_rng_state()
+    assert check(device) and torch.equal(state, torch.cuda.get_rng_state())
     monkeypatch.setattr(dropout, "threshold", lambda chance: 2**30)
-    assert not fused_attention._draws_as_torch(like)
+    assert not check(device)
 
 
 @pytest.mark.gpu

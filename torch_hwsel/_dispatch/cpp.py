@@ -90,7 +90,7 @@ def store(key: int, decision: "cache.Decision | Op", count: ctypes.c_int64 | Non
         entry = _NODE, _node(decision)
     elif decision:
         executors = [decision, decision.lean] if decision.lean else [decision]
-        if all(executor.packed or not executor.plan.launches for executor in executors):
+        if all(executor.packed() or not executor.plan.launches for executor in executors):
             _connect()
             entry = _PLAN, [_plan(executor) for executor in executors]
     counter = None if count is None else ctypes.byref(count)
@@ -115,7 +115,7 @@ def _plan(executor: "Executor") -> tuple[Any, ...]:
         (-1, _DTYPES.index(dtype), list(shape), list(strides)) if copy_of is None else (copy_of, 0, [], [])
         for shape, strides, dtype, copy_of in plan.allocations
     ]
-    launches = memoryview(executor.packed or b"").cast("q").tolist()
+    launches = memoryview(executor.packed() or b"").cast("q").tolist()
     aten_call = (
         (plan.aten_call.op.name().encode(), [*map(_tagged, plan.aten_call.args)]) if plan.aten_call else (b"", [])
     )

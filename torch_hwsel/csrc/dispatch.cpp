@@ -61,7 +61,8 @@ struct Plan {
   explicit Plan(Reader& read) : device(c10::kCPU) {
     if (int64_t index = read.word(); index >= 0) device = c10::Device(c10::kCUDA, index);
     arguments = read.word(), bytes = read.word();
-    for (int64_t left = read.word(); left; left--) allocations.push_back({read.word(), read.word(), read.list(), read.list()});
+    for (int64_t left = read.word(); left; left--)
+      allocations.push_back({read.word(), read.word(), read.list(), read.list()});
     launches = read.list(), aten_op = read.op();
     for (int64_t left = read.word(); left; left--) aten_arguments.push_back({read.word(), read.list()});
     outputs = read.list();
@@ -75,8 +76,9 @@ struct Plan {
     c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset);
     try {
       for (const auto& [copy_of, dtype, sizes, strides] : allocations)
-        values.emplace_back(copy_of >= 0 ? values[copy_of].toTensor().contiguous()
-                                         : at::empty_strided(sizes, strides, DTYPES[dtype], c10::kStrided, device, false));
+        values.emplace_back(copy_of >= 0
+                                ? values[copy_of].toTensor().contiguous()
+                                : at::empty_strided(sizes, strides, DTYPES[dtype], c10::kStrided, device, false));
     } catch (const c10::OutOfMemoryError&) {
       return false;
     }
@@ -167,7 +169,8 @@ struct Node : torch::autograd::Function<Node> {
     ctx->save_for_backward(std::move(saved));
     ctx->mark_non_differentiable(Tensors(results.begin() + decision->differentiable, results.end()));
     ctx->set_materialize_grads(false);
-    ctx->saved_data["call"] = c10::ivalue::Tuple::create({decision->backward->schema().name(), settings, inputs, sizes});
+    ctx->saved_data["call"] =
+        c10::ivalue::Tuple::create({decision->backward->schema().name(), settings, inputs, sizes});
     return results;
   }
 
@@ -185,7 +188,8 @@ struct Node : torch::autograd::Function<Node> {
       needs[inputs[at]] = ctx->needs_input_grad(at);
     }
     torch::jit::push(stack, needs, call[3]);
-    for (size_t at = 0; at < grads.size(); at++) torch::jit::push(stack, optional(grads[at]), optional(saved[needs.size() + at]));
+    for (size_t at = 0; at < grads.size(); at++)
+      torch::jit::push(stack, optional(grads[at]), optional(saved[needs.size() + at]));
     c10::Dispatcher::singleton().findSchemaOrThrow(call[0].toStringRef().c_str(), "").callBoxed(stack);
     for (size_t at = 0; at < inputs.size(); at++)
       if (stack[inputs[at]].isTensor()) found[at] = stack[inputs[at]].toTensor();
@@ -213,7 +217,8 @@ bool key_of(std::string& key, const c10::FunctionSchema& schema, Arguments argum
       if (!t.has_storage() || t.is_nested() || t.unsafeGetTensorImpl()->is_python_dispatch()) return false;
       if (writes_last && &value != &arguments.back() && t.is_alias_of(arguments.back().toTensor())) return false;
       int64_t is_aligned = reinterpret_cast<uint64_t>(t.const_data_ptr()) % 16 == 0, dtype = int64_t(t.scalar_type());
-      add(key, 1 | t.dim() << 8 | dtype << 16 | is_aligned << 24 | int64_t(t.device().type()) << 32 | (t.get_device() + 1L) << 40);
+      add(key, 1 | t.dim() << 8 | dtype << 16 | is_aligned << 24 | int64_t(t.device().type()) << 32 |
+                   (t.get_device() + 1L) << 40);
       add(key, t.sizes().data(), t.dim());
       add(key, t.strides().data(), t.dim());
     } else if (value.isInt() || value.isBool()) {
@@ -257,7 +262,8 @@ struct Kernel : c10::OperatorKernel {
     Arguments arguments = torch::jit::last(*stack, count);
     bool has_key = !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PythonDispatcher);
     int64_t need_gradients = 0;  // a bit for each argument
-    if (own->backend != c10::DispatchKey::Undefined && own->key != own->backend) {  // It is at our own op's autograd key.
+    if (own->backend != c10::DispatchKey::Undefined &&
+        own->key != own->backend) {  // It is at our own op's autograd key.
       has_key &= (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId() == own->backend;
       for (size_t at = 0; has_key && at < count; at++) {
         if (!is_tensor(arguments[at])) continue;
@@ -338,7 +344,8 @@ void* torchs_kernel(const char* op, const char* overload, const char* key_name) 
 void* install(const char* op, const char* overload, const char* key_name, const char* name,
               std::optional<c10::SafeKernelFunction>* torchs) {
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
-  Kernel::Others others{std::string(name) + '\n', kernel_of(op, overload, key), *torchs, key, c10::DispatchKey::Undefined};
+  Kernel::Others others{std::string(name) + '\n', kernel_of(op, overload, key), *torchs, key,
+                        c10::DispatchKey::Undefined};
   delete torchs;
   auto library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   put(library, std::string(op) + (*overload ? "." : "") + overload, key, std::make_unique<Kernel>(others));
@@ -353,8 +360,11 @@ void serve(const char* op, const char* backend_name, bool autocasts) {
   std::string name = backend_name;
   c10::DispatchKey backend = c10::parseDispatchKey(name);
   for (c10::DispatchKey key : {c10::parseDispatchKey("Autograd" + name), backend})
-    put(library, op, key, std::make_unique<Kernel>(Kernel::Others{std::string(op) + '\n', kernel_of(op, "", key), {}, key, backend}));
-  if (autocasts) put(library, op, c10::parseDispatchKey("Autocast" + name), std::make_unique<Cast>(c10::dispatchKeyToDeviceType(backend)));
+    put(library, op, key,
+        std::make_unique<Kernel>(Kernel::Others{std::string(op) + '\n', kernel_of(op, "", key), {}, key, backend}));
+  if (autocasts)
+    put(library, op, c10::parseDispatchKey("Autocast" + name),
+        std::make_unique<Cast>(c10::dispatchKeyToDeviceType(backend)));
 }
 
 // The key lasts until the Python kernel returns.

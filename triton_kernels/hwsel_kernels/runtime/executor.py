@@ -1,7 +1,6 @@
 """Run a plan from Python. torch_hwsel/csrc/dispatch.cpp does the same without it."""
 
 import contextlib
-import functools
 from typing import Any
 
 import numpy as np
@@ -33,11 +32,19 @@ class Executor:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.lean = plan, Executor(plan.lean) if plan.lean else None
+        self._is_compiled = False
+        self._packed: bytes | None = None
+        self._kernels: list[Any] = []
 
-    @functools.cached_property
     def packed(self) -> bytes | None:
-        compiler.precompile(self.plan)
-        return native.pack_launches(self.plan)
+        """The launches as launcher.c takes them, or None if Triton must launch. The first call compiles the kernels."""
+        if not self._is_compiled:
+            compiler.precompile(self.plan)
+            self._packed = native.pack_launches(self.plan)
+            if not (self._packed or triton.knobs.runtime.interpret):
+                self._kernels = [compiler.compile(launch, self.plan.device) for launch in self.plan.launches]
+            self._is_compiled = True
+        return self._packed
 
     def __call__(self, *args: Any) -> Any:
         if self.lean is None:
@@ -61,10 +68,10 @@ class Executor:
     def _run(self, values: list[Any]) -> Any:
         plan = self.plan
         with compiler.on(plan.device):
-            if self.packed:
+            if packed := self.packed():
                 numbers = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values]
                 index = plan.device.index
-                native.launcher().run(self.packed, numbers, index, _private.current_stream(index))
+                native.launcher().run(packed, numbers, index, _private.current_stream(index))
             else:
                 self._launch_through_triton(values)
         if plan.aten_call:
@@ -73,10 +80,6 @@ class Executor:
             return values[plan.outputs]
         return tuple([None if slot is None else values[slot] for slot in plan.outputs])
 
-    @functools.cached_property
-    def _compiled(self) -> list[Any]:
-        return [compiler.compile(launch, self.plan.device) for launch in self.plan.launches]
-
     def _launch_through_triton(self, values: list[Any]) -> None:
         for at, launch in enumerate(self.plan.launches):
             args = [_resolve(arg, values) for arg in launch.args]
@@ -84,7 +87,7 @@ class Executor:
                 with np.errstate(all="ignore"):  # The interpreter computes in NumPy, which warns where a GPU is silent.
                     launch.kernel[(launch.programs,)](*args, *launch.constants, **compiler.options(launch))
             else:
-                self._compiled[at][launch.programs, 1, 1](*args, *launch.constants)
+                self._kernels[at][launch.programs, 1, 1](*args, *launch.constants)
 
 
 def _resolve(arg: Any, values: list[Any]) -> Any:
