@@ -29,7 +29,7 @@ class Build:
         self._path = build_job.find(self._stem)
         if self._path is None:
             self._stem.parent.mkdir(parents=True, exist_ok=True)
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
+            flags = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
             compile = [os.environ.get("CXX", "c++"), *flags, str(source), "-lc10", "-ltorch_cpu"]
             command = [sys.executable, build_job.__file__, str(self._stem), *compile]
             self._log = tempfile.TemporaryFile("w+", errors="replace")

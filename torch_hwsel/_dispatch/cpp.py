@@ -139,21 +139,21 @@ def _connect() -> None:
     _library.connect(private.current_stream_in_c(), ctypes.c_void_p(native.launcher().play_address()))
 
 
-def serve(name: str, autocasts: bool) -> None:
-    """Put C++ before the Python kernels of one of our own ops, for good."""
-    _library.serve(f"hwsel::{name}".encode(), BACKEND.encode(), ctypes.c_bool(autocasts))
+def serve(name: str, owner: type, autocasts: bool) -> None:
+    """Put C++ before the Python kernels of one of our own ops, for good. The id of its class starts its keys."""
+    _library.serve(f"hwsel::{name}".encode(), BACKEND.encode(), ctypes.c_int64(id(owner)), ctypes.c_bool(autocasts))
 
 
 @contextlib.contextmanager
-def before(overload: str, dispatch_key: str, name: str) -> Iterator[None]:
-    """Put C++ before the Python kernel that this block registers for one of ATen's ops. `name` starts its keys."""
+def before(overload: str, dispatch_key: str, owner: type) -> Iterator[None]:
+    """Put C++ before the Python kernel that this block registers for one of ATen's ops."""
     if not _library:
         yield
         return
     op = [text.encode() for text in (*f"aten::{overload}".partition(".")[::2], dispatch_key)]
     torchs = ctypes.c_void_p(_library.torchs_kernel(*op))
     yield
-    _installed.append(_library.install(*op, name.encode(), torchs))
+    _installed.append(_library.install(*op, ctypes.c_int64(id(owner)), torchs))
 
 
 def uninstall() -> None:

@@ -87,7 +87,7 @@ class _Kernels:
 
     def install_cpp(self) -> None:
         op = self.op
-        cpp.serve(op.name, op.autocasts)
+        cpp.serve(op.name, op, op.autocasts)
         if op.backward is Op.backward:
             return
         backward = type(f"{op.__name__}Backward", (autograd.Backward,), {"op": op})
@@ -108,7 +108,7 @@ class _Kernels:
         _LIBRARY.define(f"{name}({', '.join(arguments)}, bool[] needs, int[] sizes, {pairs}) -> ({results})")
         for dispatch_key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
             _LIBRARY.impl(name, run, dispatch_key, with_keyset=True)
-        cpp.serve(name, autocasts=False)
+        cpp.serve(name, backward, autocasts=False)
 
     @private.hidden_from_dynamo
     def on_backend(self, keyset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,16 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/convolution_ops.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/native_layer_norm_ops.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -13,6 +22,7 @@
 
 #include <bit>
 #include <mutex>
+#include <ranges>
 
 namespace hwsel {
 
@@ -137,6 +147,10 @@ struct Decision {
     if (kind == NODE) forward = read.op(), backward = read.op(), is_saved = read.list(), differentiable = read.word();
   }
 
+  void tally() const {
+    if (count) __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
+  }
+
   bool run(Stack& stack, size_t count) const {
     if (plans.size() == 1) return plans[0].run(stack, count);
     return (has_room(plans[0], plans[1]) && plans[0].run(stack, count)) || plans[1].run(stack, count);
@@ -197,96 +211,108 @@ struct Node : torch::autograd::Function<Node> {
   }
 };
 
-std::mutex guard;
-std::unordered_map<std::string, std::shared_ptr<const Decision>> decisions;
-thread_local const std::string* missing;  // the key of the call that is on its way to Python
+// It has the parts of `Call.cache_key`, each after a number for its kind. Boxed and unboxed arguments give the same
+// key.
+struct Key {
+  c10::SmallVector<int64_t, 128> words;
+  bool is_valid = !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PythonDispatcher);
 
-void add(std::string& key, const void* data, size_t words) { key.append(static_cast<const char*>(data), 8 * words); }
-void add(std::string& key, int64_t word) { add(key, &word, 1); }
-
-// It has the parts of `Call.cache_key`, and each starts with a number for its kind. False if the call has no such key.
-bool key_of(std::string& key, const c10::FunctionSchema& schema, Arguments arguments) {
-  const at::Context& switches = at::globalContext();
-  for (at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
-    add(key, int64_t(switches.float32Precision(at::Float32Backend::CUDA, op)));
-  add(key, switches.userEnabledCuDNN());
-  bool writes_last = schema.arguments().back().is_out();
-  for (const c10::IValue& value : arguments) {
-    if (is_tensor(value)) {
-      const at::Tensor& t = value.toTensor();
-      if (!t.has_storage() || t.is_nested() || t.unsafeGetTensorImpl()->is_python_dispatch()) return false;
-      if (writes_last && &value != &arguments.back() && t.is_alias_of(arguments.back().toTensor())) return false;
-      int64_t is_aligned = reinterpret_cast<uint64_t>(t.const_data_ptr()) % 16 == 0, dtype = int64_t(t.scalar_type());
-      add(key, 1 | t.dim() << 8 | dtype << 16 | is_aligned << 24 | int64_t(t.device().type()) << 32 |
-                   (t.get_device() + 1L) << 40);
-      add(key, t.sizes().data(), t.dim());
-      add(key, t.strides().data(), t.dim());
-    } else if (value.isInt() || value.isBool()) {
-      add(key, 2 | value.isBool() << 8);
-      add(key, value.isInt() ? value.toInt() : value.toBool());
-    } else if (value.isDouble()) {
-      double real = value.toDouble();
-      add(key, 3 | (real < 0) << 8 | (real > 0) << 9 | (real < 1) << 10 | (real > 1) << 11);
-    } else if (value.isList()) {
-      add(key, 4 | value.toListRef().size() << 8);
-      for (const c10::IValue& item : value.toListRef()) {
-        if (!item.isInt() && !item.isBool()) return false;
-        add(key, item.isInt() ? item.toInt() : item.toBool());
-      }
-    } else if (value.isString()) {
-      add(key, 5 | value.toStringRef().size() << 8);
-      key += value.toStringRef();
-    } else if (value.isNone() || value.isTensor()) {
-      add(key, 6);
-    } else {
-      return false;
-    }
+  Key(int64_t owner, int64_t need_gradients) : words{owner, need_gradients} {
+    const at::Context& switches = at::globalContext();
+    for (at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
+      words.push_back(int64_t(switches.float32Precision(at::Float32Backend::CUDA, op)));
+    words.push_back(switches.userEnabledCuDNN());
   }
-  return true;
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(words.data()), 8 * words.size()}; }
+
+  void add(const at::Tensor& t) {
+    if (!t.defined()) return words.push_back(0);
+    is_valid &= t.has_storage() && !t.is_nested() && !t.unsafeGetTensorImpl()->is_python_dispatch();
+    if (!is_valid) return;
+    bool is_aligned = reinterpret_cast<uint64_t>(t.const_data_ptr()) % 16 == 0;
+    words.append({1, t.dim(), int64_t(t.scalar_type()), t.get_device(), is_aligned});
+    words.append(t.sizes().begin(), t.sizes().end());
+    words.append(t.strides().begin(), t.strides().end());
+  }
+  void add(int64_t number) { words.append({2, number}); }
+  void add(bool flag) { words.append({3, flag}); }
+  void add(double real) { words.append({4, real < 0, real > 0, real < 1, real > 1}); }
+  void add(const c10::SymInt& number) {
+    number.is_heap_allocated() ? void(is_valid = false) : add(number.expect_int());
+  }
+  void add(std::ranges::sized_range auto const& list) {
+    words.append({5, int64_t(list.size())});
+    for (const auto& item : list) add(item);
+  }
+  template <class T>
+  void add(const std::optional<T>& value) {
+    value ? add(*value) : words.push_back(0);
+  }
+  void add(at::OptionalSymIntArrayRef list) { list ? add(*list) : words.push_back(0); }
+  void add(const at::Scalar& number) { add(c10::IValue(number)); }
+  void add(const c10::IValue& value) {
+    if (value.isTensor()) return add(value.toTensor());
+    if (value.isInt()) return add(value.toInt());
+    if (value.isBool()) return add(value.toBool());
+    if (value.isDouble()) return add(value.toDouble());
+    if (value.isList()) return add(value.toListRef());
+    if (value.isString()) return add(Words(value.toStringRef().begin(), value.toStringRef().end()));
+    is_valid &= value.isNone();
+    words.push_back(0);
+  }
+};
+
+struct Hash : std::hash<std::string_view> {
+  using is_transparent = void;  // A lookup then needs no copy of the key.
+};
+std::mutex guard;
+std::unordered_map<std::string, std::shared_ptr<const Decision>, Hash, std::equal_to<>> decisions;
+thread_local const Key* missing;  // of the call that is on its way to Python
+
+std::shared_ptr<const Decision> find(const Key& key) {
+  std::lock_guard<std::mutex> lock(guard);
+  auto found = key.is_valid ? decisions.find(key.bytes()) : decisions.end();
+  return found == decisions.end() ? nullptr : found->second;
 }
 
 // It makes a call as Python decided. Python gets a call that it has not decided, or that no key describes.
 struct Kernel : c10::OperatorKernel {
-  struct Others {
-    std::string name;
+  struct Place {
+    int64_t owner;  // Python's id of the op's or the override's class
     c10::SafeKernelFunction python;
-    std::optional<c10::SafeKernelFunction> torchs;  // for an override; without one, the call goes to the next key
-    c10::DispatchKey key, backend;  // The backend is set for our own ops alone.
+    std::optional<c10::SafeKernelFunction>
+        torchs;  // Without one, a call that is torch's goes to the next dispatch key.
+    c10::DispatchKey key;
+    std::optional<c10::DispatchKey> backend;  // It is set at the autograd key of our own ops.
   };
-  explicit Kernel(Others given) : others(std::make_shared<const Others>(std::move(given))) {}
-  std::shared_ptr<const Others> others;
+  explicit Kernel(Place given) : place(std::make_shared<const Place>(std::move(given))) {}
+  std::shared_ptr<const Place> place;
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    auto own = others;  // Another thread may turn the switch off, which frees this kernel.
+    auto own = place;  // Another thread may turn the switch off, which frees this kernel.
     size_t count = op.schema().arguments().size();
     Arguments arguments = torch::jit::last(*stack, count);
-    bool has_key = !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PythonDispatcher);
+    bool is_plain = !own->backend || (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId() == own->backend;
+    bool writes_last = op.schema().arguments().back().is_out();
     int64_t need_gradients = 0;  // a bit for each argument
-    if (own->backend != c10::DispatchKey::Undefined &&
-        own->key != own->backend) {  // It is at our own op's autograd key.
-      has_key &= (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId() == own->backend;
-      for (size_t at = 0; has_key && at < count; at++) {
-        if (!is_tensor(arguments[at])) continue;
-        has_key = !arguments[at].toTensor()._fw_grad(0).defined();
-        need_gradients |= int64_t(arguments[at].toTensor().requires_grad() && at::GradMode::is_enabled()) << at;
-      }
+    for (size_t at = 0; is_plain && at < count; at++) {
+      if (!is_tensor(arguments[at])) continue;
+      const at::Tensor& t = arguments[at].toTensor();
+      if (writes_last && at + 1 < count && t.is_alias_of(arguments.back().toTensor())) is_plain = false;
+      if (own->backend && t._fw_grad(0).defined()) is_plain = false;
+      if (own->backend && t.requires_grad() && at::GradMode::is_enabled()) need_gradients |= int64_t(1) << at;
     }
-    std::string key;
-    key.reserve(512);
-    add(key += own->name, need_gradients);
-    has_key = has_key && key_of(key, op.schema(), arguments);
-    std::shared_ptr<const Decision> decision;
-    if (has_key) {
-      std::lock_guard<std::mutex> lock(guard);
-      if (auto found = decisions.find(key); found != decisions.end()) decision = found->second;
-    }
+    Key key(own->owner, need_gradients);
+    key.is_valid &= is_plain;
+    for (const c10::IValue& value : arguments) key.add(value);
+    auto decision = find(key);
 
     if (!decision || decision->kind == PYTHON || (decision->kind == PLAN && !decision->run(*stack, count))) {
-      missing = has_key && !decision ? &key : nullptr;
+      missing = key.is_valid && !decision ? &key : nullptr;
       auto forget = c10::make_scope_exit([] { missing = nullptr; });
       return own->python.callBoxed(op, keys, stack);
     }
-    if (decision->count) __atomic_fetch_add(decision->count, 1, __ATOMIC_RELAXED);
+    decision->tally();
     if (decision->kind == TORCH && own->torchs) own->torchs->callBoxed(op, keys, stack);
     if (decision->kind == TORCH && !own->torchs) op.redispatchBoxed(keys.remove(own->key), stack);
     if (decision->kind == NODE) {
@@ -299,6 +325,45 @@ struct Kernel : c10::OperatorKernel {
     }
   }
 };
+
+// torch has no public way to call a kernel that it has handed out without boxing. An explicit instantiation may name a
+// private member.
+const c10::KernelFunction& unboxed(const c10::SafeKernelFunction& kernel);
+template <auto member>
+struct Unboxed {
+  friend const c10::KernelFunction& unboxed(const c10::SafeKernelFunction& kernel) { return kernel.*member; }
+};
+template struct Unboxed<&c10::SafeKernelFunction::kernel_>;
+
+// Boxing a call takes microseconds, partly since holding a tensor takes Python's lock. This stands before a `Kernel`,
+// and spares that for the calls that are left to torch.
+template <class Result, class... Args>
+torch::CppFunction shortcut(const Kernel::Place& place, Result (*signature)(Args...)) {
+  auto boxed = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(place));
+  auto shared = std::make_shared<const std::pair<Kernel::Place, c10::KernelFunction>>(place, boxed);
+  return torch::CppFunction([shared](c10::DispatchKeySet keys, Args... args) -> Result {
+    auto own = shared;  // as in `Kernel`
+    Key key(own->first.owner, 0);
+    (key.add(args), ...);
+    auto decision = find(key);
+    bool is_torchs = decision && decision->kind == TORCH;
+    if (is_torchs) decision->tally();
+    const c10::KernelFunction& kernel = is_torchs ? unboxed(*own->first.torchs) : own->second;
+    return kernel.call<Result, Args...>(own->first.python.opHandle(), keys, args...);
+  });
+}
+
+// A shortcut if the op is one of `Ops`, which models call many times a step.
+template <class... Ops>
+torch::CppFunction kernel_for(const Kernel::Place& place) {
+  std::optional<torch::CppFunction> found;
+  auto consider = [&]<class Op>() {
+    if (place.torchs && place.python.opHandle().operator_name() == c10::OperatorName(Op::name, Op::overload_name))
+      found = shortcut(place, static_cast<typename Op::schema*>(nullptr));
+  };
+  (consider.template operator()<Ops>(), ...);
+  return found ? std::move(*found) : torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(place));
+}
 
 // As `Op.autocast` does.
 struct Cast : c10::OperatorKernel {
@@ -321,13 +386,12 @@ c10::SafeKernelFunction kernel_of(const char* op, const char* overload, c10::Dis
   return c10::Dispatcher::singleton().findSchemaOrThrow(op, overload).getComputedKernelForDispatchKey(key);
 }
 
-template <class Functor>
-void put(torch::Library* library, const std::string& op, c10::DispatchKey key, std::unique_ptr<Functor> kernel) {
+void put(torch::Library* library, const std::string& op, c10::DispatchKey key, torch::CppFunction kernel) {
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}  // torch would warn that a kernel is replaced.
   } silence;
   c10::WarningUtils::WarningHandlerGuard silenced(&silence);
-  library->impl(op.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  library->impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
 }
 
 extern "C" {
@@ -341,40 +405,41 @@ void* torchs_kernel(const char* op, const char* overload, const char* key_name) 
   return new std::optional(kernel_of(op, overload, key));
 }
 
-void* install(const char* op, const char* overload, const char* key_name, const char* name,
+void* install(const char* op, const char* overload, const char* key_name, int64_t owner,
               std::optional<c10::SafeKernelFunction>* torchs) {
+  using namespace at::_ops;
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
-  Kernel::Others others{std::string(name) + '\n', kernel_of(op, overload, key), *torchs, key,
-                        c10::DispatchKey::Undefined};
+  auto kernel =
+      kernel_for<mm, bmm, addmm, convolution, convolution_backward, native_layer_norm, native_layer_norm_backward,
+                 scaled_dot_product_attention, _scaled_dot_product_efficient_attention>(
+          {owner, kernel_of(op, overload, key), *torchs, key});
   delete torchs;
   auto library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  put(library, std::string(op) + (*overload ? "." : "") + overload, key, std::make_unique<Kernel>(others));
+  put(library, std::string(op) + (*overload ? "." : "") + overload, key, std::move(kernel));
   return library;
 }
 
 void uninstall(torch::Library* library) { delete library; }
 
 // It stands at autograd's key, and for inference mode at the backend's.
-void serve(const char* op, const char* backend_name, bool autocasts) {
+void serve(const char* op, const char* backend_name, int64_t owner, bool autocasts) {
   static auto* library = new torch::Library(torch::Library::IMPL, "hwsel", std::nullopt, __FILE__, __LINE__);
   std::string name = backend_name;
-  c10::DispatchKey backend = c10::parseDispatchKey(name);
-  for (c10::DispatchKey key : {c10::parseDispatchKey("Autograd" + name), backend})
-    put(library, op, key,
-        std::make_unique<Kernel>(Kernel::Others{std::string(op) + '\n', kernel_of(op, "", key), {}, key, backend}));
-  if (autocasts)
-    put(library, op, c10::parseDispatchKey("Autocast" + name),
-        std::make_unique<Cast>(c10::dispatchKeyToDeviceType(backend)));
+  c10::DispatchKey backend = c10::parseDispatchKey(name), autograd = c10::parseDispatchKey("Autograd" + name);
+  put(library, op, autograd, kernel_for<>({owner, kernel_of(op, "", autograd), {}, autograd, backend}));
+  put(library, op, backend, kernel_for<>({owner, kernel_of(op, "", backend), {}, backend}));
+  auto cast = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Cast>(c10::dispatchKeyToDeviceType(backend)));
+  if (autocasts) put(library, op, c10::parseDispatchKey("Autocast" + name), std::move(cast));
 }
 
 // The key lasts until the Python kernel returns.
-const std::string* take_key() { return std::exchange(missing, nullptr); }
+const Key* take_key() { return std::exchange(missing, nullptr); }
 
 // It returns the number of entries.
-int store(const std::string* key, const int64_t* words, int64_t* count) {
+int store(const Key* key, const int64_t* words, int64_t* count) {
   auto decision = std::make_shared<const Decision>(Reader{words}, count);
   std::lock_guard<std::mutex> lock(guard);
-  decisions[*key] = std::move(decision);
+  decisions[std::string(key->bytes())] = std::move(decision);
   return decisions.size();
 }
 

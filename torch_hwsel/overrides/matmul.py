@@ -97,7 +97,7 @@ def overrides(float32: bool, half: bool) -> tuple[type[Override], ...]:
     dtypes = [dtype for dtype in (torch.float32, *_HALVES) if (half if dtype in _HALVES else float32)]
     forms = {"mm": (_Mm, 2), "addmm": (_Addmm, 2), "bmm": (_Mm, 3), "baddbmm": (_Addmm, 3)}
     return tuple(
-        type(f"{base.__name__} {dtypes}", (base,), {"overload": overload, "rank": rank, "dtypes": dtypes})
+        type(base.__name__, (base,), {"overload": overload, "rank": rank, "dtypes": dtypes})
         for name, (base, rank) in forms.items()
         for overload in (name, f"{name}.out")  # Compiled code calls the out= forms.
         if dtypes

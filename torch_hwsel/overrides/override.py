@@ -53,7 +53,7 @@ class Override(Call):
         original = torch.library.get_kernel(f"aten::{cls.overload}", key).call_boxed
         kernels = cls._above_autograd(original, backend) if cls.is_composite else {key: cls._kernel(original)}
         for key, kernel in kernels.items():
-            with cpp.before(cls.overload, key, f"{cls.__qualname__} {cls.overload}"):
+            with cpp.before(cls.overload, key, cls):
                 aten.impl(cls.overload, kernel, key, with_keyset=True, allow_override=True)
                 _IN_USE.append(torch.library.get_kernel(f"aten::{cls.overload}", key))
 
