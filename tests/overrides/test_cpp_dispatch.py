@@ -44,6 +44,27 @@ def test_attention_and_a_loss_that_are_left_to_torch_leave_python_out(mode, over
     assert report["scaled_dot_product_attention"].left == report["cross_entropy_loss"].left == 2
 
 
+def test_a_refusal_ends_with_its_cause(overridden, lift_limits, taken, trips):
+    args = CALLS["linear"].arguments(overridden)
+    a, b = args[0].detach(), args[1].detach().T
+    b = b if overridden.type == "cpu" else b[:, :8]
+
+    def taken_of_three():
+        before = taken().get("mm", 0)
+        with hw.accelerate():
+            for _ in range(3):
+                torch.mm(a, b)
+        return taken().get("mm", 0) - before
+
+    assert taken_of_three() == 0  # It is too small.
+    lift_limits(matmuls=True)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    assert taken_of_three() == 0
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    assert taken_of_three() == 3
+    assert sorted(hw.acceleration().ops["mm"].reasons.values()) == [3, 3] and len(trips) == 3
+
+
 @pytest.mark.parametrize("name", ["linear", "layer norm", "group norm", "batch norm", "depthwise"])
 def test_a_second_step_runs_our_plans_without_python(name, device, taken, trips):
     call = CALLS[name]

@@ -1,6 +1,6 @@
 """The autograd node of every op. It saves what `Op.saves` names, and calls `Op.backward`.
 
-dispatch.cpp has the same node. That one reaches `backward` through a private op, so that it too can become a plan.
+csrc/node.h has the same node. That one reaches `backward` through a private op, so that it too can become a plan.
 """
 
 import itertools
@@ -53,7 +53,7 @@ class Hwsel(torch.autograd.Function):
 
 
 class Backward(Call):
-    """The call that dispatch.cpp's node makes. It gives a gradient, or None, for each of the op's arguments.
+    """The call that the C++ node makes. It gives a gradient, or None, for each of the op's arguments.
 
     After the op's own arguments come whether each needs a gradient, each one's rank and sizes, and then a gradient and
     a saved value for each result.

@@ -24,7 +24,8 @@ class Build:
 
         source = Path(__file__).parent.parent / "csrc" / name
         toolchain = _TORCH, torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver()
-        digest = hashlib.sha256(repr(toolchain).encode() + source.read_bytes()).hexdigest()
+        files = [source, *sorted(source.parent.glob("*.h"))]
+        digest = hashlib.sha256(repr(toolchain).encode() + b"".join(map(Path.read_bytes, files))).hexdigest()
         self._stem = cache.directory() / f"{source.stem}-{digest[:16]}"
         self._path = build_job.find(self._stem)
         if self._path is None:

@@ -27,7 +27,7 @@ class Call:
     def cache_key(self) -> tuple[Any, ...]:
         """torch's precision switches, each tensor's layout, the range of each float, and all else by value.
 
-        `Key` in dispatch.cpp has the same parts.
+        dispatch.cpp's key has the same parts.
         """
         return type(self), private.precision_switches(), *map(_key_part, self.arguments())
 

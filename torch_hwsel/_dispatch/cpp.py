@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hwsel_kernels.runtime.executor import Executor
 
 BACKEND = "CUDA"  # of our own ops' calls
-# These three are as in dispatch.cpp.
+# These three are as in csrc/decision.h.
 _PYTHON, _TORCH, _PLAN, _NODE = range(4)
 _NONE, _SLOT, _INT, _BOOL, _INTS, _BOOLS = range(6)
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -76,8 +76,12 @@ def backward_name(op: type[Op]) -> str:
     return f"_{op.name.lstrip('_')}_node_backward"
 
 
-def store(key: int, decision: "cache.Decision | Op", count: ctypes.c_int64 | None = None) -> bool:
+def store(
+    key: int, decision: "cache.Decision | Op", count: ctypes.c_int64 | None = None, is_lasting: bool = False
+) -> bool:
     """Tell C++ what to do with such calls, each of which adds one to `count`. An `Op` asks for an autograd node.
+
+    A reason `is_lasting` if it holds however torch's switches are set.
 
     It returns True if C++ will run our kernels for them. The caller then sends this call there too.
     """
@@ -85,7 +89,7 @@ def store(key: int, decision: "cache.Decision | Op", count: ctypes.c_int64 | Non
 
     entry: tuple[Any, ...] = (_PYTHON,)
     if isinstance(decision, str):
-        entry = (_TORCH,)
+        entry = _TORCH, is_lasting
     elif isinstance(decision, Op):
         entry = _NODE, _node(decision)
     elif decision:

@@ -10,7 +10,7 @@ from hwsel_kernels.runtime.builder import Builder
 from ..ops.conv2d import Conv2d, DepthwiseBackward
 from ..ops.sum_to import SumTo
 from . import cards
-from .override import NO_KERNEL, TOO_SMALL, Override, override, unsupported_op
+from .override import NO_CUDNN, NO_KERNEL, TOO_SMALL, Override, override, unsupported_op
 
 _SMALLEST_TAPS = 49  # of a channels-last kernel
 _CUDNN = "not a depthwise convolution at stride 1"
@@ -21,8 +21,10 @@ def _unsupported(call: Conv2d, transposed: bool) -> str | None:
     x, weight = call.x, call.weight
     if call.groups == 1 or not (x.dim() == weight.dim() == 4 and weight.shape[1] == 1):
         return _CUDNN
-    if transposed or not torch.backends.cudnn.enabled:  # Without cuDNN, torch's results are never channels-last.
+    if transposed:
         return NO_KERNEL
+    if not torch.backends.cudnn.enabled:
+        return NO_CUDNN
     if x.numel() * (taps := math.prod(weight.shape[2:])) < cards.smallest(x, "depthwise"):
         return TOO_SMALL
     try:

@@ -13,7 +13,7 @@ from .._dispatch import toolchain
 from .._dispatch.pointwise import broadcastable
 from ..ops.linear import Linear
 from . import cards
-from .override import NO_KERNEL, TOO_SMALL, UNMEASURED, Override, override, unsupported_op
+from .override import CHOSEN_PRECISION, NO_KERNEL, TOO_SMALL, UNMEASURED, Override, override, unsupported_op
 
 # Most matmuls are turned away on size alone, before anything slower is asked.
 _SMALLEST_OPERANDS = 2**35  # the product of their numbers of elements
@@ -21,7 +21,6 @@ _SMALLEST_MATMUL = 2**29  # multiply-adds. Above this, an estimate from the card
 _SMALLEST_ODD_SIDE = 256
 _HALVES = (torch.float16, torch.bfloat16)
 _AS_FAST = "torch is as fast in this dtype"
-_CHOSEN = "the program has chosen another precision for float32, such as TF32"
 
 
 class _Matmul(Override):
@@ -119,7 +118,7 @@ def _unsupported_half(call: _Addmm) -> str | None:
 def _unsupported_float32(call: _Addmm, rank: int) -> str | None:
     a, b, bias, out = call.a, call.b, call.bias, call.out
     if private.matmul_precision() not in ("none", "ieee"):
-        return _CHOSEN
+        return CHOSEN_PRECISION
     if call.alpha == 0 or type(call.alpha) is complex or type(call.beta) is complex:
         return NO_KERNEL
     if not (a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):

@@ -22,6 +22,9 @@ NO_KERNEL = "no kernel for these arguments"
 UNMEASURED = "not measured to win on this card"
 TRACED = "traced, transformed, or of a tensor subclass"
 NO_MEMORY = "no memory for our workspace"
+# These two are the only cached reasons that depend on torch's switches.
+CHOSEN_PRECISION = "the program has chosen another precision for float32, such as TF32"
+NO_CUDNN = "cuDNN is turned off, which changes the layout of torch's results"
 # A checkpoint's recomputation must save the tensors that its forward did, though the switch may have changed since.
 HOOKED = "in a checkpoint, or under other hooks on saved tensors, where it would save other tensors than torch"
 
@@ -94,7 +97,8 @@ class Override(Call):
             call = cls(*args, **kwargs)
             if not (result := call.unsupported_now(keyset)):
                 decision = cache.decide(call)
-                if key and cpp.store(key, decision, counts[decision if isinstance(decision, str) else None]):
+                count = counts[decision if isinstance(decision, str) else None]
+                if key and cpp.store(key, decision, count, is_lasting=decision not in (CHOSEN_PRECISION, NO_CUDNN)):
                     return op.redispatch(keyset, *args, **kwargs)
                 try:
                     result = cache.execute(call, decision)
