@@ -21,7 +21,7 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 quick: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow"
+	HWSEL_TEST_DISPATCH=python OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow"
 
 unpinned:
 	PYTHON=$(PYTHON) bash .ci/unpinned

@@ -1,4 +1,4 @@
-"""Turn pytest-benchmark's JSON into the tables of docs/performance.md and docs/results.md, and the chart.
+"""Turn pytest-benchmark's JSON into the tables of docs/performance.md and docs/results.md, the chart, and the README.
 
     python -m benchmarks.report results/*.json
 
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from . import readme
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- benchmarks/report.py writes everything below. -->"
@@ -131,6 +133,8 @@ def main() -> None:
 
     rewrite(options.docs / "performance.md", devices, headline=True)
     rewrite(options.docs / "results.md", devices, headline=False)
+    if (front_page := options.docs.parent / "README.md").exists():
+        readme.rewrite(front_page, options.docs)
 
 
 if __name__ == "__main__":

@@ -118,7 +118,7 @@ def plan(request, monkeypatch):
     cache.clear()
     yield request.param
     cache.clear()
-    assert len(kept) == 2, "the forward and the backward must each have been planned"
+    assert {plan.launches[-1].kernel.__name__ for plan in kept} == {"hwsel_attention", "hwsel_attention_key_gradients"}
 
 
 @pytest.mark.parametrize("plan", ["fastest", "lean"], indirect=True)

@@ -60,3 +60,11 @@ def test_signatures_in_the_docs_mark_keyword_only_arguments():
         parameters = inspect.signature(known[name]).parameters
         before_the_star = [parameters.get(word) for word in re.findall(r"(\w+)=", arguments.partition("*")[0])]
         assert not [p for p in before_the_star if p and p.kind is p.KEYWORD_ONLY], name
+
+
+def test_the_readmes_figures_are_the_reports():
+    from benchmarks import readme
+
+    table = readme.table(ROOT / "docs")
+    assert table in (ROOT / "README.md").read_text("utf-8")
+    assert table.count("\n") == len(readme.HEADLINES) + 1

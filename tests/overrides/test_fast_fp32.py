@@ -279,7 +279,7 @@ def test_any_precision_that_the_program_chose_is_left_to_torch(hopper, taken, mo
     monkeypatch.setattr(matmul.private, "matmul_precision", lambda: "bfx9")  # which not every torch lets us set
     with hw.fast_fp32():
         torch.mm(*torch.randn(2, 64, 64, device=hopper))
-    assert not taken and matmul._CHOSEN in hw.acceleration().ops["mm"].reasons
+    assert not taken and override.CHOSEN_PRECISION in hw.acceleration().ops["mm"].reasons
 
 
 def test_nesting_and_decorating(hopper, taken):
