@@ -19,7 +19,7 @@ def test_importing_only_registers_the_ops():
 import sys, torch
 before = set(sys.modules)
 import torch_hwsel
-heavy = {"triton", "hwsel_kernels", "pynvml", "wgpu", "torch._dynamo", "psutil", "filelock", "sympy"}
+heavy = {"triton", "pynvml", "wgpu", "torch._dynamo", "psutil", "filelock", "sympy"}
 heavy |= {"torch_hwsel.overrides", "torch_hwsel.devices.discovery"}
 assert not heavy & (set(sys.modules) - before) and not torch.cuda.is_initialized()
 assert torch.ops.hwsel.relu(torch.tensor([-1.0, 2.0], requires_grad=True)).tolist() == [0, 2]
@@ -62,3 +62,37 @@ def test_docstring_examples(module):
     tests = doctest.DocTestFinder().find(importlib.import_module(module), extraglobs={"torch": torch})
     assert sum(len(test.examples) for test in tests) == MODULES[module].read_text("utf-8").count(">>> ")
     assert not [test.name for test in tests if doctest.DocTestRunner().run(test).failed]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "second",
+    ["torch", "torch.nn", "torch_hwsel.nn", "torch_hwsel.eml.forest", "torch_hwsel.ops", "hwsel_kernels.runtime.plan"],
+)
+def test_importing_imports_no_torch_and_the_ops_register_when_that_comes(second):
+    script = f"""
+import sys, torch_hwsel as hw
+hw.best_device, hw.wgpu.fallback_counts(), hw.explain()
+assert not {{"torch", "numpy"}} & set(sys.modules)
+import {second}, torch
+assert torch.ops.hwsel.relu(torch.tensor(-1.0)) == 0 and torch.ops.hwsel.eml_forest and torch.ops.hwsel.attention
+assert hw.kernel_for("relu", torch.ones(1)) == "aten" and hw.eml.Forest
+"""
+    python("-c", script)
+
+
+@pytest.mark.slow
+def test_each_documented_form_passes_mypy(tmp_path):
+    pytest.importorskip("mypy")
+    program = """
+import torch, torch_hwsel as hw
+hw.best_device(prefer="cuda:1,mps", claim=False).type
+hw.best_device(prefer=["cuda", "mps"]), hw.best_device(prefer=hw.Backend.CUDA), hw.best_device(prefer=0)
+hw.best_devices(2, prefer=(hw.Backend.ROCM, "cpu", torch.device("cuda:0"))), hw.explain(prefer=hw.list_devices())
+hw.resolve(None), hw.resolve("meta"), hw.resolve(0), hw.resolve(torch.device("cpu"))
+hw.eml.Forest.parse("x0"), hw.kernel_for("relu", torch.ones(1)).upper(), hw.nn.Linear(1, 1), hw.accelerate()
+hw.best_device(prefer=1.5)
+"""
+    (tmp_path / "program.py").write_text(program)
+    found = python("-m", "mypy", "--follow-imports=silent", tmp_path / "program.py", check=False).stdout
+    assert re.findall(r"program.py:(\d+): error", found) == ["8"], found

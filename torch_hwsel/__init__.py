@@ -1,19 +1,20 @@
 """Pick a PyTorch device that works, fits and is free, then run faster kernels on it.
 
-The names in `__all__`, and `torch.ops.hwsel`, are the public API. Importing registers the ops, and touches no device.
-The rest is imported on first use.
+The names in `__all__`, and `torch.ops.hwsel`, are the public API. Importing it imports no torch, and touches no device.
+The ops are registered as soon as torch is imported too, before or after. The rest is imported on first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _moved, eml, wgpu  # noqa: F401
+import wrapt
+
+from . import _moved, wgpu  # noqa: F401
 from ._version import __version__  # noqa: F401
 from .devices.policy import Decision
 from .devices.policy.backend import Backend
 from .devices.policy.machine import DeviceInfo, Machine
 from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
-from .ops import kernel_for
 
 _LAZY = {
     "devices.launch.distributed": ("init_distributed",),
@@ -28,12 +29,13 @@ _LAZY = {
         "timer",
     ),
     "devices.selection.router": ("best_device", "best_devices", "explain", "release", "resolve"),
+    "ops": ("kernel_for",),
     "overrides.report": ("acceleration",),
     "overrides.switch": ("accelerate", "fast_fp32"),
 }
 
 if TYPE_CHECKING:  # the same names, for mypy, editors and the tools that freeze a program
-    from . import nn
+    from . import eml, nn
     from .devices.launch.distributed import init_distributed
     from .devices.selection.inventory import available_backends, device_count, device_info, list_devices
     from .devices.selection.neutral import (
@@ -46,13 +48,14 @@ if TYPE_CHECKING:  # the same names, for mypy, editors and the tools that freeze
         timer,
     )
     from .devices.selection.router import best_device, best_devices, explain, release, resolve
+    from .ops import kernel_for
     from .overrides.report import acceleration
     from .overrides.switch import accelerate, fast_fp32
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "nn":
-            return importlib.import_module(f"{__name__}.nn")
+        if name in ("eml", "nn"):
+            return importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
@@ -97,3 +100,11 @@ __all__ = [
     "timer",
     "wgpu",
 ]
+
+
+def _register_ops(torch: object) -> None:
+    for name in ("ops", "eml"):
+        importlib.import_module(f"{__name__}.{name}")
+
+
+wrapt.register_post_import_hook(_register_ops, "torch")

@@ -22,6 +22,7 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 # Makes a child's torch pass for a CUDA 13 build, and hides real hardware from it.
 CUDA_BUILD = f"""
 import torch, torch_hwsel as hw
+import torch_hwsel._torch_private
 torch.version.cuda, hw._torch_private.cuda_arch_flags = "13.0", lambda: {ARCHS}
 from torch_hwsel.devices.discovery import sysfs
 sysfs.text, sysfs.names = lambda path: None, lambda pattern: []
@@ -37,6 +38,7 @@ def bare(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     monkeypatch.setenv("HWSEL_CLAIM_DIR", str(tmp_path / "claims"))
+    monkeypatch.setenv("HWSEL_CACHE_DIR", str(tmp_path / "cache"))
     root, text, names = tmp_path / "root", sysfs.text, sysfs.names
     monkeypatch.setattr(sysfs, "text", lambda path: text(f"{root}{path}"))
     monkeypatch.setattr(sysfs, "names", lambda pattern: names(f"{glob.escape(str(root))}{pattern}"))

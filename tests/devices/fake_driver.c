@@ -2,6 +2,9 @@
  *   name capability multiprocessors total_GiB free_GiB utilization processes compute_mode kind
  * Kind is "card", "unified" (memory queries are Not Supported), "slice" (of one card in MIG mode), "lost" (NVML's
  * queries say so) or "gone" (NVML has no handle for it). FAKE_PID is the number of each listed process.
+ * More kinds: "mute" (the query of its load fails), "drawing" (its process also draws), "shared" (it has an MPS client),
+ * "contained" (it tells the memory that all processes use, listed or not), "desktop" (the same, with a screen),
+ * and those of the health queries below. FAKE_USED is a process's MiB. With FAKE_ONE_SLICE, CUDA shows only one device.
  * FAKE_CUDA and FAKE_NVML name a misbehaviour: crash, hang, chatter, or an error code. */
 #include <signal.h>
 #include <stdio.h>
@@ -12,7 +15,7 @@
 typedef unsigned long long u64;
 typedef struct { char name[64], kind[16]; int chip, sms, total, free, busy, processes, mode, id; } Card;
 static Card cards[32], parent = {"MIG-parent", "parent", 90, 132, 80, 80, 0, 0, 0, 99}, *visible[32], *listed[32];
-static int count, shown, wholes;
+static int count, shown, wholes, is_initialized;
 
 static int start(const char *variable) {
   const char *how = getenv(variable) ? getenv(variable) : "";
@@ -51,11 +54,13 @@ int cuInit(unsigned flags) {
     for (int i = 0; i < shown; i++) if (visible[i] == found) return 101;
     visible[shown++] = found;
   }
+  if (shown && getenv("FAKE_ONE_SLICE")) shown = 1;
+  is_initialized = 1;
   return shown ? 0 : 100;
 }
 int cuGetErrorString(int status, const char **text) { *text = status == 803 ? "driver mismatch" : "other"; return 0; }
 int cuDriverGetVersion(int *version) { *version = atoi(getenv("FAKE_VERSION") ?: "13000"); return 0; }
-int cuDeviceGetCount(int *n) { *n = shown; return 0; }
+int cuDeviceGetCount(int *n) { *n = shown; return is_initialized ? 0 : 3; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char *name, int size, int d) { strncpy(name, visible[d]->name, size); return 0; }
 int cuDeviceGetUuid_v2(unsigned char *uuid, int d) { memset(uuid, 0, 16); uuid[0] = 0xa0 + visible[d]->id; return 0; }
@@ -96,12 +101,47 @@ int nvmlDeviceGetMemoryInfo(Card *c, u64 *memory) {
   memory[0] = (u64)c->total << 30, memory[1] = (u64)c->free << 30, memory[2] = memory[0] - memory[1];
   return is(c, "unified") ? NOT_SUPPORTED : is(c, "lost") ? GPU_IS_LOST : 0;
 }
-int nvmlDeviceGetUtilizationRates(Card *c, unsigned *rates) { *rates = c->busy; return is(c, "slice") ? NOT_SUPPORTED : 0; }
+int nvmlDeviceGetMemoryInfo_v2(Card *c, u64 *memory) {
+  memory[4] = (u64)(c->total - c->free) << 30;
+  return is(c, "contained") || is(c, "desktop") ? 0 : NOT_SUPPORTED;
+}
+int nvmlDeviceGetDisplayActive(Card *c, unsigned *is_active) { *is_active = is(c, "desktop"); return 0; }
+int nvmlDeviceGetUtilizationRates(Card *c, unsigned *rates) { *rates = c->busy; return is(c, "slice") ? NOT_SUPPORTED : is(c, "mute") ? 999 : 0; }
 int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, u64 *first) {
   unsigned room = *n;
   *n = c->processes;
-  if (room && *n) first[0] = atoi(getenv("FAKE_PID") ?: "0"), first[1] = 3ULL << 30;
+  if (room && *n) first[0] = atoi(getenv("FAKE_PID") ?: "0"), first[1] = atoll(getenv("FAKE_USED") ?: "3072") << 20;
   return room < *n ? INSUFFICIENT_SIZE : 0;
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Card *c, unsigned *n, u64 *first) {
+  return is(c, "drawing") ? nvmlDeviceGetComputeRunningProcesses_v3(c, n, first) : (*n = 0);
+}
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Card *c, unsigned *n, u64 *first) {
+  unsigned room = *n;
+  if ((*n = is(c, "shared")) && room) first[0] = 4000000, first[1] = 1 << 30;
+  return room < *n ? INSUFFICIENT_SIZE : 0;
+}
+int nvmlSystemGetProcessName(unsigned pid, char *name, unsigned size) {
+  strncpy(name, pid == 4000000 ? "client" : getenv("FAKE_PROGRAM") ?: "program", size);
+  return 0;
+}
+int nvmlDeviceGetTemperature(Card *c, int sensor, unsigned *degrees) { *degrees = 40 + c->busy / 2; return 0; }
+int nvmlDeviceGetPowerUsage(Card *c, unsigned *milliwatts) { *milliwatts = 60400 + 3000 * c->busy; return 0; }
+int nvmlDeviceGetEnforcedPowerLimit(Card *c, unsigned *milliwatts) { *milliwatts = 400000; return 0; }
+int nvmlDeviceGetTotalEccErrors(Card *c, int is_uncorrected, int is_aggregate, u64 *errors) {
+  *errors = is(c, "ecc") || (is(c, "mended") && (is_aggregate || !is_uncorrected)) ? 2 : 0;
+  return 0;
+}
+int nvmlDeviceGetRemappedRows(Card *c, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+  *corrected = *uncorrected = is(c, "mended"), *pending = is(c, "ecc") || is(c, "remapping"), *failed = is(c, "spent");
+  return 0;
+}
+int nvmlDeviceGetRetiredPagesPendingStatus(Card *c, int *pending) { *pending = is(c, "retiring"); return 0; }
+int nvmlDeviceGetSramEccErrorStatus(Card *c, u64 *status) { status[12] = is(c, "sram"); return 0; }
+int nvmlDeviceGetRepairStatus(Card *c, unsigned *status) { status[2] = is(c, "repairing"); return 0; }
+int nvmlDeviceGetFieldValues(Card *c, int n, unsigned *field) {
+  field[7] = field[0] == 230 ? 0 : NOT_SUPPORTED, field[8] = is(c, "reboot") ? 2 : 0;
+  return 0;
 }
 int nvmlDeviceGetMigMode(Card *c, unsigned *now, unsigned *next) { *now = *next = 1; return c == &parent ? 0 : NOT_SUPPORTED; }
 int nvmlDeviceGetMaxMigDeviceCount(Card *c, unsigned *n) { *n = 7; return 0; }

@@ -140,3 +140,27 @@ def test_list_names_a_running_job_and_an_idle_job_waits_for_it(tmp_path):
             )
             first.communicate("\n")
             assert second.communicate()[0] == "ran\n"
+
+
+@pytest.mark.parametrize("pause", [0, 0.1], ids=["full load", "light load"])
+def test_an_idle_job_starts_only_once_a_process_without_a_claim_has_ended(pause, tmp_path):
+    variables = {"HWSEL_CLAIM_DIR": tmp_path, "CUDA_VISIBLE_DEVICES": hw.device_info("cuda:0").uuid}
+    options = {"env": environment(**variables), "text": True, **dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)}
+    work = f"""
+import time, torch
+x = torch.ones(2048, 2048, device="cuda")
+print(flush=True)
+while (x @ x).sum().item():
+    time.sleep({pause})
+"""
+    job = [sys.executable, "-m", "torch_hwsel", "run", "--idle", "--wait=30", "--", "echo", "ran"]
+    with subprocess.Popen([sys.executable, "-c", work], **options) as other:
+        try:
+            other.stdout.readline()
+            waiter = subprocess.Popen(job, **options)
+            with pytest.raises(subprocess.TimeoutExpired):
+                waiter.wait(5)
+        finally:
+            other.kill()
+    output, messages = waiter.communicate()
+    assert output == "ran\n" and "number 1 in the queue" in messages

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from hwsel_kernels import cache_directory
+
 from . import build_job
 
 _TORCH = Path(torch.__file__).parent
@@ -20,13 +22,11 @@ _TORCH = Path(torch.__file__).parent
 
 class Build:
     def __init__(self, name: str) -> None:
-        from hwsel_kernels.runtime import cache
-
         source = Path(__file__).parent.parent / "csrc" / name
         toolchain = _TORCH, torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver()
         files = [source, *sorted(source.parent.glob("*.h"))]
         digest = hashlib.sha256(repr(toolchain).encode() + b"".join(map(Path.read_bytes, files))).hexdigest()
-        self._stem = cache.directory() / f"{source.stem}-{digest[:16]}"
+        self._stem = cache_directory.path() / f"{source.stem}-{digest[:16]}"
         self._path = build_job.find(self._stem)
         if self._path is None:
             self._stem.parent.mkdir(parents=True, exist_ok=True)

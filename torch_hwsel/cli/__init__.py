@@ -2,21 +2,23 @@
 
 import argparse
 import io
+import math
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from .._version import __version__
-from ..devices import policy
+from ..devices import discovery, policy
 from ..devices.launch import jobs, masks
-from ..devices.policy import request, snapshot
+from ..devices.policy import cards, request, snapshot
 from ..devices.policy.backend import BRIDGED
 from ..devices.policy.machine import Machine, torch_name
-from ..devices.selection import router
-from ..devices.sharing import claims, usage
+from ..devices.selection import inventory, router
+from ..devices.sharing import claims, records, usage
 from ..errors import NoDeviceError
-from . import kernels, listing
+
+_SHORTEST_WATCH, _LONGEST_WATCH = 0.05, 86400  # seconds
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,12 +45,29 @@ def _parser() -> argparse.ArgumentParser:
         ("run", _run, [asking], "claim devices, and run a command that sees only those"),
     ):
         commands.add_parser(name, parents=parents, help=purpose, description=purpose).set_defaults(action=action)
-    commands.choices["list"].add_argument("--json", action="store_true", help="print JSON, not a table")
+    listing = commands.choices["list"]
+    listing.add_argument("--json", action="store_true", help="print JSON, not a table")
+    listing.add_argument(
+        "--watch", nargs="?", const=1.0, type=_seconds, metavar="SECONDS", help="refresh in place (default: every 1)"
+    )
     commands.choices["tune"].add_argument("--device", metavar="NAME", help="as in cuda:1 (default: the best idle GPU)")
     run = commands.choices["run"]
+    run.add_argument("--name", default="", help="what `hwsel list` calls the job")
     run.add_argument("--wait", type=float, metavar="SECONDS", help="queue this long for devices with no load")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.strip().lower().removesuffix("s").replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not _SHORTEST_WATCH <= seconds <= _LONGEST_WATCH:
+        raise argparse.ArgumentTypeError(
+            f"{text!r:.40} is not a number of seconds from {_SHORTEST_WATCH} to {_LONGEST_WATCH}"
+        )
+    return seconds
 
 
 def _replayed(options: argparse.Namespace) -> Machine | None:
@@ -68,17 +87,27 @@ def _bold(text: str) -> str:
 
 
 def _list(options: argparse.Namespace) -> int:
-    machine = _replayed(options) or Machine.current()
-    people = usage.current(machine) if options.machine is None else {}
-    if options.json:
-        print(listing.as_json(machine, people))
-    else:
-        print("\n\n".join("\n".join([_bold(heading), *rows]) for heading, *rows in listing.tables(machine, people)))
+    from . import listing
+
+    replayed = _replayed(options)
+
+    def read() -> listing.Listing:
+        if replayed:
+            return listing.Listing(cards.merged(replayed), {})
+        machine = inventory.current_machine(may_be_remembered=True)
+        return listing.Listing(machine, usage.current(machine))
+
+    if options.watch:
+        from . import watching
+
+        with discovery.repeatedly():
+            watching.watch(read, options.watch, options.json)
+    print(listing.as_json(read()) if options.json else listing.as_text(read(), listing.console()))
     return 0
 
 
 def _select(options: argparse.Namespace) -> int:
-    decision = router.decide(_request(options), _replayed(options), options.verify)
+    decision = router.decide(_request(options), _replayed(options), options.verify, may_mask=False)
     if not decision.chosen:
         raise NoDeviceError(str(decision))
     for warning in decision.warnings:
@@ -92,6 +121,8 @@ def _doctor(options: argparse.Namespace) -> int:
     verdict, *lines = str(decision).splitlines()
     print(_bold(verdict), *lines, sep="\n", flush=True)
     if decision.chosen:
+        from . import kernels  # This imports torch.
+
         print(*map(policy.printable, kernels.report(decision.chosen, is_here=options.machine is None)), sep="\n")
     return 0 if decision.chosen else 1
 
@@ -106,8 +137,9 @@ def _run(options: argparse.Namespace) -> int:
     if not command:
         raise ValueError("run needs a command, as in: hwsel run -- python train.py")
     asked = _request(options).under_pin(os.environ.get("HWSEL_DEVICE"))
+    job = records.Job(command[0], options.name.strip())
     try:
-        devices = router.acquire(asked, options.verify, request.parse_wait(options.wait), program=command[0])
+        devices = router.acquire(asked, options.verify, request.parse_wait(options.wait), job)
         env = masks.confined(os.environ, devices)
         if devices[0].backend in BRIDGED:
             _complain(f"warning: the command will use {devices[0]} only if it calls torch_hwsel.best_device()")
@@ -121,6 +153,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _tune(options: argparse.Namespace) -> int:
+    from . import kernels
+
     asked = request.parse(options.device, fallback=False, idle=True)
     try:
         (device,) = router.acquire(

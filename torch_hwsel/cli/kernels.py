@@ -46,7 +46,7 @@ def tune(device: DeviceInfo) -> list[str]:
         raise ValueError(
             f"Triton is not used on {device}, so there is nothing to tune. Name a CUDA, ROCm or XPU device"
         )
-    place = torch.device(torch_name(device))
+    place = device.torch_device
     if not toolchain.covers(torch.empty(0, device=place)):
         raise OSError(f"our kernels do not run on {device}. Fix: unset HWSEL_KERNELS, or {_INSTALL}")
     from .. import tuner

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# Importing torch sets off the registration of our ops. That must come before any module here is half imported.
+import torch  # noqa: F401
+
 from .._dispatch import bridge, registry
 from . import (  # noqa: F401
     activations,

@@ -9,10 +9,10 @@ import importlib.util
 import os
 import sys
 
-from ..policy import ranks
+from ..policy import cards, ranks
 from ..policy.backend import BRIDGED, MASKS, ORDER, Backend
-from ..policy.machine import CLAIMED, DeviceInfo, Machine, TorchBuild, torch_name
-from . import child, cpu, cuda, mps, rocm, sysfs, tpu, wgpu, xpu
+from ..policy.machine import CLAIMED, DeviceInfo, Machine, TorchBuild, identity, torch_name
+from . import child, cpu, cuda, installed_torch, mps, rocm, sysfs, tpu, wgpu, xpu
 from .probes import kernel
 
 repeatedly = child.repeatedly
@@ -32,7 +32,7 @@ _VARIABLES = {
     "CUDA_DEVICE_ORDER",
     "HSA_OVERRIDE_GFX_VERSION",
     *(name for names in MASKS.values() for name in names),
-    *(name for launcher in ranks.LAUNCHERS for name in launcher[:2]),
+    *ranks.VARIABLES,
 }
 
 
@@ -54,15 +54,16 @@ def native(only: Backend | None = None) -> Machine:
     return Machine(_build(devices, notes), tuple(devices), env, tuple(notes))
 
 
-def with_bridge(machine: Machine) -> Machine:
+def with_bridge(machine: Machine, may_be_remembered: bool = False) -> Machine:
+    """A list of adapters that was remembered from an earlier process is good for showing, and not for choosing."""
     if Backend.WGPU not in machine.torch.backends:
         return machine
     notes = list(machine.notes)
     try:
-        adapters = wgpu.discover(notes)
+        adapters = wgpu.discover(notes, may_be_remembered)
     except child.ProbeError as error:
         adapters = [_broken(Backend.WGPU, error)]
-    return dataclasses.replace(machine, devices=(*machine.devices, *adapters), notes=tuple(notes))
+    return cards.merged(dataclasses.replace(machine, devices=(*machine.devices, *adapters), notes=tuple(notes)))
 
 
 def may_have_graphics() -> bool:
@@ -72,8 +73,9 @@ def may_have_graphics() -> bool:
 
 def verify(device: DeviceInfo) -> str | None:
     """Run a real kernel on `device` in a child process. Returns what went wrong, if anything did."""
+    mask = identity(device) if device.needs_mask else ""
     try:
-        child.Probe(kernel.__name__.rpartition(".")[2], torch_name(device), imports_torch=True).answer()
+        child.Probe(kernel.__name__.rpartition(".")[2], torch_name(device), mask, imports_torch=True).answer()
     except child.ProbeError as error:
         return f"a trial kernel failed: {error}"
     return None
@@ -89,14 +91,13 @@ def _broken(backend: Backend, error: Exception) -> DeviceInfo:
 
 
 def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
-    import torch
-
+    versions = installed_torch.versions()
     present = {device.backend for device in devices}
     drives = {
-        Backend.CUDA: torch.version.cuda and not torch.version.hip,
-        Backend.ROCM: torch.version.hip,
-        Backend.XPU: torch.version.xpu,
-        Backend.MPS: torch.backends.mps.is_built(),
+        Backend.CUDA: versions.cuda and not versions.hip,
+        Backend.ROCM: versions.hip,
+        Backend.XPU: versions.xpu,
+        Backend.MPS: mps.is_built(),
         Backend.TPU: tpu.has_driver(),
         **dict.fromkeys(BRIDGED, importlib.util.find_spec("wgpu")),
     }
@@ -107,4 +108,4 @@ def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
             archs = child.compiled_architectures()
         except child.ProbeError as error:
             notes.append(f"the architectures in this torch are unknown: {error}")
-    return TorchBuild(str(torch.__version__), backends, torch.version.hip or torch.version.cuda, archs)
+    return TorchBuild(versions.torch, backends, versions.hip or versions.cuda, archs)

@@ -21,11 +21,11 @@ from typing import IO, TYPE_CHECKING, Any
 from ..policy import snapshot
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
-from . import probes
+from . import installed_torch, probes
 from .probes import __main__ as runner
 
 if TYPE_CHECKING:  # so that the tools that freeze a program find them
-    from .probes import libcuda, nvml  # noqa: F401
+    from .probes import libcuda, nvml, vulkan  # noqa: F401
 
 _DRIVER_SECONDS, _TORCH_SECONDS, _LONGEST_SECONDS = 20.0, 60.0, 1e6
 _MOST_BYTES = 1 << 20
@@ -123,8 +123,6 @@ class Probe(_Asking):
     def __init__(
         self, name: str, *args: str, package: ModuleType = probes, imports_torch: bool = False, repeats: bool = False
     ) -> None:
-        import torch
-
         super().__init__(name, _TORCH_SECONDS if imports_torch else _DRIVER_SECONDS)
 
         def function() -> object:
@@ -132,7 +130,7 @@ class Probe(_Asking):
 
         if interpreter():
             self._in_interpreter(os.path.join(package.__path__[0], f"{name}.py"), args, imports_torch, repeats)
-        elif sys.platform == "linux" and not (imports_torch and torch.cuda.is_initialized()):
+        elif sys.platform == "linux" and not (imports_torch and installed_torch.is_initialized("cuda")):
             self.in_fork(function)
         else:
             threading.Thread(target=lambda: self._outcomes.put(runner.outcome(function)), daemon=True).start()
@@ -211,6 +209,10 @@ def device(backend: Backend, facts: dict[str, Any]) -> DeviceInfo:
 @functools.cache
 def compiled_architectures() -> tuple[str, ...]:
     """The architectures in this torch. Asking breaks CUDA for later forks, so a fork does the asking."""
+    if not installed_torch.imported() and not installed_torch.versions().hip:
+        if archs := installed_torch.cuda_architectures():
+            return archs
+        raise ProbeError("torch's library does not list them")
     import torch
 
     from ... import _torch_private as private

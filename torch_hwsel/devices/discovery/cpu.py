@@ -8,23 +8,22 @@ from collections.abc import Iterator
 
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
-from . import sysfs
+from . import installed_torch, sysfs
 
 _VECTOR_PREFIXES = ("sse", "ssse", "avx", "fma", "amx", "asimd", "neon", "sve", "bf16", "vsx", "altivec", "vx")
 _NATIVE_HALVES = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"avx512_fp16", "asimdhp"}}
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
-    import torch
-
     first = (sysfs.text("/proc/cpuinfo") or "").partition("\n\n")[0]
     info = {
         key.strip().lower(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
     }
     flags = (info.get("flags") or info.get("features") or "").split()
     vectors = [flag for flag in flags if flag.startswith(_VECTOR_PREFIXES)]
-    if not flags and (capability := torch.backends.cpu.get_cpu_capability().lower()) not in ("default", "no avx"):
-        vectors = [capability]
+    if not flags and (torch := installed_torch.imported()):
+        capability = torch.backends.cpu.get_cpu_capability().lower()
+        vectors = [] if capability in ("default", "no avx") else [capability]
     total, free = _memory()
     return [
         DeviceInfo(

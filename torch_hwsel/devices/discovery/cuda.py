@@ -1,30 +1,33 @@
 """NVIDIA GPUs. libcuda numbers them as torch will, NVML knows their load, and UUIDs join the two."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...errors import NoDeviceError
 from ..policy.backend import Backend
-from ..policy.machine import DeviceInfo
-from . import child, sysfs
+from ..policy.machine import DeviceInfo, identity
+from . import child, installed_torch, sysfs
 
 _VENDOR = 0x10DE
 # What libcuda said, for each setting of the variables that it reads. Only load changes between calls.
 # Under None is torch's own numbering: once CUDA is initialised that holds, here and in forks, whatever the mask.
 _numberings: dict[tuple[str | None, ...] | None, dict[str, Any]] = {}
+_running: dict[str, list[tuple[int, int | None]]] = {}  # by UUID, from the latest reading
+_MASK, _NOT_INITIALIZED = "CUDA_VISIBLE_DEVICES", 3
+_masks_before: list[str | None] = []  # what `show_only` replaced
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
-    import torch
-
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu]
     if not (cards or _driver_may_exist()):
         return []
     settings = tuple(map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")))
-    if torch.version.cuda and torch.cuda.is_initialized():
+    if installed_torch.versions().cuda and installed_torch.is_initialized("cuda"):
         _numberings[None] = _numbered_by_torch()
     known = _numberings.get(None) or _numberings.get(settings)
     numbering = None if known else child.Probe("libcuda")
@@ -33,7 +36,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     try:
         watched = monitor.answer()
     except child.ProbeError as error:
-        watched = {"devices": []}
+        watched = {"devices": [], "error": str(error)}
         notes.append(f"the load on NVIDIA GPUs is unknown: {error}")
     try:
         driver: Any = numbering.answer() if numbering else known
@@ -43,8 +46,17 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         _numberings[settings] = driver
 
     unlisted = {_bare(facts["uuid"]): facts for facts in watched["devices"] if facts.get("uuid")}
-    lost = {"fault": watched.get("unnamed_fault")}
-    joined = [facts | _known(unlisted.pop(_bare(facts["uuid"]), lost)) for facts in driver["devices"]]
+    _running.clear()
+    _running.update({facts["uuid"]: facts["running"] for facts in unlisted.values()})
+    joined = [
+        facts | _known(unlisted.pop(_bare(facts["uuid"]), _unwatched(facts, watched))) for facts in driver["devices"]
+    ]
+    if joined and not _has_started():
+        slices = [facts for facts in unlisted.values() if _is_allowed_slice(facts["uuid"])]
+        joined += [
+            unlisted.pop(_bare(facts["uuid"])) | {"index": at, "needs_mask": True}
+            for at, facts in enumerate(slices, len(joined))
+        ]
     fault = driver.get("fault")
     masked = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not joined and not fault and masked is None:
@@ -60,11 +72,54 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
     return [child.device(Backend.CUDA, _finished(facts, version)) for facts in joined]
 
 
+def _unwatched(facts: dict[str, Any], watched: dict[str, Any]) -> dict[str, Any]:
+    """Of a card that NVML does not list. Only on a Jetson is that as it should be."""
+    error = None if facts.get("kind") == "integrated" else watched.get("error") or "NVML does not list it"
+    return {"fault": watched.get("unnamed_fault"), "load_error": error}
+
+
+def _is_allowed_slice(uuid: str) -> bool:
+    """CUDA may show a process only one MIG slice, even of several that its mask lists."""
+    entries = [entry.strip().lower() for entry in os.environ.get(_MASK, "MIG-").split(",")]
+    return any(entry.startswith("mig-") and uuid.lower().startswith(entry) for entry in entries)
+
+
+def _has_started() -> bool:
+    """Whether CUDA has read the mask in this process. Even `torch.cuda.is_available()` makes it do so."""
+    if installed_torch.is_initialized("cuda") or not hasattr(os, "RTLD_NOLOAD"):
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+
+
+def show_only(device: DeviceInfo) -> None:
+    """Make a MIG slice the one device that CUDA will show this process."""
+    if os.environ.get(_MASK) == identity(device):
+        return
+    if _has_started():
+        raise NoDeviceError(
+            f"cannot use {device}, since CUDA has started in this process, and shows it another MIG slice"
+        )
+    _masks_before.append(os.environ.get(_MASK))
+    os.environ[_MASK] = identity(device)
+
+
+def show_as_before() -> None:
+    """Undo `show_only`, unless CUDA has started meanwhile."""
+    if _masks_before and not _has_started():
+        if _masks_before[0] is None:
+            os.environ.pop(_MASK, None)
+        else:
+            os.environ[_MASK] = _masks_before[0]
+    _masks_before.clear()
+
+
 def _prepare_meanwhile() -> None:
     """Work that the rest of selection needs in any case, and that is free while the probes run."""
-    import torch
-
-    if torch.version.cuda:
+    if installed_torch.versions().cuda:
         with contextlib.suppress(child.ProbeError):
             child.compiled_architectures()
     for module in ("filelock", "psutil"):
@@ -120,11 +175,9 @@ def bus_indices(devices: Sequence[DeviceInfo]) -> list[int] | None:
     return [known[device.uuid] for device in devices] if all(device.uuid in known for device in devices) else None
 
 
-def running() -> dict[str, list[tuple[int, int | None]]]:
-    """By UUID, each process that computes on a card, with the bytes that it has there."""
-    with contextlib.suppress(child.ProbeError):
-        return {facts["uuid"]: facts["running"] for facts in child.Probe("nvml", "-1").answer()["devices"]}
-    return {}
+def running(device: DeviceInfo) -> list[tuple[int, int | None]]:
+    """Each process that computed on the card when it was last discovered, with the bytes that it had there."""
+    return _running.get(identity(device), [])
 
 
 def _bare(uuid: str) -> str:

@@ -10,10 +10,16 @@ from . import child
 _answers: list[dict[str, object]] = []
 
 
-def discover(notes: list[str]) -> list[DeviceInfo]:
+def is_built() -> bool:
+    if sys.platform != "darwin":
+        return False
     import torch
 
-    if sys.platform != "darwin" or not torch.backends.mps.is_built():
+    return bool(torch.backends.mps.is_built())
+
+
+def discover(notes: list[str]) -> list[DeviceInfo]:
+    if not is_built():
         return []
     import psutil
 

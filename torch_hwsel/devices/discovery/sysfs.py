@@ -11,11 +11,15 @@ class PciDevice(NamedTuple):
     product: int
     is_gpu: bool
 
+    @property
+    def folder(self) -> str:
+        return f"/sys/bus/pci/devices/{self.address}"
+
     def text(self, name: str) -> str | None:
-        return text(f"/sys/bus/pci/devices/{self.address}/{name}")
+        return text(f"{self.folder}/{name}")
 
     def number(self, name: str) -> int | None:
-        return number(f"/sys/bus/pci/devices/{self.address}/{name}")
+        return number(f"{self.folder}/{name}")
 
 
 def text(path: str) -> str | None:

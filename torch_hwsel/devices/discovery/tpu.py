@@ -5,7 +5,7 @@ import os
 
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
-from . import sysfs
+from . import installed_torch, sysfs
 
 _VENDOR = 0x1AE0  # its network cards and disks have other product ids
 _CHIPS = {0x27: "v2/v3", 0x5E: "v4", 0x62: "v5p", 0x63: "v5e", 0x6F: "v6e", 0x76: "7x", 0x7C: "8t", 0x83: "8i"}
@@ -31,14 +31,12 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
 
 def has_driver() -> bool:
     """Whether torch_xla is there, and is not for another torch: each release loads beside only its own."""
-    import torch
-
     if not importlib.util.find_spec("torch_xla"):
         return False
     from importlib import metadata
 
     versions = [found.version for found in metadata.distributions(name="torch_xla")]
-    return not versions or versions[0].split(".")[:2] == torch.__version__.split(".")[:2]
+    return not versions or versions[0].split(".")[:2] == (installed_torch.versions().torch or "").split(".")[:2]
 
 
 def fails_to_load() -> str | None:

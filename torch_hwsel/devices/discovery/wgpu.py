@@ -1,29 +1,74 @@
-"""Vulkan, Metal and DirectX 12 adapters: the one place where devices meet the bridge.
+"""Vulkan, Metal and DirectX 12 adapters: the one place where devices reach the bridge.
 
 A Vulkan adapter is listed under both `vulkan` and `wgpu`.
 """
 
+import collections
+import contextlib
 import functools
+import importlib.util
+import json
+import os
+import sys
 from typing import Any
+
+from hwsel_kernels import cache_directory
 
 from ... import wgpu as bridge
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
-from . import child
+from . import child, installed_torch, sysfs
 
 activate, is_active = bridge.activate, bridge.is_active
+
+_VARIABLES = ("VK_", "WGPU_", "MESA_", "DRI_", "__NV_", "LD_LIBRARY_PATH")
+_FILES = ("/dev/dri/*", "/dev/nvidia*", "/etc/vulkan/icd.d/*", "/usr/share/vulkan/icd.d/*")
 
 
 @functools.cache
 def _adapters() -> list[dict[str, Any]]:
-    return child.Probe("adapters", package=bridge, imports_torch=True).answer()
+    adapters = child.Probe("adapters", package=bridge, imports_torch=True).answer()
+    nvidias = [facts for facts in adapters if (facts["vendor"], facts["arch"]) == ("nvidia", "Vulkan")]
+    if len(nvidias) > 1:  # Only their UUIDs tell which of CUDA's cards each one is.
+        with contextlib.suppress(child.ProbeError):
+            seen: collections.Counter[str] = collections.Counter()
+            for vendor, product, uuid in child.Probe("vulkan").answer():
+                model = f"wgpu-{vendor:04x}-{product:04x}"
+                for facts in nvidias:
+                    if facts["uuid"] == f"{model}-{seen[model]}":
+                        facts["uuid"] = f"GPU-{uuid}"
+                seen[model] += 1
+    return adapters
 
 
-def discover(notes: list[str]) -> list[DeviceInfo]:
-    fault = bridge.obstacle()
+def _remembered_adapters() -> list[dict[str, Any]]:
+    """Listing them takes a second. So the list is kept until a reboot, or a change of driver, wgpu or its variables."""
+    import psutil
+
+    spec, variables = importlib.util.find_spec("wgpu"), sorted(os.environ.items())
+    stamp = [
+        [round(psutil.boot_time()), sys.executable, spec and spec.origin and os.path.getmtime(spec.origin)],
+        [f"{name}={value}" for name, value in variables if name.startswith(_VARIABLES)],
+        *map(sysfs.names, _FILES),
+    ]
+    file = cache_directory.path() / "adapters.json"
+    with contextlib.suppress(OSError, ValueError, TypeError, child.ProbeError):
+        kept_stamp, kept = json.loads(file.read_bytes())
+        if kept_stamp == stamp and all(child.device(Backend.WGPU, facts).arch for facts in kept):
+            return kept
+    adapters = _adapters()
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps([stamp, adapters]))
+    return adapters
+
+
+def discover(notes: list[str], may_be_remembered: bool = False) -> list[DeviceInfo]:
+    fault = bridge.obstacle() if installed_torch.imported() else None
+    adapters = _remembered_adapters() if may_be_remembered else _adapters()
     return [
         child.device(backend, facts | {"fault": fault})
         for backend in (Backend.VULKAN, Backend.WGPU)
-        for facts in _adapters()
+        for facts in adapters
         if backend is Backend.WGPU or facts["arch"] == "Vulkan"
     ]

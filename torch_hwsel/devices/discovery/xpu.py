@@ -6,7 +6,7 @@ from typing import Any
 
 from ..policy.backend import MASKS, Backend
 from ..policy.machine import DeviceInfo
-from . import child, sysfs
+from . import child, installed_torch, sysfs
 from .probes import torch_devices
 
 _VENDOR = 0x8086
@@ -17,12 +17,11 @@ _FAMILIES = (0x0B, 0x56, 0x64, 0x7D, 0xB0, 0xE2)
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
-    import torch
-
+    has_runtime = installed_torch.versions().xpu
     cards = [card for card in sysfs.pci_devices(_VENDOR) if card.is_gpu and card.product >> 8 in _FAMILIES]
     devices: list[dict[str, Any]] = []
-    if torch.version.xpu and (cards or sys.platform != "linux" or sysfs.any_exists("/dev/dri/renderD*", "/dev/dxg")):
-        in_process = torch.xpu.is_initialized()
+    if has_runtime and (cards or sys.platform != "linux" or sysfs.any_exists("/dev/dri/renderD*", "/dev/dxg")):
+        in_process = installed_torch.is_initialized("xpu")
         devices = (
             torch_devices.probe("xpu")
             if in_process
@@ -30,7 +29,7 @@ def discover(notes: list[str]) -> list[DeviceInfo]:
         )
     if not devices:
         masked = any(name in os.environ for name in MASKS[Backend.XPU])
-        fault = "Level Zero does not list it: install Intel's compute runtime" if torch.version.xpu else None
+        fault = "Level Zero does not list it: install Intel's compute runtime" if has_runtime else None
         devices = [
             {"name": f"Intel GPU {c.product:04x}", "index": None if masked else i, "product": c.product, "fault": fault}
             for i, c in enumerate(cards)

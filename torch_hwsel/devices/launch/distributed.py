@@ -8,6 +8,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..policy import ranks
@@ -25,8 +26,8 @@ def init_distributed(
 ) -> torch.device:
     """Select this rank's device, make it current, and start the process group. Returns the device.
 
-    It reads the variables of torchrun, Open MPI, MPICH or Slurm. Without a launcher, the group has one
-    rank. `backend` overrides the collective library, and `request` goes to `best_device`.
+    It reads the variables of torchrun, Slurm, the common MPI launchers and others. Without a launcher, the group has
+    one rank. `backend` overrides the collective library, and `request` goes to `best_device`.
 
     >>> device = init_distributed()  # doctest: +SKIP
     """
@@ -46,7 +47,7 @@ def init_distributed(
         return device
     backend = backend or (native if native and dist.is_backend_available(native) else "gloo")
     options: dict[str, Any] = {"timeout": timeout, "device_id": device if backend == native else None}
-    place = ranks.place(os.environ)
+    place = _with_all_ranks(os.environ, ranks.place(os.environ))
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend, **options)
     elif place is None or place.world_size == 1:
@@ -59,6 +60,22 @@ def init_distributed(
     return device
 
 
+def _pbs_hosts(env: Mapping[str, str]) -> list[str]:
+    """The machines of a PBS job, in order. Empty outside one."""
+    file = Path(env.get("PBS_NODEFILE", ""))
+    return list(dict.fromkeys(file.read_text("utf-8").split())) if file.is_file() else []
+
+
+def _with_all_ranks(env: Mapping[str, str], place: ranks.Place | None) -> ranks.Place | None:
+    """Where the launcher does not count the ranks, each of the job's machines is taken to run as many as this one."""
+    if place is None or not place.is_lower_bound:
+        return place
+    size = ranks.number(env, place.launcher.local_size) * max(1, len(_pbs_hosts(env)))
+    if size < place.world_size:
+        raise ValueError("this job spans several machines, and its launcher does not count its ranks: set WORLD_SIZE")
+    return place._replace(world_size=size)
+
+
 def _private_store() -> dist.Store:
     import torch.distributed as dist
 
@@ -69,19 +86,25 @@ def _private_store() -> dist.Store:
 
 def _rendezvous(env: Mapping[str, str], place: ranks.Place) -> str:
     """Where rank 0 listens."""
-    if place.launcher.local_rank != ranks.SLURM_STEP.local_rank:
+    if place.launcher.local_rank != ranks.LAUNCHERS["srun"].local_rank:
         # mpirun reaches other nodes through a step of its own, which the ranks on its own node do not see.
         env = {name: value for name, value in env.items() if not name.startswith("SLURM_STEP")}
     host = env.get("MASTER_ADDR", "").strip()
-    if not host and env.get(place.launcher.local_size) == str(place.world_size):
+    has_one_machine = (
+        env.get(place.launcher.local_size) == str(place.world_size) or env.get(place.launcher.nodes) == "1"
+    )
+    if not host and has_one_machine:
         host = "127.0.0.1"
-    if not host and (nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")):
+    # Flux, inside another scheduler's job, may put rank 0 on any of that job's machines.
+    starts_at_first = place.launcher is not ranks.LAUNCHERS["Flux"]
+    if not host and starts_at_first:
+        host = next(iter(_pbs_hosts(env)), "")
+    if not host and starts_at_first and (nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")):
         host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-06,09] starts at gpu03.
     if not host:
         raise ValueError("this job spans several machines: set MASTER_ADDR to the one that runs rank 0")
     # Jobs that share a machine need different ports, which each job's ranks must agree on.
-    names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-    job = "".join(env.get(name, "") for name in names)
+    job = "".join(env.get(name, "") for name in place.launcher.job)
     default = 20000 + zlib.crc32(job.encode()) % 10000 if job else 29500
     port = ranks.number(env, "MASTER_PORT") if "MASTER_PORT" in env else default
     return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"

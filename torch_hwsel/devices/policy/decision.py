@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from . import dtypes, ranks, rules
+from . import cards, dtypes, ranks, rules
 from .backend import BRIDGED, ORDER, Backend
 from .machine import DeviceInfo, Machine, identity, inherited_claims
 from .request import Request, Selector
@@ -115,12 +115,16 @@ class _Assessment:
     def is_wanted(self, device: DeviceInfo) -> bool:
         return self.position(device) < len(self.wanted)
 
+    def is_ours(self, device: DeviceInfo) -> bool:
+        return identity(device) in self.held or identity(device) in self.inherited
+
     def load(self, device: DeviceInfo) -> int:
         if identity(device) in self.held:
             return 0
         if identity(device) in self.inherited:  # It is this job's, so only the job's own claims on it count.
             return device.claims or int(bool(device.waiters))
-        return load(device)
+        # Another process is no load worth waiting out, unless the device must be idle.
+        return load(device) or int(bool(self.request.idle and device.processes))
 
     def rank(self, device: DeviceInfo) -> _Rank:
         return self.ranks[device]
@@ -159,6 +163,7 @@ class _Assessment:
             None if identity(device) in self.held else rules.occupied(device),
             rules.lacks_memory(device, self.request, self.host),
             rules.busy(device) if self.request.idle and self.load(device) else None,
+            rules.load_unknown(device) if self.request.idle and not self.is_ours(device) else None,
         )
         return min(filter(None, found), key=lambda why: why.passing, default=None)
 
@@ -170,6 +175,8 @@ class _Assessment:
 
 def decide(machine: Machine, request: Request, held: Collection[str] = ()) -> Decision:
     """`held` has the identities of the devices that this process already holds."""
+    merged = cards.merged(machine)
+    as_given, machine = dict(zip(merged.devices, machine.devices, strict=True)), merged
     assessment = _Assessment(machine, request, held)
     devices = sorted(machine.devices, key=assessment.rank)
     rejections = {device: assessment.rejection(device) for device in devices}
@@ -193,6 +200,7 @@ def decide(machine: Machine, request: Request, held: Collection[str] = ()) -> De
     worth_waiting = bool(ideal and (busy or not chosen or tiers < [assessment.rank(device).tier for device in chosen]))
     warnings = _warnings(assessment, devices, chosen, rejections) + (_mismatch(assessment, chosen) if alone else ())
     lines = _describe(assessment, devices, chosen, rejections)
+    chosen, wants, busy = ([as_given[device] for device in some] for some in (chosen, wants, busy))
     return Decision(tuple(chosen), warnings, lines, worth_waiting, tuple(wants), tuple(busy))
 
 
@@ -235,8 +243,8 @@ def _mismatch(assessment: _Assessment, chosen: list[DeviceInfo]) -> tuple[str, .
     named = all(assessment.is_wanted(d) and assessment.wanted[assessment.position(d)].index is not None for d in chosen)
     if named or len({*map(_model, chosen)}) < 2:
         return ()
-    cards = ", ".join(f"{device} ({device.name})" for device in chosen)
-    return (f"using unlike cards, so the slowest sets the pace: {cards}. Fix: name matching ones in prefer",)
+    names = ", ".join(f"{device} ({device.name})" for device in chosen)
+    return (f"using unlike cards, so the slowest sets the pace: {names}. Fix: name matching ones in prefer",)
 
 
 def _share_of_rank(assessment: _Assessment, local_rank: int) -> list[DeviceInfo]:

@@ -50,6 +50,13 @@ class DeviceInfo:
     vector_instructions: tuple[str, ...] | None = None
     cores: int | None = None
     waiters: int | None = None
+    temperature: float | None = None
+    power: float | None = None
+    power_limit: float | None = None
+    promised_memory: int | None = None
+    load_error: str | None = None
+    defect: str | None = None
+    needs_mask: bool | None = None
 
     def __post_init__(self) -> None:
         if not self.dtypes:
@@ -62,7 +69,10 @@ class DeviceInfo:
 
     @property
     def torch_device(self) -> "torch.device":
-        """The device as torch names it. For wgpu this registers the bridge, and for a TPU it imports torch_xla."""
+        """The device as torch names it. For wgpu this registers the bridge, and for a TPU it imports torch_xla.
+
+        For a MIG slice that CUDA would not show, it sets CUDA_VISIBLE_DEVICES.
+        """
         from ..selection.inventory import torch_device
 
         return torch_device(self)
@@ -73,7 +83,12 @@ def torch_name(device: DeviceInfo) -> str:
         return "cpu"
     if device.index is None:
         raise ValueError(f"{device.name} has no torch device, because a visibility mask hides it")
-    return f"{TORCH_TYPES.get(device.backend, device.backend)}:{device.index}"
+    # A mask that shows one device makes it the first.
+    return f"{TORCH_TYPES.get(device.backend, device.backend)}:{0 if device.needs_mask else device.index}"
+
+
+def is_mig_slice(device: DeviceInfo) -> bool:
+    return (device.uuid or "").startswith("MIG-")
 
 
 def identity(device: DeviceInfo) -> str:

@@ -42,6 +42,7 @@ class Request(NamedTuple):
     count: int = 1  # type: ignore[assignment]
     pinned: bool = False  # `prefer` came from HWSEL_DEVICE
     idle: bool = False
+    claim: bool = True
 
     def under_pin(self, pin: str | None) -> "Request":
         try:
@@ -58,6 +59,7 @@ def parse(
     fallback: bool = True,
     count: int = 1,
     idle: bool = False,
+    claim: bool = True,
 ) -> Request:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise ValueError(f"count must be a whole number of at least 1, not {count!r}")
@@ -68,6 +70,7 @@ def parse(
         bool(fallback),
         int(count),
         idle=bool(idle),
+        claim=bool(claim),
     )
 
 

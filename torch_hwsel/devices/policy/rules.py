@@ -97,6 +97,12 @@ def faulty(device: DeviceInfo, machine: Machine) -> Rejection | None:
     return Rejection(device.fault) if device.fault else None
 
 
+def defective(device: DeviceInfo, machine: Machine) -> Rejection | None:
+    if not device.defect:
+        return None
+    return Rejection(f"needs service: {device.defect}", "have it reset, and replaced if that comes back")
+
+
 def backend_missing(device: DeviceInfo, machine: Machine) -> Rejection | None:
     if device.backend is Backend.CPU or device.backend in machine.torch.backends:
         return None
@@ -154,7 +160,7 @@ def driver_too_old(device: DeviceInfo, machine: Machine) -> Rejection | None:
 
 def unusable(device: DeviceInfo, machine: Machine) -> Rejection | None:
     """The first lasting reason that torch cannot run on `device`."""
-    rules = (hidden, faulty, backend_missing, architecture_missing, driver_too_old)
+    rules = (hidden, faulty, defective, backend_missing, architecture_missing, driver_too_old)
     return next(filter(None, (rule(device, machine) for rule in rules)), None)
 
 
@@ -195,6 +201,15 @@ def busy(device: DeviceInfo) -> Rejection:
     return Rejection(f"not idle: {why}", "wait for it", passing=True)
 
 
+def load_unknown(device: DeviceInfo) -> Rejection | None:
+    """For a request that takes only idle devices. A device that never reports its load has no such error."""
+    if not device.load_error:
+        return None
+    return Rejection(
+        f"not known to be idle: {device.load_error}", "mend the driver, or do not ask for idle", passing=True
+    )
+
+
 def lacks_dtype(device: DeviceInfo, request: Request) -> Rejection | None:
     if request.dtype is None or dtypes.computes(device.backend, device.dtypes, request.dtype):
         return None
@@ -207,11 +222,14 @@ def lacks_memory(device: DeviceInfo, request: Request, host: DeviceInfo | None) 
         # It shares the host's memory, unless, as on large APUs, the firmware has set more than that aside for it.
         if not (device.backend is Backend.ROCM and (total or 0) > (host.total_memory or 0)):
             most, total = min(host.free_memory, total or host.free_memory), total or host.total_memory
-    if request.min_memory is None or most is None or most >= request.min_memory:
+    promised = device.promised_memory or 0
+    if request.min_memory is None or most is None or most - promised >= request.min_memory:
         return None
     passing = total is None or total >= request.min_memory
+    spoken_for = f" once {gibibytes(promised)} promised to other jobs is in use" if promised else ""
+    left = gibibytes(max(0, most - promised))
     return Rejection(
-        f"has {gibibytes(most)} of memory free, not the {gibibytes(request.min_memory)} asked for",
+        f"has {left} of memory free{spoken_for}, not the {gibibytes(request.min_memory)} asked for",
         "wait for it, or ask for less" if passing else "ask for less",
         passing=passing,
     )

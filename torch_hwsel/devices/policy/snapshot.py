@@ -34,14 +34,16 @@ _BUILD = {
     "backends": (*_TEXTS[:2], lambda names: tuple(map(Backend.parse, names))),
 }
 _DEVICE: dict[str, _Check] = {
-    **dict.fromkeys(("name", "uuid", "vendor", "arch", "driver", "fault"), _TEXT),
-    **dict.fromkeys(("index", "total_memory", "free_memory", "processes", "claims", "waiters"), _COUNT),
+    **dict.fromkeys(("name", "uuid", "vendor", "arch", "driver", "fault", "load_error", "defect"), _TEXT),
+    **dict.fromkeys(
+        ("index", "total_memory", "free_memory", "processes", "claims", "waiters", "promised_memory"), _COUNT
+    ),
     **dict.fromkeys(("threads_per_block", "multiprocessors", "cores"), _COUNT),
-    **dict.fromkeys(("utilization", "peak_flops"), _AMOUNT),
+    **dict.fromkeys(("utilization", "peak_flops", "temperature", "power", "power_limit"), _AMOUNT),
     **dict.fromkeys(("dtypes", "vector_instructions"), _TEXTS),
     "backend": (_is_text, "text", Backend.parse),
     "kind": (lambda v: v in ("discrete", "integrated", "software"), "discrete, integrated or software", str),
-    "exclusive": (lambda v: isinstance(v, bool), "true or false", bool),
+    **dict.fromkeys(("exclusive", "needs_mask"), (lambda v: isinstance(v, bool), "true or false", bool)),
 }
 _TOP: dict[str, _Check] = {
     "format": _COUNT,

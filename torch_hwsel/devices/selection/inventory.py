@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import NoDeviceError
 from .. import discovery
-from ..policy import request, rules
+from ..policy import cards, request, rules
 from ..policy.backend import BRIDGED, Backend
 from ..policy.machine import DeviceInfo, Machine, torch_name
 from ..policy.request import Selector
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     import torch
 
 
-def current_machine() -> Machine:
-    return queue.counted(discovery.with_bridge(discovery.native()))
+def current_machine(may_be_remembered: bool = False) -> Machine:
+    return queue.counted(discovery.with_bridge(discovery.native(), may_be_remembered))
 
 
 def torch_device(device: DeviceInfo) -> torch.device:
     """It first loads whatever makes torch know such a device."""
+    if device.needs_mask:
+        discovery.cuda.show_only(device)
     import torch
 
     if device.backend in BRIDGED and device.index is not None:
@@ -84,7 +86,7 @@ def device_info(device: torch.device | str | int | DeviceInfo) -> DeviceInfo:
 
 
 def usable(machine: Machine) -> list[DeviceInfo]:
-    return [device for device in machine.devices if not rules.unusable(device, machine)]
+    return [device for device in cards.as_torch_sees(machine).devices if not rules.unusable(device, machine)]
 
 
 def _machine_for(selector: Selector) -> Machine:
@@ -100,7 +102,7 @@ def devices_named(names: str) -> list[DeviceInfo | tuple[str, str]]:
     """
     selectors = request.parse_selectors(names)
     bridged = any(selector.backend in BRIDGED for selector in selectors)
-    machine = Machine.current() if bridged else discovery.native()
+    machine = cards.as_torch_sees(Machine.current() if bridged else discovery.native())
     verdicts = {device: rules.unusable(device, machine) or rules.occupied(device) for device in machine.devices}
     found: dict[str, DeviceInfo | tuple[str, str]] = {}
     for selector in selectors or [None]:

@@ -13,20 +13,21 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...errors import HwselWarning
 from ..policy.backend import Backend
 from ..policy.machine import CLAIMED, DeviceInfo, Machine, identity, inherited_claims
-from . import leases, records
+from . import leases, promises, records
 from .leases import Lease
-from .records import Record
+from .records import Job, Record
 
 _SLOT = re.compile(r"((?:in-)?[0-9a-f]{32})\.\d{1,3}")
 _MOST_SLOTS = 1000
 _SETTLING_SECONDS = 3 * leases.TENDING_SECONDS
 
+Report = Callable[[OSError], None]  # is told why the directory cannot be used
 _warned = False
 
 
@@ -92,26 +93,37 @@ def holder(slot: Path, names: Iterable[str]) -> Record | None:
     return next((records.read(file) for file in beside if file), None)
 
 
-def claim(folder: Path | None, device: DeviceInfo, program: str | None) -> None:
-    if device.backend is Backend.CPU or identity(device) in _claims:
+def claim(folder: Path | None, device: DeviceInfo, job: Job, min_memory: int | None, report: Report) -> None:
+    if device.backend is Backend.CPU:
         return
-    mine = _claims[identity(device)] = _Claim(records.of_this_process(program))
+    is_new = identity(device) not in _claims
+    mine = _claims.setdefault(identity(device), _Claim(records.of_this_process(job)))
+    if min_memory and min_memory > mine.record.promised:
+        before = mine.record.unattributed if mine.record.promised else promises.unattributed(device)
+        mine.record = dataclasses.replace(mine.record, promised=min_memory, unattributed=before)
     if folder is None:
         return
     try:
-        mine.leases.append(leases.first_free(folder / f"{key(device)}.{n}" for n in range(_MOST_SLOTS)))
-        mine.slot = mine.leases[0].path.name
-        outer = inherited_claims(os.environ).get(identity(device), "")
-        if _SLOT.fullmatch(outer):  # Should all who have the outer claim die first, this process takes it over.
-            mine.leases.append(Lease(folder / outer).keep())
-        described = Lease(
-            folder / f"{outer if _SLOT.fullmatch(outer) else mine.slot}.user{leases.user_id()}", mine.line
-        )
-        mine.leases.append(described.keep())
-        with contextlib.suppress(OSError):  # The claim is good without its record.
-            described.take()
+        if is_new:
+            _take(folder, device, mine)
+        for lease in mine.leases:
+            try:
+                lease.tend()  # This writes the record.
+            except OSError as error:  # If another user has its file, the claim is good without it.
+                if leases.is_of_the_directory(error):
+                    raise
     except OSError as error:
-        warn(error)
+        report(error)
+
+
+def _take(folder: Path, device: DeviceInfo, mine: _Claim) -> None:
+    mine.leases.append(leases.first_free(folder / f"{key(device)}.{n}" for n in range(_MOST_SLOTS)))
+    mine.slot = mine.leases[0].path.name
+    mine.leases.append(Lease(folder / f"{mine.slot}.user{leases.user_id()}", mine.line).keep())
+    outer = inherited_claims(os.environ).get(identity(device), "")
+    if _SLOT.fullmatch(outer):  # Should all who have the outer claim die first, this process takes it over.
+        mine.leases.append(Lease(folder / outer).keep())
+        mine.leases.append(Lease(folder / f"{outer}.user{leases.user_id()}", mine.line).keep())
 
 
 class Inherited:
@@ -148,19 +160,19 @@ def warn(problem: object) -> None:
         )
 
 
-def folder_for(machine: Machine) -> Path | None:
-    """The claim directory. None if there is nothing to claim, or with a warning if it cannot be used."""
+def folder_for(machine: Machine, report: Report = warn) -> Path | None:
+    """The claim directory. None if there is nothing to claim, or if it cannot be used."""
     if any(device.backend is not Backend.CPU and device.index is not None for device in machine.devices):
         try:
             leases.names(folder := leases.directory())
             return folder
         except OSError as error:
-            warn(error)
+            report(error)
     return None
 
 
 @contextlib.contextmanager
-def locked(folder: Path | None, seconds: float, settled: bool = False) -> Iterator[bool]:
+def locked(folder: Path | None, seconds: float, settled: bool = False, report: Report = warn) -> Iterator[bool]:
     """The right to count and to claim, which one process has at a time. Gives False if `seconds` pass first.
 
     A new `lock` file may mean that the directory was cleaned. With `settled`, wait for claims to come back.
@@ -176,5 +188,5 @@ def locked(folder: Path | None, seconds: float, settled: bool = False) -> Iterat
                 if had and settled:
                     time.sleep(min(max(lease.path.lstat().st_mtime + _SETTLING_SECONDS - time.time(), 0), 1))
         except OSError as error:
-            warn(error)
+            report(error)
         yield had

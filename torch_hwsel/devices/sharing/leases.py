@@ -5,6 +5,7 @@ No file is ever removed or emptied, and none is trusted to be what its name says
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import stat
@@ -108,19 +109,30 @@ class Lease:
         with _lock:
             with contextlib.suppress(FileExistsError):
                 created = os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
-                os.chmod(created if os.chmod in os.supports_fd else self.path, 0o644 if self._text else 0o666)
-                os.close(created)
+                try:
+                    os.chmod(created if os.chmod in os.supports_fd else self.path, 0o644 if self._text else 0o666)
+                finally:
+                    os.close(created)
             descriptor, found = _open(self.path, os.O_RDWR if self._text else os.O_RDONLY)
             try:
                 if not _try_lock(descriptor):
                     return False
-                self.close()
+                self._unlock()
                 self._descriptor, self._file, self._written = os.dup(descriptor), found, None
             finally:
                 os.close(descriptor)
+            try:
+                self._write()
+            except OSError:
+                self._unlock()
+                raise
             _leases.add(self)
-            self._write()
             return True
+
+    def _unlock(self) -> None:
+        if (descriptor := self.descriptor) is not None:
+            os.close(descriptor)
+        self._descriptor = None
 
     def keep(self) -> "Lease":
         """From now on keep the file fresh, and take it whenever it is free or has been removed."""
@@ -144,9 +156,7 @@ class Lease:
     def close(self) -> None:
         """Let go, and leave the lock to any other process that shares it."""
         with _lock:
-            if (descriptor := self.descriptor) is not None:
-                os.close(descriptor)
-            self._descriptor = None
+            self._unlock()
             _leases.discard(self)
 
     def release(self) -> None:
@@ -181,6 +191,11 @@ class Lease:
             self.take()
 
 
+def is_of_the_directory(error: OSError) -> bool:
+    """Whether no other file would fare better, as on a full disk."""
+    return errno.errorcode.get(error.errno or 0) in ("ENOSPC", "EDQUOT", "EROFS", "EMFILE", "ENFILE", "EIO", "EFBIG")
+
+
 def first_free(paths: Iterable[Path], text: Callable[[], bytes] | None = None, lasting: bool = True) -> Lease:
     """A kept lease on the first of `paths` that can be had."""
     problem: OSError = BlockingIOError("every file is in use")
@@ -189,6 +204,8 @@ def first_free(paths: Iterable[Path], text: Callable[[], bytes] | None = None, l
             if (lease := Lease(path, text, lasting)).take():
                 return lease.keep()
         except OSError as error:
+            if is_of_the_directory(error):
+                raise
             problem = error
     raise problem
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo, Machine, identity
-from . import claims, leases, records
+from . import claims, leases, promises, records
 from .records import Record
 
 _MOST_WAITERS = 1000  # of one user
@@ -74,6 +74,7 @@ class State(NamedTuple):
 
     slots: dict[str, list[Path]]
     ahead: list[Waiter]
+    holders: dict[str, list[Record]]
 
     def counted_on(self, machine: Machine) -> Machine:
         def counted(device: DeviceInfo) -> DeviceInfo:
@@ -81,7 +82,10 @@ class State(NamedTuple):
                 return device
             key = claims.key(device)
             waiting = sum(key in waiter.record.wants for waiter in self.ahead)
-            return dataclasses.replace(device, claims=len(self.slots.get(key, ())), waiters=waiting)
+            promised = promises.outstanding(device, self.holders.get(key, ())) or None
+            return dataclasses.replace(
+                device, claims=len(self.slots.get(key, ())), waiters=waiting, promised_memory=promised
+            )
 
         return dataclasses.replace(machine, devices=tuple(map(counted, machine.devices)))
 
@@ -89,13 +93,15 @@ class State(NamedTuple):
 def state(folder: Path | None, machine: Machine, ticket: Ticket | None = None) -> State:
     """To a caller without a ticket, every waiter is ahead."""
     if folder is None:
-        return State({}, [])
+        return State({}, [], {})
     try:
         names = leases.names(folder)
     except FileNotFoundError:
         names = []
     ahead = [waiter for waiter in waiters(folder, names) if ticket is None or waiter.order < ticket.order]
-    return State(claims.taken(folder, names, map(claims.key, machine.devices)), ahead)
+    slots = claims.taken(folder, names, map(claims.key, machine.devices))
+    holders = {key: [*filter(None, (claims.holder(slot, names) for slot in held))] for key, held in slots.items()}
+    return State(slots, ahead, holders)
 
 
 def keys(devices: Collection[DeviceInfo]) -> tuple[str, ...]:

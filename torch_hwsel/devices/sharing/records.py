@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..policy.decision import printable
 from .leases import Held
@@ -24,6 +24,9 @@ class Record:
     request: str = ""  # a waiter's, in words
     wants: tuple[str, ...] = ()  # the keys of the devices that a waiter could use
     user: int | None = None  # the file's owner, which nobody can forge
+    name: str = ""  # from `hwsel run --name`
+    promised: int = 0  # bytes of the device's memory that a holder asked for
+    unattributed: int = 0  # what `promises.unattributed` gave then
 
     def line(self) -> bytes:
         fields = dataclasses.asdict(self)
@@ -31,13 +34,19 @@ class Record:
         return json.dumps(fields, separators=(",", ":")).encode()
 
 
-def of_this_process(program: str | None = None) -> Record:
-    """`program` is a path. By default it is the script that Python runs."""
+class Job(NamedTuple):
+    """What others are told that a claim or a wait is for."""
+
+    program: str | None = None  # a path. By default it is the script that Python runs.
+    name: str = ""
+
+
+def of_this_process(job: Job) -> Record:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    name = os.path.basename(program or script or sys.executable or "python")
+    name = os.path.basename(job.program or script or sys.executable or "python")
     if name == "__main__.py" and script:
         name = os.path.basename(os.path.dirname(script))
-    return Record(os.getpid(), tidy(name), time.time())
+    return Record(os.getpid(), tidy(name), time.time(), name=tidy(job.name))
 
 
 def tidy(text: str) -> str:
@@ -50,8 +59,14 @@ def read(held: Held) -> Record | None:
         fields: Any = json.loads(held.text)
         pid, program, since, request, wants = (fields[key] for key in ("pid", "program", "since", "request", "wants"))
         sound = type(pid) is int and 0 < pid < 2**31 and type(since) is float and 0 < since < _YEAR_3000
-        if sound and type(program) is type(request) is str and all(re.fullmatch(r"[\w-]{1,40}", key) for key in wants):
-            return Record(pid, tidy(program), since, tidy(request), tuple(wants), held.owner)
+        name, amounts = fields.get("name", ""), [fields.get(key, 0) for key in ("promised", "unattributed")]
+        sound = sound and all(type(amount) is int and 0 <= amount < 2**63 for amount in amounts)
+        if (
+            sound
+            and type(program) is type(request) is type(name) is str
+            and all(re.fullmatch(r"[\w-]{1,40}", key) for key in wants)
+        ):
+            return Record(pid, tidy(program), since, tidy(request), tuple(wants), held.owner, tidy(name), *amounts)
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
     return None

@@ -6,9 +6,9 @@ import os
 from typing import NamedTuple
 
 from ..discovery import cuda
-from ..policy.backend import Backend
+from ..policy import rules
 from ..policy.machine import DeviceInfo, Machine
-from . import claims, leases, queue, records
+from . import claims, leases, promises, queue, records
 from .records import Record
 
 
@@ -21,7 +21,8 @@ class Process(NamedTuple):
     since: str | None = None  # ISO 8601
     memory: int | None = None  # bytes on the device
     place: int | None = None  # a waiter's, in the queue for this device
-    request: str | None = None
+    request: str | None = None  # what a waiter wants, or the memory that a holder asked for
+    name: str | None = None  # the job's
 
 
 class Usage(NamedTuple):
@@ -46,7 +47,12 @@ def _user(number: int | None) -> str | None:
 
 
 def _recorded(record: Record | None) -> Process:
-    return Process(_user(record.user), record.pid, record.program, _when(record.since)) if record else Process()
+    if record is None:
+        return Process()
+    request = record.request or (rules.gibibytes(record.promised) if record.promised else None)
+    return Process(
+        _user(record.user), record.pid, record.program, _when(record.since), None, None, request, record.name or None
+    )
 
 
 def _running(pid: int, memory: int | None) -> tuple[Process, set[int]]:
@@ -57,7 +63,7 @@ def _running(pid: int, memory: int | None) -> tuple[Process, set[int]]:
         found = psutil.Process(pid)
         name = records.tidy(found.name()).partition(" ")[0]  # A program may have put its arguments into its title.
         described = Process(records.tidy(found.username()), pid, name, _when(found.create_time()), memory)
-        return described, {pid, *(parent.pid for parent in found.parents())}
+        return described, promises.family(pid) or {pid}
     return Process(pid=pid, memory=memory), {pid}
 
 
@@ -72,12 +78,12 @@ def current(machine: Machine) -> dict[DeviceInfo, Usage]:
                 found[device].holders.extend(_recorded(claims.holder(slot, names)) for slot in slots.get(key, ()))
                 queued = (waiter.record for waiter in waiters if key in waiter.record.wants)
                 found[device].waiting.extend(
-                    _recorded(record)._replace(place=place, request=record.request)
-                    for place, record in enumerate(queued, 1)
+                    _recorded(record)._replace(place=place) for place, record in enumerate(queued, 1)
                 )
-    running = cuda.running() if any(d.backend is Backend.CUDA and d.processes for d in machine.devices) else {}
     for device, usage in found.items():
-        for pid, memory in running.get(device.uuid or "", ()):
+        for pid, memory in cuda.running(device):
+            if pid == os.getpid():
+                continue
             process, family = _running(pid, memory)
             at = next((at for at, holder in enumerate(usage.holders) if holder.pid in family), None)
             if at is None:

@@ -35,8 +35,8 @@ def _in_words(asked: Request) -> str:
 class Wait:
     """One call's wait, from its first decision to its last."""
 
-    def __init__(self, asked: Request, seconds: float, program: str | None) -> None:
-        self._asked, self._program = asked, program
+    def __init__(self, asked: Request, seconds: float, job: records.Job) -> None:
+        self._asked, self._job = asked, job
         self._deadline = time.monotonic() + seconds
         self._wants: tuple[DeviceInfo, ...] = ()
         self._place = 0
@@ -46,19 +46,19 @@ class Wait:
     def left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def join(self, folder: Path | None, wants: tuple[DeviceInfo, ...]) -> None:
+    def join(self, folder: Path | None, wants: tuple[DeviceInfo, ...], report: claims.Report) -> None:
         """Take a place in the queue, or keep it with what this caller could use now."""
         self._wants = wants
         if self.ticket:
             self.ticket.record = dataclasses.replace(self.ticket.record, wants=queue.keys(wants))
         elif folder and queue.keys(wants):
-            record = records.of_this_process(self._program)
+            record = records.of_this_process(self._job)
             try:
                 self.ticket = queue.Ticket(
                     folder, dataclasses.replace(record, request=_in_words(self._asked), wants=queue.keys(wants))
                 )
             except OSError as error:
-                claims.warn(error)
+                report(error)
 
     def leave(self) -> None:
         if self.ticket:

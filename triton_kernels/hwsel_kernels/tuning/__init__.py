@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton
 
-from ..runtime import cache
+from .. import cache_directory
 from . import tiles
 from .target import Target
 from .tiles import AttentionTiles, Tile, Timed
@@ -94,7 +94,7 @@ def path(chip: Target) -> Path:
     """Environments that share a cache each have their own."""
     card, versions = _key(chip)["card"], f"torch {torch.__version__} triton {triton.__version__}"
     folder, stem = (re.sub(r"[^\w.+]+", "-", name) for name in (card, versions))
-    return cache.directory() / "tuning" / folder / f"{stem}.json"
+    return cache_directory.path() / "tuning" / folder / f"{stem}.json"
 
 
 def _among(choices: Sequence[Choice], stored: Any) -> Choice:

@@ -1,9 +1,12 @@
 """Run a real kernel on one device, and check its result."""
 
 import importlib
+import os
 
 
-def probe(name: str) -> bool:
+def probe(name: str, mask: str) -> bool:
+    if mask:
+        os.environ["CUDA_VISIBLE_DEVICES"] = mask
     import torch
 
     if name.startswith("wgpu"):

@@ -1,4 +1,4 @@
-"""Where the user's cache is."""
+"""Where the user's cache is. It needs no torch."""
 
 import os
 from pathlib import Path
@@ -6,5 +6,5 @@ from pathlib import Path
 import platformdirs
 
 
-def directory() -> Path:
+def path() -> Path:
     return Path(os.environ.get("HWSEL_CACHE_DIR") or platformdirs.user_cache_dir("torch-hwsel")).expanduser()
