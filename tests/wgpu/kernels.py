@@ -25,9 +25,10 @@ def same(actual, expected, **bounds):
 def launches():
     from torch_hwsel.wgpu.runtime import Runtime
 
-    seen, launch = [], Runtime.launch
+    seen, launch, together = [], Runtime.launch, Runtime.launch_together
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Runtime, "launch", lambda *args: (seen.append(args[1]), launch(*args)))
+        patch.setattr(Runtime, "launch_together", lambda *args: (seen.extend(args[1]), together(*args)))
         yield seen
 
 

@@ -22,6 +22,7 @@ _FIELDS, _RECORD_BYTES = struct.Struct("iiiBBHPPQPP"), 64
 _AUTOCAST = _c.DispatchKeySet(_c.DispatchKey.AutocastPrivateUse1)
 _CPU = _c.DispatchKeySet(_c.DispatchKey.CPU)
 _PLAIN_KEYS = plain_keys("PrivateUse1")
+is_deterministic: Callable[[], bool] = _c._get_deterministic_algorithms  # torch's public name costs a call more.
 
 
 def keep_for_good(value: object) -> None:
@@ -58,8 +59,12 @@ def tensor_at(address: int, description: Description) -> torch.Tensor:
     _c._set_multithreading_enabled(False)
     fields, seen_as = description
     with _lock:
-        _record[0], _record_tail[: len(fields)] = address, fields
-        tensor: torch.Tensor = _c._from_dlpack(_capsule())
+        while True:
+            _record[0], _record_tail[: len(fields)] = address, fields
+            tensor: torch.Tensor = _c._from_dlpack(_capsule())
+            is_intact, _record[0] = _record[0] == address, 0  # A signal handler may have made a tensor in between.
+            if is_intact:
+                break
     return tensor.view(seen_as) if seen_as else tensor
 
 

@@ -5,6 +5,7 @@ Discovery runs `probe` in a child process, from this file alone, so it cannot us
 
 import collections
 import contextlib
+import os
 from typing import Any
 
 import wgpu
@@ -26,9 +27,14 @@ def _model(adapter: Any) -> tuple[int, int]:
 def adapters() -> list[Any]:
     """Discrete cards first and software last. Of a model that several APIs reach, the best API's."""
     # Merely listing OpenGL's adapters makes Mesa's LLVM global, and a later `import triton` then crashes on it.
-    with contextlib.suppress(RuntimeError):  # The instance exists already.
-        set_instance_extras(backends=["Primary"])
-    found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] in _APIS]
+    with contextlib.ExitStack() as stack:
+        if not os.environ.get("XDG_RUNTIME_DIR"):
+            # Mesa looks for a Wayland display, and complains on standard error unless it has a folder to look in.
+            os.environ["XDG_RUNTIME_DIR"] = os.path.abspath(os.devnull)
+            stack.callback(os.environ.pop, "XDG_RUNTIME_DIR")
+        with contextlib.suppress(RuntimeError):  # The instance exists already.
+            set_instance_extras(backends=["Primary"])
+        found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] in _APIS]
     found.sort(key=lambda a: _APIS.index(a.info["backend_type"]))
     best_api = {_model(a): a.info["backend_type"] for a in reversed(found)}
     kept = [a for a in found if a.info["backend_type"] == best_api[_model(a)]]

@@ -25,7 +25,7 @@ _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.decomposing: list[OpOverload] = []
+        self.decomposing: tuple[OpOverload, ...] = ()
         self.strict = False
 
 
@@ -83,13 +83,14 @@ def _indirectly(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         check_writable(target)
     if len(starts := [target.data_ptr() for target in targets if target.numel()]) > len(set(starts)):
         raise RuntimeError(f"{op}: the out tensors must not overlap")
-    _thread.decomposing.append(functional)
+    outer = _thread.decomposing
     try:
+        _thread.decomposing = (*outer, functional)
         results = function(*args, **{name: value for name, value in kwargs.items() if name not in outs})
     except Unsupported:
         results = NotImplemented
     finally:
-        _thread.decomposing.pop()
+        _thread.decomposing = outer
     if results is NotImplemented:
         return on_cpu(op, args, kwargs)
     if functional is op:
@@ -240,8 +241,8 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 def runs_natively(function: Callable[[], Any]) -> bool:
     """Whether `function()` needs no CPU fallback, found by running it."""
-    _thread.strict = True
     try:
+        _thread.strict = True
         with torch.no_grad():
             function()
     except NoKernelError:

@@ -1,13 +1,14 @@
-"""Bad values that only a kernel can see. It calls `fault(code)`, and the next read from the device raises."""
+"""Bad values that only a kernel can see. It calls `fault(code)`, and the thread that launched it gets an error."""
 
-INDEX, PROBABILITY, COUNT = 1, 2, 3
+INDEX, PROBABILITY, COUNT, DIVISOR = 1, 2, 3, 4
 _ERRORS = {
     INDEX: (IndexError, "an index was out of range"),
     PROBABILITY: (RuntimeError, "a probability was negative, too large or NaN, or all of them were zero"),
     COUNT: (RuntimeError, "a count or a size did not agree with the values that it describes"),
+    DIVISOR: (RuntimeError, "ZeroDivisionError: an integer was divided by zero"),
 }
 
 
-def error(code: int, device: str) -> Exception:
+def error(code: int, where: str) -> Exception:
     kind, what = _ERRORS[code]
-    return kind(f"{what}, in an op on {device} since the last read from it")
+    return kind(f"{what}, {where}")

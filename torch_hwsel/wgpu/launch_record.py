@@ -4,6 +4,9 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+PARAMETER_WORDS = 128
+SLOT_BYTES = 4 * PARAMETER_WORDS
+
 
 class Launch(NamedTuple):
     pipeline: Any
@@ -11,14 +14,15 @@ class Launch(NamedTuple):
     parameters: bytes
     across: int
     down: int
+    reports_faults: bool  # Its last binding is then a fault word, which the runtime adds.
 
 
 class LaunchRecord:
-    """Blocks are numbered: the fault word, the op's inputs, then each new one. The record keeps none of them alive."""
+    """Blocks are numbered: the op's inputs, then each new one. The record keeps none of them alive."""
 
     def __init__(self, inputs: Iterable[object]) -> None:
-        self.slots = {id(block): slot for slot, block in enumerate(inputs, 1)}
-        self.first_new = self.next = len(self.slots) + 1
+        self.slots = {id(block): slot for slot, block in enumerate(inputs)}
+        self.first_new = self.next = len(self.slots)
         self.events: list[int | tuple[Launch, list[int]]] = []  # a size to allocate, or a launch and its blocks
         self.runtime: Any = None
         self.is_cacheable = True
@@ -29,10 +33,9 @@ class LaunchRecord:
         self._add(block.runtime, block.size)
 
     def launched(self, launch: Launch, blocks: Sequence[Any]) -> None:
-        runtime = blocks[0].runtime
-        slots = [0 if block is runtime.fault else self.slots.get(id(block), -1) for block in blocks]
+        slots = [self.slots.get(id(block), -1) for block in blocks]
         self.is_cacheable &= -1 not in slots
-        self._add(runtime, (launch, slots))
+        self._add(blocks[0].runtime, (launch, slots))
 
     def _add(self, runtime: Any, event: Any) -> None:
         self.is_cacheable &= self.runtime in (None, runtime)

@@ -33,9 +33,9 @@ def offsets(count: int, step: int) -> list[Any]:
     return [ffi.new("uint32_t *", slot * step) for slot in range(count)]
 
 
-def encode(compute_pass: Any, launches: Iterable[tuple[Launch, Any, Any]], slots: Sequence[Any]) -> None:
+def encode(compute_pass: Any, launches: Iterable[tuple[Launch, Any]], slots: Sequence[Any]) -> None:
     handle, current = compute_pass._internal, None
-    for ((pipeline, _, _, across, down), group, _), slot in zip(launches, slots, strict=False):
+    for ((pipeline, _, _, across, down, _), group), slot in zip(launches, slots, strict=False):
         if pipeline is not current:
             lib.wgpuComputePassEncoderSetPipeline(handle, (current := pipeline)._internal)
         lib.wgpuComputePassEncoderSetBindGroup(handle, 0, group, 1, slot)

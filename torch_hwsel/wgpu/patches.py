@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
 from ..errors import HwselWarning
-from . import _private, module, runtime, tensors
+from . import _private, module, tensors, worker
 
 Function = Callable[..., Any]
 
@@ -101,7 +101,7 @@ def _refuse_sharing() -> None:
             if not _is_ours(value):
                 return original(value)
             # A worker's queue would print an error and drop the batch, so the receiver raises it.
-            return (_cannot_share, ()) if runtime.is_forked() or get_worker_info() else _cannot_share()
+            return (_cannot_share, ()) if worker.is_forked() or get_worker_info() else _cannot_share()
 
         return reduce
 

@@ -84,24 +84,26 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
         blocks: dict[Block, int] = {}
         values = (*args, *kwargs.values()) if kwargs else args
         try:
-            key = (function, _kind(values, found, blocks), torch.get_default_dtype(), *kwargs)
+            kind = _kind(values, found, blocks)
+            key = (function, kind, torch.get_default_dtype(), _private.is_deterministic(), *kwargs)
         except _Unplannable:
             key = None
         if plan := _recent.get(key):
             return _replay(plan, found, blocks)
-        if key in _older:
-            _keep(key, _older.pop(key))
+        if key not in _recent and key in _older:
+            _keep(key, _older.get(key))
             return run(*args, **kwargs)
         if key is None or key in _recent or launch_record.thread.record:
             return directly(args, kwargs)
-        written = launch_record.thread.record = LaunchRecord(blocks)
+        written = LaunchRecord(blocks)
         try:
+            launch_record.thread.record = written
             results = directly(args, kwargs)
         finally:
             launch_record.thread.record = None
         try:
             after: dict[Block, int] = {}
-            if not written.is_cacheable or _kind(values, [], after) != key[1] or after != blocks:
+            if not written.is_cacheable or _kind(values, [], after) != kind or after != blocks:
                 raise _Unplannable
             _keep(key, _plan(written, results, found))
         except _Unplannable:
@@ -150,7 +152,7 @@ def _result(written: LaunchRecord, result: Any, found: list[torch.Tensor]) -> An
         return number
     if not isinstance(result, torch.Tensor) or result.device.type != "wgpu" or result.storage_offset():
         raise _Unplannable
-    slot = written.slots.get(id(tensors.block_of(result)), 0)
+    slot = written.slots.get(id(tensors.block_of(result)), -1)
     if slot < written.first_new or result.is_neg() or result.is_conj():
         raise _Unplannable
     return slot, _private.describe(written.runtime.index, result.shape, result.stride(), result.dtype)
@@ -158,7 +160,7 @@ def _result(written: LaunchRecord, result: Any, found: list[torch.Tensor]) -> An
 
 def _replay(plan: _Plan, found: list[torch.Tensor], inputs: Iterable[Block]) -> Any:
     runtime, steps, described, container = plan
-    blocks: list[Any] = [runtime.fault, *inputs]
+    blocks: list[Any] = [*inputs]
     for sizes, launch, bound, finished in steps:
         for size in sizes:
             blocks.append(runtime.take(size))

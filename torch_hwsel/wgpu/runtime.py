@@ -1,4 +1,4 @@
-"""One adapter's pipelines and queue."""
+"""One adapter, as any thread uses it: memory, launches, reads and writes."""
 
 import contextlib
 import functools
@@ -6,46 +6,26 @@ import operator
 import os
 import struct
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import wgpu
 
-from . import _private, faults, launch_record, native
+from . import _private, faults, launch_record, worker
 from .adapters import adapters
-from .buffers import Block, Pools
-from .launch_record import Launch
+from .buffers import LOANS, Block, Pools
+from .commands import BATCH, Command, Commands, Exchange, Upload
+from .launch_record import SLOT_BYTES, Launch
 
-PARAMETER_WORDS = 128
-FORKED = (
-    "wgpu cannot be used in a process that was forked after it started, such as a DataLoader worker: "
-    "keep the dataset on the CPU, and move each batch in the main process"
-)
-_SLOT_BYTES = 4 * PARAMETER_WORDS
-_BATCH = 256  # launches in a submission, which costs as much as ten of them
 _SMALL, _WEIGHT = 64, 4  # a launch of more workgroups counts as this many, so that the GPU does not wait for work
-_MOST_IN_FLIGHT = 64  # submissions that the host may run ahead by
-_MOST_STAGED = 32 << 20  # bytes of uploads that the driver may hold a copy of
-_MOST_BIND_GROUPS = 16384
-_PULSE = 1.0  # seconds between checks, during a wait, that the device is still there
+_MOST_QUEUED_BYTES = 1 << 16  # A larger upload goes to the driver at once.
 _address = operator.attrgetter("address")
-
-
-class _Refusal:
-    """Takes the place of a lock, so that whatever would use the device raises, at no cost until then."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def __enter__(self) -> NoReturn:
-        raise RuntimeError(self.reason)
-
-    def __exit__(self, *_: object) -> None: ...
 
 
 class Runtime:
     def __init__(self, index: int) -> None:
+        """This runs on the worker thread."""
         found = _adapters()
         if not 0 <= index < len(found):
             raise RuntimeError(f"there is no wgpu:{index}: this machine has {len(found)} adapters")
@@ -64,17 +44,12 @@ class Runtime:
         # Kernels index with 32-bit signed integers.
         largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"], 2**31 - 1) // 16 * 16
         self.pools = Pools(self._device, largest)
-        self._lock: contextlib.AbstractContextManager[Any] = threading.RLock()
+        self._commands = Commands(self._device, self.pools, self.most_bindings)
+        self.refusal: str | None = None  # why the device can no longer be used
         self._pipelines: dict[Hashable, tuple[Any, Any]] = {}
-        self._bind_groups: dict[Hashable, Any] = {}
-        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
-        self._parameters = self._device.create_buffer(size=_BATCH * _SLOT_BYTES + 4, usage=usage)
-        self._binder = native.Binder(self._device, self._parameters, _SLOT_BYTES, self.most_bindings)
-        self._slots = native.offsets(_BATCH, _SLOT_BYTES)
-        self._pending: list[tuple[Launch, Any, tuple[Any, ...]]] = []  # each with its bind group, and that group's key
-        self._weight = self._in_flight = self._staged = 0
+        self._weight = 0
         self.pools.add(256)
-        self.fault = self.pools.lend(self, 256)  # a kernel that meets a bad value writes why in its first word
+        self._fault_word = self.take(256)  # the main thread's
 
     def __str__(self) -> str:
         return f"wgpu:{self.index} ({self.name})"
@@ -87,40 +62,45 @@ class Runtime:
             return False
         return True
 
-    def refuse(self, reason: str) -> None:
-        self._lock = _Refusal(reason)
-
-    @contextlib.contextmanager
-    def _explaining(self, work: str) -> Iterator[None]:
+    def _on_worker(self, work: str, function: Callable[..., worker.Result], *args: Any) -> worker.Result:
+        self._check()
         try:
-            yield
+            return worker.call(function, *args)
         except wgpu.GPUError as error:
-            if "device is lost" in str(error).lower():
-                self.refuse(
-                    reason := f"{self} was lost, and its tensors with it: the driver reset it, or ran out of "
-                    "memory. Start again from a checkpoint, in a new process"
-                )
-                raise RuntimeError(reason) from error
-            if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower():
-                raise torch.OutOfMemoryError(
-                    f"{self} ran out of memory {work}: it holds {self.pools.reserved} bytes. Use a smaller batch"
-                ) from error
-            raise
+            self._explain(error, work)
+
+    def _explain(self, error: wgpu.GPUError, work: str) -> NoReturn:
+        if "device is lost" in str(error).lower():
+            self.refusal = (
+                f"{self} was lost, and its tensors with it: the driver reset it, or ran out of memory. "
+                "Start again from a checkpoint, in a new process"
+            )
+            raise RuntimeError(self.refusal) from error
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower():
+            raise torch.OutOfMemoryError(
+                f"{self} ran out of memory {work}: it holds {self.pools.reserved} bytes. Use a smaller batch"
+            ) from error
+        raise error
+
+    def _check(self) -> None:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
 
     def allocate(self, size: int) -> Block:
         if size > self.pools.largest:
             raise torch.OutOfMemoryError(
-                f"{self} cannot hold a tensor of {size} bytes: its limit for one is {self.pools.largest}. "
-                "Use a smaller batch"
+                f"{self} cannot hold a tensor of {size} bytes ({size / 2**20:.0f} MiB): its limit for one tensor is "
+                f"{self.pools.largest} bytes ({self.pools.largest / 2**20:.0f} MiB), however much memory is free. "
+                "Use a narrower dtype, or split it: a weight into several layers, or an activation over more steps"
             )
         return self.take(self.pools.rounded(size))
 
     def take(self, size: int) -> Block:
         """A block of a size that `allocate` has given before."""
-        with self._lock:
-            if not self.pools.idle.get(size):
-                self._add_buffer(size)
-            block = self.pools.lend(self, size)
+        if self.refusal:
+            raise RuntimeError(self.refusal)
+        while not (block := self.pools.lend(self, size)):
+            self._add_buffer(size)
         if launch_record.thread.record:
             launch_record.thread.record.allocated(block)
         return block
@@ -129,55 +109,99 @@ class Runtime:
         if self.pools.is_hoarding(size):
             self.empty_cache()
         with contextlib.suppress(wgpu.GPUError):
-            return self.pools.add(size)
+            return worker.call(self.pools.add, size)
         self.empty_cache()
-        with self._explaining(f"when {size} more bytes were asked for"):
-            self.pools.add(size)
+        self._on_worker(f"when {size} more bytes were asked for", self.pools.add, size)
 
     def exchange(self, a: Block, b: Block) -> None:
+        """Give each block the other's buffer. Both keep their addresses."""
         launch_record.mark_not_cacheable()
-        with self._lock:
-            self._submit()
-            self._bind_groups.clear()
-            self.pools.exchange(a, b)
+        command, first, second = (Exchange(), (None, a.address, b.address)), LOANS[a.address], LOANS[b.address]
+        first.size, second.size = second.size, first.size
+        self._commands.pending.append(command)
 
     def empty_cache(self) -> None:
-        with self._lock:
-            self._fetch(self.fault, 0, 0)
-            self._bind_groups.clear()
-            self.pools.release_idle()
+        self.pools.retire_idle()
+        self._on_worker("finishing its work", self._commands.release)
 
-    def dispatch(
+    def prepare(
         self,
         source: Callable[..., str],
         form: Hashable,
-        blocks: list[Block],
         writable: tuple[bool, ...],
         words: Sequence[int],
         groups: int,
-    ) -> None:
-        """Queue `groups` workgroups of the shader `source(form, writable)`, which compiles once."""
-        with self._lock:
-            if not (compiled := self._pipelines.get(key := (source, form, writable))):
-                with self._explaining("compiling a kernel"):
-                    compiled = self._pipelines[key] = self._compile(source(form, writable), writable)
-        parameters = struct.pack(f"{len(words)}I", *words).ljust(_SLOT_BYTES, b"\0")
+        reports_faults: bool = False,
+    ) -> Launch:
+        """A launch of `groups` workgroups of the shader `source(form, writable)`, which compiles once."""
+        if not (compiled := self._pipelines.get(key := (source, form, writable))):
+            compiled = self._on_worker("compiling a kernel", self._compile, key, source(form, writable), writable)
+        parameters = struct.pack(f"{len(words)}I", *words).ljust(SLOT_BYTES, b"\0")
         down = -(-groups // 65535)  # That is the most that an axis takes.
-        self.launch(Launch(*compiled, parameters, -(-groups // down), down), blocks)
+        return Launch(*compiled, parameters, -(-groups // down), down, reports_faults)
 
     def launch(self, launch: Launch, blocks: Sequence[Block]) -> None:
+        if self.refusal:
+            raise RuntimeError(self.refusal)
         if launch_record.thread.record:
             launch_record.thread.record.launched(launch, blocks)
         key = (launch.layout, *map(_address, blocks))
-        with self._lock:
-            if (group := self._bind_groups.get(key)) is None:
-                group = self._bind(key)
-            self._pending.append((launch, group, key))
-            self._weight += 1 if launch.across <= _SMALL else _WEIGHT
-            if self._weight >= _BATCH:
-                self._submit()
-                if self._in_flight >= _MOST_IN_FLIGHT:
-                    self._fetch(self.fault, 0, 0)
+        if launch.reports_faults:
+            if not _is_main_thread():
+                return self._launch_and_check(launch, key)
+            key += (self._fault_word.address,)
+        self._commands.pending.append((launch, key))
+        self._weight += 1 if launch.across <= _SMALL else _WEIGHT
+        if self._weight >= BATCH:
+            self._submit()
+
+    def launch_together(self, launches: Sequence[tuple[Launch, Sequence[Block]]]) -> None:
+        """An interrupt leaves all of them queued, or none. They report no faults."""
+        self._check()
+        launch_record.mark_not_cacheable()
+        self._commands.pending += [(launch, (launch.layout, *map(_address, blocks))) for launch, blocks in launches]
+        self._weight += _WEIGHT * len(launches)
+        if self._weight >= BATCH:
+            self._submit()
+
+    def _launch_and_check(self, launch: Launch, key: tuple[Any, ...]) -> None:
+        """A thread other than the main one may never read from the device, so it hears of its fault at once."""
+        while not (word := self.pools.lend(self, 256)):
+            self._add_buffer(256)
+        clearing: Command = (Upload(memoryview(bytes(4))), (None, word.address))
+        self._commands.pending += [clearing, (launch, (*key, word.address))]
+        if code := self._on_worker("checking an op", self._commands.read, word.address, 0, 4, None)[0]:
+            raise faults.error(code, f"in an op on wgpu:{self.index}")
+
+    def _submit(self) -> None:
+        self._weight = 0
+        self._on_worker("starting its work", self._commands.submit)
+
+    def read(self, block: Block, offset: int, size: int) -> memoryview:
+        """`offset` and `size` are multiples of 4. The main thread hears of its faults here."""
+        launch_record.mark_not_cacheable()
+        commands, word, self._weight = self._commands, self._fault_word.address if _is_main_thread() else None, 0
+        data = self._on_worker(f"reading {size} bytes", commands.read, block.address, offset, size, word)
+        if word and commands.fault:
+            error = faults.error(commands.fault, f"in an op on wgpu:{self.index} since the last read from it")
+            commands.fault = 0
+            raise error
+        return data
+
+    def synchronize(self) -> None:
+        self.read(self._fault_word, 0, 0)
+
+    def write(self, block: Block, data: memoryview) -> None:
+        """Fill the start of `block`. `data` has a multiple of 4 bytes, and nothing may change it afterwards."""
+        self._check()
+        launch_record.mark_not_cacheable()
+        upload = Upload(data, is_awaited=len(data) > _MOST_QUEUED_BYTES)
+        self._commands.pending.append((upload, (None, block.address)))
+        self._weight += 1
+        if upload.is_awaited or self._weight >= BATCH:
+            self._submit()
+        if upload.error:
+            self._explain(upload.error, f"uploading {len(data)} bytes")
 
     @functools.cache  # noqa: B019  a runtime lasts as long as the process
     def _layouts(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
@@ -189,114 +213,46 @@ class Runtime:
         layout = self._device.create_bind_group_layout(entries=entries)
         return layout, self._device.create_pipeline_layout(bind_group_layouts=[layout])
 
-    def _compile(self, code: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+    def _compile(self, key: Hashable, code: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+        """The pipeline is stored from here, so that it outlives an interrupt."""
         layout, whole = self._layouts(writable)
         stage = {"module": self._device.create_shader_module(code=code), "entry_point": "main"}
-        return self._device.create_compute_pipeline(layout=whole, compute=stage), layout
+        if key not in self._pipelines:
+            self._pipelines[key] = self._device.create_compute_pipeline(layout=whole, compute=stage), layout
+        return self._pipelines[key]
 
-    def _bind(self, key: tuple[Any, ...]) -> Any:
-        layout, *addresses = key
-        if len(self._bind_groups) >= _MOST_BIND_GROUPS:
-            self._bind_groups.clear()
-        buffers = [self.pools.buffers[address] for address in addresses]
-        group = self._bind_groups[key] = self._binder.bind(layout, buffers)
-        return group
 
-    def _submit(self, copies: Sequence[tuple[Any, ...]] = ()) -> None:
-        pending, self._pending, self._weight = self._pending, [], 0
-        with self._explaining("starting its work"):
-            encoder = self._device.create_command_encoder()
-            if pending:
-                parameters = b"".join([each[0].parameters for each in pending])
-                self._device.queue.write_buffer(self._parameters, 0, parameters)
-                native.encode(compute := encoder.begin_compute_pass(), pending, self._slots)
-                compute.end()
-            for copy in copies:
-                encoder.copy_buffer_to_buffer(*copy)
-            self._device.queue.submit([encoder.finish()])
-        self._in_flight += 1
-
-    def _fetch(self, block: Block, offset: int, size: int) -> memoryview:
-        """Finish all queued work. Returns `size` bytes of `block`, and then the fault word."""
-        buffers = self.pools.buffers
-        with self._explaining(f"reading {size} bytes"):
-            self._check_pulse()
-            usage = wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ
-            landing = self._device.create_buffer(size=size + 4, usage=usage)
-            copies = [(buffers[block.address], offset, landing, 0, size)] if size else []
-            self._submit([*copies, (buffers[self.fault.address], 0, landing, size, 4)])
-            mapped = landing.map_async("READ_NOSYNC")
-            while not native.is_settled(mapped, _PULSE):  # wgpu only logs a loss, and would wait for ever.
-                self._check_pulse()
-            self._check_pulse()
-            mapped.sync_wait()
-            data: memoryview = landing.read_mapped()
-            landing.destroy()
-        self._in_flight = self._staged = 0
-        return data
-
-    def _check_pulse(self) -> None:
-        """A write raises on a lost device. This one goes to a spare word."""
-        self._device.queue.write_buffer(self._parameters, _BATCH * _SLOT_BYTES, bytes(4))
-
-    def read(self, block: Block, offset: int, size: int) -> memoryview:
-        launch_record.mark_not_cacheable()
-        with self._lock:
-            data = self._fetch(block, offset, size)
-            if code := data[size]:
-                self.write(self.fault, 0, memoryview(bytes(4)))
-                raise faults.error(code, f"wgpu:{self.index}")
-            return data[:size]
-
-    def synchronize(self) -> None:
-        self.read(self.fault, 0, 0)
-
-    def write(self, block: Block, offset: int, data: memoryview) -> None:
-        """`offset` and the number of bytes are multiples of 4."""
-        launch_record.mark_not_cacheable()
-        with self._lock, self._explaining(f"uploading {len(data)} bytes"):
-            if any(block.address in key for _, _, key in self._pending):  # The write would overtake that launch.
-                self._submit()
-            for start in range(0, len(data), _MOST_STAGED):
-                piece = data[start : start + _MOST_STAGED]
-                self._device.queue.write_buffer(self.pools.buffers[block.address], offset + start, piece)
-                self._staged += max(len(piece), 4096)
-                if self._staged >= _MOST_STAGED:
-                    self._fetch(self.fault, 0, 0)
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 _adapters = functools.cache(adapters)
 OPEN: dict[int, Runtime] = {}
-_opening: contextlib.AbstractContextManager[Any] = threading.Lock()
+
+
+def _open(index: int) -> Runtime:
+    if index not in OPEN:
+        OPEN[index] = Runtime(index)
+    return OPEN[index]
 
 
 def of(index: int | None) -> Runtime:
     """The runtime of `wgpu:index`. Without an index, the first that was opened."""
     if index is None:
         index = next(iter(OPEN), 0)
-    if index not in OPEN:
-        with _opening:
-            if index not in OPEN:
-                OPEN[index] = Runtime(index)
-    return OPEN[index]
+    return OPEN.get(index) or worker.call(_open, index)
 
 
 def adapter_count() -> int:
-    return len(_adapters())
-
-
-def is_forked() -> bool:
-    return isinstance(_opening, _Refusal)
+    return len(_adapters() if _adapters.cache_info().currsize else worker.call(_adapters))
 
 
 def _refuse_after_fork() -> None:
     """The driver's threads are not copied, so even freeing its objects would hang."""
-    global _opening
     if _adapters.cache_info().currsize:
-        _opening = _Refusal(FORKED)
         _private.keep_for_good((_adapters(), *OPEN.values()))
         for runtime in OPEN.values():
-            runtime.refuse(FORKED)
+            runtime.refusal = worker.FORKED
 
 
 if hasattr(os, "register_at_fork"):

@@ -94,4 +94,4 @@ def upload(values: torch.Tensor, tensor: torch.Tensor) -> None:
     staging = torch.empty(layout.cdiv(size, 4) * 4, dtype=torch.uint8, device="cpu")
     staging.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(values.detach())
     block = block_of(tensor)
-    block.runtime.write(block, 0, staging.numpy().data)
+    block.runtime.write(block, staging.numpy().data)

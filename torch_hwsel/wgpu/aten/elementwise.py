@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import faults
 from ..dispatch import KERNELS, aten, check_writable, numbers_as_tensors
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
@@ -102,12 +103,12 @@ def _run(op: Any, choose: Callable[..., tuple[Any, ...]], in_place: bool, *args:
     return apply(*choose(*args, **kwargs), out=args[0] if in_place else None)
 
 
-def define(name: str, overloads: str, choose: Callable[..., tuple[Any, ...]]) -> None:
+def define(name: str, overloads: str, choose: Callable[..., tuple[Any, ...]], in_place_name: str = "") -> None:
     """Register an op and its in-place form. `choose` turns the op's arguments into `apply`'s."""
     for overload in overloads.split():
         op = getattr(getattr(aten, name), overload)
         KERNELS[op] = functools.partial(_run, op, choose, False)
-        in_place = getattr(aten, f"{name}_", None)
+        in_place = getattr(aten, in_place_name or f"{name}_", None)
         overload = overload if in_place is None or overload in in_place.overloads() else overload.partition("_")[2]
         if in_place is not None and overload in in_place.overloads():
             op = getattr(in_place, overload)
@@ -118,16 +119,20 @@ def _plain(rule: Rule) -> Callable[..., tuple[Any, ...]]:
     return lambda *operands: (rule, operands)
 
 
+def _dividing(code: str) -> str:
+    return f"if !nonzero(b) {{ fault({faults.DIVISOR}u); }} return {code};"
+
+
 _FLOAT_FUNCTIONS = {
     "exp": "exponential(a)",
-    "exp2": "power(2.0, a)",
+    "exp2": "power_of_two(a)",
     "expm1": "exp_minus_one(a)",
     "log": "logarithm(a)",
-    "log2": "logarithm(a) * 1.4426950409",
-    "log10": "logarithm(a) * 0.4342944819",
+    "log2": "logarithm_in(a, 1.0, 1.4426950409)",
+    "log10": "decimal_logarithm(a)",
     "log1p": "log_one_plus(a)",
     "sqrt": "exact_root(a)",
-    "rsqrt": "1.0 / root(a)",
+    "rsqrt": "quotient(1.0, exact_root(a))",
     "reciprocal": "quotient(1.0, a)",
     "sigmoid": ACTIVATIONS["sigmoid"],
     "tanh": ACTIVATIONS["tanh"],
@@ -135,8 +140,8 @@ _FLOAT_FUNCTIONS = {
     "sin": "sine_cosine(a).x",
     "cos": "sine_cosine(a).y",
     "tan": "sine_cosine(a).x / sine_cosine(a).y",
-    "sinh": "(exp_minus_one(a) - exp_minus_one(-a)) / 2.0",
-    "cosh": "(exponential(a) + exponential(-a)) / 2.0",
+    "sinh": "hyperbolic_sine(a)",
+    "cosh": "scaled_exponential(a, -1) + scaled_exponential(-a, -1)",
     "atanh": "(log_one_plus(a) - log_one_plus(-a)) / 2.0",
     "asin": "angle_of(a, other_side(a))",
     "acos": "angle_of(other_side(a), a)",
@@ -170,7 +175,7 @@ _ONE_FORM = {
     "fmin": Rule("select(select(min(a, b), a, is_nan(b)), b, is_nan(a))", "long_smaller(a, b)"),
     "hypot": Rule("hypotenuse(a, b)"),
     "logaddexp": Rule("log_add_exp(a, b)"),
-    "floor_divide": Rule("floor_quotient(a, b)", "long_floor_divide(a, b)"),
+    "floor_divide": Rule("floor_quotient(a, b)", _dividing("long_floor_divide(a, b)")),
     "sigmoid_backward": Rule("a * (1.0 - b) * b"),
     "tanh_backward": Rule("a * (1.0 - b * b)"),
     "silu_backward": Rule("a * sigmoid(b) * (1.0 + b * (1.0 - sigmoid(b)))"),
@@ -198,8 +203,8 @@ _TENSOR_OR_SCALAR = {
     "mul": Rule("a * b", "long_mul(a, b)"),
     "div": Rule("quotient(a, b)", PROMOTES),
     "copysign": Rule("copy_sign(a, b)", PROMOTES),
-    "fmod": Rule("trunc_remainder(a, b)", "long_add(a, long_neg(long_mul(b, long_trunc_divide(a, b))))"),
-    "remainder": Rule("floor_remainder(a, b)", "long_add(a, long_neg(long_mul(b, long_floor_divide(a, b))))"),
+    "fmod": Rule("trunc_remainder(a, b)", _dividing("long_add(a, long_neg(long_mul(b, long_trunc_divide(a, b))))")),
+    "remainder": Rule("floor_remainder(a, b)", _dividing("long_add(a, long_neg(long_mul(b, long_floor_divide(a, b))))")),
 }
 for _name, _rule in _ONE_FORM.items():
     define(_name, "default", _plain(_rule))
@@ -210,13 +215,21 @@ _ADD = Rule("a + c * b", "long_add(a, long_mul(c, b))")
 _DIVISIONS = {
     None: _TENSOR_OR_SCALAR["div"],
     "floor": _ONE_FORM["floor_divide"],
-    "trunc": Rule("trunc(quotient(a, b))", "long_trunc_divide(a, b)"),
+    "trunc": Rule("trunc(quotient(a, b))", _dividing("long_trunc_divide(a, b)")),
 }
 _GELU_SLOPES = {
     "none": "normal_cdf(b) + b * 0.3989422804 * exponential(-0.5 * b * b)",
     "tanh": "gelu_gate(b) * (1.0 + b * (1.0 - gelu_gate(b)) * 1.5957691216 * (1.0 + 0.134145 * b * b))",
 }
 _GELUS = {"none": ACTIVATIONS["gelu"], "tanh": ACTIVATIONS["gelu_tanh"]}
+_SIMPLE_POWERS = {  # torch computes these this way.
+    2: "a * a",
+    3: "a * a * a",
+    0.5: _FLOAT_FUNCTIONS["sqrt"],
+    -0.5: _FLOAT_FUNCTIONS["rsqrt"],
+    -1: _FLOAT_FUNCTIONS["reciprocal"],
+    -2: "quotient(1.0, a * a)",
+}
 
 
 def _known(table: dict[Any, Any], key: Any) -> Any:
@@ -242,10 +255,8 @@ def _clamp(x: torch.Tensor, min: Any = None, max: Any = None) -> tuple[Any, ...]
 
 
 def _power(base: Any, exponent: Any) -> tuple[Any, ...]:
-    if isinstance(exponent, int | float) and exponent in (2, 0.5, -0.5):  # torch computes these three this way.
-        code = {2: "a * a", 0.5: "exact_root(a)", -0.5: "1.0 / root(a)"}[exponent]
-        return Rule(code, "long_mul(a, a)"), (base, exponent)
-    return Rule("power(a, b)", "long_power(a, b)"), (base, exponent)
+    code = _SIMPLE_POWERS.get(exponent) if isinstance(exponent, int | float) else None
+    return Rule(code or "power(a, b)", "long_power(a, b)"), (base, exponent)
 
 
 def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -269,12 +280,16 @@ define("add", "Tensor Scalar", lambda a, b, alpha=1: (_ADD, (a, b), alpha))
 define("sub", "Tensor Scalar", lambda a, b, alpha=1: (_ADD, (a, b), -alpha))
 define("div", "Tensor_mode Scalar_mode", lambda a, b, rounding_mode: (_known(_DIVISIONS, rounding_mode), (a, b)))
 define("addcmul", "default", lambda a, b, c, value=1: (Rule("a + d * b * c"), (a, b, c), value))
-define("addcdiv", "default", lambda a, b, c, value=1: (Rule("a + d * b / c"), (a, b, c), value))
+define("addcdiv", "default", lambda a, b, c, value=1: (Rule("a + quotient(d * b, c)"), (a, b, c), value))
 define("lerp", "Scalar Tensor", _plain(Rule("select(b - (b - a) * (1.0 - c), a + c * (b - a), abs(c) < 0.5)")))
 define("pow", "Tensor_Scalar Tensor_Tensor", _power)
 define("clamp", "default Tensor", _clamp)
 define("clamp_min", "default Tensor", _clamp)
 define("clamp_max", "default Tensor", lambda x, bound: _clamp(x, None, bound))
+for _side, _operator in (("left", "lshift"), ("right", "rshift")):
+    _shift = _plain(Rule(None, f"long_shift_{_side}(a, b)"))
+    define(f"bitwise_{_side}_shift", "Tensor", _shift)
+    define(f"__{_operator}__", "Tensor Scalar", _shift, f"__i{_operator}__")
 define("bitwise_not", "default", lambda x: (Rule(None, "a ^ long(1)" if x.dtype == torch.bool else "~a"), (x,)))
 define("gelu", "default", lambda x, approximate="none": (Rule(_known(_GELUS, approximate)), (x,)))
 define(

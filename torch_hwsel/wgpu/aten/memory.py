@@ -115,7 +115,7 @@ def copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **options: Any) -> torch.Tensor:
     """torch's own would ask for pinned memory when `non_blocking`."""
     out = torch.empty_like(x, **options)
-    return out if out.is_meta else out.copy_(x)
+    return out if out.is_meta or not out.numel() else copy(x, out)
 
 
 # With this, `module.to()` swaps each parameter's data and keeps the parameter, so ties hold.
@@ -164,6 +164,18 @@ def new_arange(*numbers: Any, device: Any, dtype: Any = None, **_: Any) -> torch
     """torch's own would resize an empty tensor, which no plan can repeat."""
     dtype = dtype or (torch.int64 if all(isinstance(n, int) for n in numbers) else torch.get_default_dtype())
     return arange(*([0] if len(numbers) == 1 else []), *numbers, out=tensors.empty(device, (0,), dtype))
+
+
+@kernel(aten.eye.m_out)
+def eye(rows: int, columns: int, *, out: torch.Tensor) -> torch.Tensor:
+    """torch's decomposition counts in unsigned types, which have no kernels."""
+    if min(rows, columns) < 0:
+        raise shader.Unsupported
+    out.resize_(rows, columns).zero_().diagonal().fill_(1)
+    return out
+
+
+kernel(aten.eye.out)(lambda side, *, out: eye(side, side, out=out))
 
 
 @kernel(aten.linspace.out)

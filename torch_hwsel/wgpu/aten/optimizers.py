@@ -24,7 +24,7 @@ _FOREACH = {
     "div": ("quotient(x, a)", (None,), _BINARY),
     "maximum": ("larger(x, a)", (None,), "Scalar List ScalarList"),
     "addcmul": ("x + c * a * b", (None, None, 1), "Scalar ScalarList"),
-    "addcdiv": ("x + c * a / b", (None, None, 1), "Scalar ScalarList"),
+    "addcdiv": ("x + quotient(c * a, b)", (None, None, 1), "Scalar ScalarList"),
     "lerp": ("select(a - (a - x) * (1.0 - b), x + b * (a - x), abs(b) < 0.5)", (None, None), "Scalar List ScalarList"),
     "sqrt": ("exact_root(x)", (), "default"),
     "neg": ("-x", (), "default"),

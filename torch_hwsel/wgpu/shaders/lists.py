@@ -10,7 +10,7 @@ from hwsel_kernels.runtime import layout
 
 from .. import tensors
 from ..buffers import Block
-from ..runtime import PARAMETER_WORDS
+from ..launch_record import PARAMETER_WORDS
 from . import shader
 from .shader import THREADS, Unsupported, word
 
@@ -144,6 +144,7 @@ def each(code: str, writes: str, **operands: Any) -> None:
 
     common = _member(0, shared)
     width = min(room, _MOST_MEMBERS, layout.power_of_two(len(leaders)))
+    form, launches = _Form(code, described, width), []
     for batch in _batches([_member(row[0].numel(), row) for row in zip(*listed, strict=True)], width):
         words, blocks, groups = [*common.words], [*common.blocks], 0
         for member in batch + [batch[0]._replace(elements=0)] * (width - len(batch)):
@@ -151,6 +152,7 @@ def each(code: str, writes: str, **operands: Any) -> None:
             words += (groups, member.elements, *member.words)
             blocks += member.blocks
         if groups:
-            owner.dispatch(_generate, _Form(code, described, width), blocks, (True,) * len(blocks), words, groups)
+            launches.append((owner.prepare(_generate, form, (True,) * len(blocks), words, groups), blocks))
     for name in writes.split():  # torch leaves this to the kernels of ops on lists.
         torch.autograd.graph.increment_version(operands[name])
+    owner.launch_together(launches)

@@ -58,6 +58,19 @@ fn long_power(a: Long, b: Long) -> Long {
   }
   return result;
 }
+// A count below 0, or of 64 and more, shifts every bit out.
+fn long_shift_left(a: Long, n: Long) -> Long {
+  if n.y != 0u || n.x >= 64u { return Long(); }
+  let by = n.x % 32u;
+  return select(Long(a.x << by, (a.y << by) | (a.x >> 1u >> (31u - by))), Long(0u, a.x << by), n.x >= 32u);
+}
+fn long_shift_right(a: Long, n: Long) -> Long {
+  let sign = u32(i32(a.y) >> 31u);
+  if n.y != 0u || n.x >= 64u { return Long(sign, sign); }
+  let by = n.x % 32u;
+  let high = u32(i32(a.y) >> by);
+  return select(Long((a.x >> by) | (a.y << 1u << (31u - by)), high), Long(high, sign), n.x >= 32u);
+}
 fn long_trunc_divide(a: Long, b: Long) -> Long {
   var n = long_abs(a);
   let d = long_abs(b);
@@ -77,122 +90,31 @@ fn long_floor_divide(a: Long, b: Long) -> Long {
   let q = long_trunc_divide(a, b);
   return long_add(q, long(-i32(negative(a) != negative(b) && !long_equal(long_mul(q, b), a))));
 }
+// The float nearest to m * 2^e, for m above 0. It is put together from bits, so no driver flushes a subnormal one.
+fn nearest_float(m: u32, e: i32) -> f32 {
+  let top = m << countLeadingZeros(m);
+  let biased = e + 158 - i32(countLeadingZeros(m));
+  if biased >= 255 || biased < -23 { return select(0.0, inf(), biased > 0); }
+  let lost = u32(8 + max(1 - biased, 0));
+  let kept = top >> 1u >> (lost - 1u);
+  let rest = top << (32u - lost);
+  let rounds_up = rest > 0x80000000u || (rest == 0x80000000u && (kept & 1u) == 1u);
+  return bitcast<f32>((u32(max(biased - 1, 0)) << 23u) + kept + u32(rounds_up));
+}
 fn long_to_float(a: Long) -> f32 {
   let m = long_abs(a);
-  return (f32(m.y) * 4294967296.0 + f32(m.x)) * select(1.0, -1.0, negative(a));
+  var size = f32(m.x);
+  if m.y != 0u {
+    let zeros = countLeadingZeros(m.y);
+    let top = (m.y << zeros) | (m.x >> 1u >> (31u - zeros)) | u32((m.x << zeros) != 0u);  // its last bit stands for the rest
+    size = nearest_float(top, 32 - i32(zeros));
+  }
+  return select(size, -size, negative(a));
 }
 fn float_to_long(x: f32) -> Long {
   let high = floor(abs(x) / 4294967296.0);
   let m = Long(u32(abs(x) - high * 4294967296.0), u32(high));
   return select(m, long_neg(m), sign_bit(x));
-}
-
-fn root(x: f32) -> f32 { return select(select(sqrt(x), x, is_inf(x) || x == 0.0), nan(), is_nan(x) || x < 0.0); }
-
-// A GPU's division and root may be off in the last bits, so that 66 / 33 is not 2. These two round as the CPU does. They
-// mend the driver's mantissa by its remainder, which is small enough that 32 bits hold it exactly.
-fn is_normal(x: f32) -> bool { return magnitude(x) - 0x800000u < 0x7f000000u; }
-fn mantissa(x: f32) -> i32 { return (bitcast<i32>(x) & 0x7fffff) | 0x800000; }
-fn quotient(a: f32, b: f32) -> f32 {
-  let y = mantissa(b);
-  let below = u32(mantissa(a) < y);
-  let x = mantissa(a) << below;
-  let e = (magnitude(a) >> 23u) + 126u - (magnitude(b) >> 23u) - below;
-  let inverse = 1.0 / f32(y);
-  var q = i32(f32(x) * 8388608.0 * inverse);
-  q += i32(round(f32((x << 23u) - q * y) * inverse));
-  let rest = 2 * ((x << 23u) - q * y);
-  let bits = (e << 23u) + u32(q + i32(rest > y) - i32(rest < -y)) + (u32(sign_bit(a) != sign_bit(b)) << 31u);
-  return select(a / b, bitcast<f32>(bits), is_normal(a) && is_normal(b) && e < 254u);
-}
-fn exact_root(a: f32) -> f32 {
-  let e = (magnitude(a) >> 23u) + 125u;
-  let x = mantissa(a) << (e & 1u);
-  let rough = sqrt(f32(x) * 8388608.0);
-  var q = i32(rough);
-  q += i32(round(0.5 * f32((x << 23u) - q * q) / rough));
-  let rest = (x << 23u) - q * q;
-  let bits = ((e / 2u) << 23u) + u32(q + i32(rest > q) - i32(rest <= -q));
-  return select(root(a), bitcast<f32>(bits), is_normal(a) && !sign_bit(a));
-}
-
-fn exponential(x: f32) -> f32 {
-  if !is_finite(x) || abs(x) > 104.0 { return select(select(inf(), 0.0, sign_bit(x)), x, is_nan(x)); }
-  // A driver's exp loses a bit for each doubling of x, so take the power of two out first.
-  let n = round(x * 1.442695041);
-  let r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x));
-  let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6 + r * (1.0 / 24 + r * (1.0 / 120 + r * (1.0 / 720 + r / 5040))))));
-  let first = i32(n) / 2;
-  return series * bitcast<f32>((first + 127) << 23u) * bitcast<f32>((i32(n) - first + 127) << 23u);
-}
-fn atanh_twice(s: f32) -> f32 {
-  let t = s * s;
-  return 2.0 * s * (1.0 + t * (1.0 / 3 + t * (1.0 / 5 + t * (1.0 / 7 + t / 9))));
-}
-fn logarithm(x: f32) -> f32 {
-  if magnitude(x) == 0u { return -inf(); }
-  if !is_finite(x) || sign_bit(x) { return select(x, nan(), sign_bit(x)); }
-  let tiny = magnitude(x) < 0x800000u;
-  let bits = bitcast<i32>(select(x, f32(magnitude(x)), tiny));
-  let e = (bits - 0x3f3504f3) >> 23u;  // leaves a mantissa between the roots of 1/2 and 2
-  let m = bitcast<f32>(bits - (e << 23u));
-  return fma(f32(e - 149 * i32(tiny)), 0.6931471806, atanh_twice((m - 1.0) / (m + 1.0)));
-}
-fn log_one_plus(x: f32) -> f32 { return select(logarithm(1.0 + x), atanh_twice(x / (2.0 + x)), less(abs(x), 0.25)); }
-fn exp_minus_one(x: f32) -> f32 {
-  let series = x * (1.0 + x * (0.5 + x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720 + x / 5040))))));
-  return select(exponential(x) - 1.0, series, less(abs(x), 0.35));
-}
-fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exponential(-x)); }
-fn hyperbolic_tangent(x: f32) -> f32 {
-  let e = exp_minus_one(-2.0 * abs(x));
-  return copy_sign(e / (e + 2.0), x);
-}
-fn power(x: f32, y: f32) -> f32 {
-  if equal(y, 0.0) || equal(x, 1.0) || (equal(x, -1.0) && is_inf(y)) { return 1.0; }
-  let whole = equal(floor(y), y);
-  if !ordered(x, y) || (x < 0.0 && is_finite(x) && !whole) { return nan(); }
-  var result = exponential(y * logarithm(abs(x)));
-  if whole && abs(y) <= 64.0 {  // by squaring, which is exact for small integers
-    result = 1.0;
-    var base = select(abs(x), 1.0 / abs(x), y < 0.0);
-    for (var n = u32(abs(y)); n != 0u; n >>= 1u) { result *= select(1.0, base, (n & 1u) == 1u); base *= base; }
-  }
-  return select(result, -result, sign_bit(x) && whole && is_finite(y) && floor(y / 2) != y / 2);
-}
-// 1 - erf(|x|): Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
-fn erf_tail(x: f32) -> f32 {
-  let t = 1.0 / (1.0 + 0.3275911 * abs(x));
-  return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exponential(-x * x);
-}
-fn erf(x: f32) -> f32 {
-  let s = x * x;
-  let series = 1.1283791671 * x * (1.0 + s * (-1.0 / 3 + s * (0.1 + s * (-1.0 / 42 + s * (1.0 / 216 - s / 1320)))));
-  return select(copy_sign(1.0 - erf_tail(x), x), series, less(abs(x), 0.5));
-}
-fn normal_cdf(x: f32) -> f32 { let tail = 0.5 * erf_tail(x * 0.7071067812); return select(1.0 - tail, tail, sign_bit(x)); }
-fn gelu_gate(x: f32) -> f32 { return sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
-
-// The sine and cosine. WGSL's own are good to 2^-11, and only within one turn.
-fn sine_cosine(x: f32) -> vec2<f32> {
-  if !is_finite(x) { return vec2(nan()); }
-  var r = abs(x);
-  var quarter = 0u;
-  if r > 0.785 {  // the fraction of a turn, from the 64 bits of 1 / (2 pi) that bear on it
-    var digits = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0u);
-    let start = (magnitude(x) >> 23u) - 118u;
-    let at = start / 32u;
-    let window = (Long(digits[at + 1u], digits[at]) << vec2(start % 32u))
-      | ((Long(digits[at + 2u], digits[at + 1u]) >> vec2(1u)) >> vec2(31u - start % 32u));
-    let turn = long_mul(Long((magnitude(x) & 0x7fffffu) | 0x800000u, 0u), window);
-    quarter = (turn.y + 0x20000000u) >> 30u;
-    r = long_to_float(Long(turn.x, turn.y - (quarter << 30u))) * 3.4061215801e-19;
-  }
-  let t = r * r;
-  let s = r * (1.0 + t * (-1.0 / 6 + t * (1.0 / 120 + t * (-1.0 / 5040 + t / 362880))));
-  let c = 1.0 + t * (-0.5 + t * (1.0 / 24 + t * (-1.0 / 720 + t * (1.0 / 40320 - t / 3628800))));
-  let turned = select(vec2(s, c), vec2(c, -s), (quarter & 1u) == 1u) * select(1.0, -1.0, quarter >= 2u);
-  return vec2(select(turned.x, -turned.x, sign_bit(x)), turned.y);
 }
 
 // Philox-2x32 with ten rounds (Salmon and others, 2011). The seed gives its key and half its counter.

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from .. import tensors
-from ..runtime import PARAMETER_WORDS
+from ..launch_record import PARAMETER_WORDS
 
 THREADS = 256
 TYPES = {"f": "f32", "i": "Long", "b": "bool", "r": "Long"}
@@ -195,8 +195,8 @@ def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
 
 @functools.cache
 def _prelude() -> dict[str, str]:
-    files = resources.files(__package__)
-    text = re.sub("//.*", "", "".join((files / name).read_text() for name in ("prelude.wgsl", "special.wgsl")))
+    files = (resources.files(__package__) / f"{name}.wgsl" for name in ("prelude", "elementary", "special"))
+    text = re.sub("//.*", "", "".join(file.read_text() for file in files))
     return {part.partition("(")[0]: f"fn {part}" for part in re.split("(?m)^fn ", text)[1:]}
 
 
@@ -233,6 +233,6 @@ def run(
         raise RuntimeError(f"expected all tensors to be on one device, but found {[str(t.device) for t in read]}")
     writable = tuple([block in outputs for block in blocks])  # One buffer cannot be bound both ways.
     if reports_faults:
-        blocks, writable = [*blocks, owner.fault], (*writable, True)
+        writable += (True,)
     if groups:
-        owner.dispatch(generate, form, blocks, writable, words, groups)
+        owner.launch(owner.prepare(generate, form, writable, words, groups, reports_faults), blocks)

@@ -1,8 +1,8 @@
-// Inverse trigonometry, exact remainders, the error and gamma functions, a filter, and a little float64. They build on prelude.wgsl.
+// Inverse trigonometry, exact remainders, the error and gamma functions, a filter, and a little float64. They build on elementary.wgsl.
 
 fn angle_of(y: f32, x: f32) -> f32 {
   if !ordered(x, y) { return nan(); }
-  var t = select(min(abs(x), abs(y)) / max(abs(x), abs(y)), 0.0, magnitude(y) == 0u);
+  var t = select(quotient(min(abs(x), abs(y)), max(abs(x), abs(y))), 0.0, magnitude(y) == 0u);
   if is_inf(x) || is_inf(y) { t = f32(is_inf(x) && is_inf(y)); }
   let far = t > 0.41421356;
   t = select(t, (t - 1.0) / (t + 1.0), far);
@@ -15,9 +15,10 @@ fn angle_of(y: f32, x: f32) -> f32 {
 fn other_side(x: f32) -> f32 { return root((1.0 - x) * (1.0 + x)); }
 fn hypotenuse(a: f32, b: f32) -> f32 {
   if is_inf(a) || is_inf(b) { return inf(); }
-  let long_side = larger(abs(a), abs(b));
-  let ratio = select(min(abs(a), abs(b)) / long_side, 0.0, magnitude(long_side) == 0u);
-  return long_side * sqrt(1.0 + ratio * ratio);
+  // Scaling by a power of two is exact, and keeps the squares in range.
+  let e = clamp(max(magnitude(a), magnitude(b)) & 0x7f800000u, 0x00800000u, 0x7e800000u);
+  let sides = vec2(a, b) * bitcast<f32>(0x7f000000u - e);
+  return exact_root(sides.x * sides.x + sides.y * sides.y) * bitcast<f32>(e);
 }
 fn area_sine(x: f32) -> f32 {
   let m = abs(x);
@@ -86,7 +87,8 @@ fn inverse_erf(y: f32, q: f32) -> f32 {
 // Both climb past 6 by the recurrence, use Stirling's series there, and reflect a negative x.
 fn log_gamma(x: f32) -> f32 {
   if !is_finite(x) { return abs(x); }
-  if x <= 0.0 && floor(x) == x { return inf(); }
+  if abs(x) < 1e-9 { return -logarithm(abs(x)); }
+  if x < 0.0 && floor(x) == x { return inf(); }
   if x == 1.0 || x == 2.0 { return 0.0; }
   var z = select(x, 1.0 - x, x < 0.0);
   var climbed = 1.0;
@@ -124,16 +126,8 @@ fn to_double(x: f32) -> Long {
 fn from_double(a: Long) -> f32 {
   let e = i32((a.y >> 20u) & 0x7ffu) - 896;
   let top = 0x80000000u | (a.y << 11u) | (a.x >> 21u) | u32((a.x << 11u) != 0u);  // its last bit stands for the rest
-  var m = 0u;
-  if e >= 255 {
-    m = select(0x7f800000u, 0x7fc00000u, e == 1151 && top != 0x80000000u);
-  } else if e >= -23 {
-    let lost = u32(8 + max(1 - e, 0));
-    let kept = top >> 1u >> (lost - 1u);
-    let rest = top << (32u - lost);
-    m = (u32(max(e - 1, 0)) << 23u) + kept + u32(rest > 0x80000000u || (rest == 0x80000000u && (kept & 1u) == 1u));
-  }
-  return bitcast<f32>(m | (a.y & 0x80000000u));
+  let size = select(nearest_float(top, e - 158), nan(), e == 1151 && top != 0x80000000u);
+  return bitcast<f32>(bitcast<u32>(size) | (a.y & 0x80000000u));
 }
 fn twice(a: Long) -> Long { return long_add(a, a); }
 fn double_reciprocal(a: Long) -> Long {
