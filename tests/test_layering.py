@@ -21,6 +21,7 @@ TOP = ["cli", "_moved", "__main__", "torch_hwsel"]
 # The one place where each other stack reaches wgpu.
 TO_WGPU = {
     ("devices.discovery.wgpu", "wgpu"),
+    ("devices.discovery.wgpu", "wgpu.vulkan"),
     ("_dispatch.bridge", "wgpu.for_ops"),
     ("eml.wgsl", "wgpu.shaders.pointwise"),
 }

@@ -286,20 +286,21 @@ def test_which_card_an_adapter_is(adapters, loads):
 def test_vulkans_uuids_tell_identical_cards_apart(monkeypatch):
     answers = {
         "adapters": [adapter(0), adapter(1)],
-        "vulkan": [[0x10DE, 0x20B0, "b"], [5, 0, "c"], [0x10DE, 0x20B0, "a"]],
+        "vulkan": {"wgpu-10de-20b0-0": {"uuid": "b"}, "wgpu-10de-20b0-1": {"uuid": "a"}},
     }
     monkeypatch.setattr(child, "Probe", lambda name, **options: type("", (), {"answer": lambda: answers[name]}))
     assert [facts["uuid"] for facts in discovery.wgpu._adapters.__wrapped__()] == ["GPU-b", "GPU-a"]
 
 
 @pytest.mark.slow
-def test_the_vulkan_probe_lists_what_wgpu_does():
+def test_vulkan_gives_an_adapters_uuid_and_memory():
     pytest.importorskip("wgpu")
-    listed = [facts["uuid"] for facts in discovery.wgpu._adapters() if facts["arch"] == "Vulkan"]
+    listed = [device for device in hw.list_devices() if device.backend is Backend.VULKAN and device.uuid]
     needs(listed, "a Vulkan adapter")
-    found = child.Probe("vulkan").answer()
-    assert {f"wgpu-{vendor:04x}-{product:04x}-0" for vendor, product, _ in found} & {*listed}
-    assert all(int(uuid.replace("-", ""), 16) for _, _, uuid in found)
+    assert all(int(facts["uuid"].replace("-", ""), 16) for facts in discovery.wgpu._from_vulkan().values())
+    for device in listed:
+        assert 1 << 28 <= device.total_memory < 1 << 42 and 0 <= (device.free_memory or 0) <= device.total_memory
+        assert not hw.explain(prefer=device, fallback=False, min_memory=device.total_memory + 1).chosen
 
 
 def test_without_a_claim_nothing_is_held_and_the_choice_still_sticks(nvidia, lab):

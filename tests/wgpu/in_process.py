@@ -138,6 +138,8 @@ def test_storages(device):
     for storage in (torch.UntypedStorage([1, 2], device=device), torch.UntypedStorage([1, 2]).to(device=device)):
         assert storage.device == device and storage.clone().cpu().tolist() == [1, 2]
         assert storage.new().device == device
+        storage.byteswap(torch.int16)
+        assert storage.tolist() == [2, 1]
 
 
 def test_pickling(device):
@@ -168,7 +170,7 @@ def test_an_op_without_a_kernel_warns_once_is_counted_and_fails_when_strict(devi
 
 def test_errors_are_clear(device):
     x = torch.ones(4, device=device)
-    with pytest.raises(torch.OutOfMemoryError, match="limit"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"4194304 MiB.*limit for one tensor is \d+ bytes"):
         torch.empty(2**40, device=device)
     with pytest.raises(IndexError, match="out of range"):
         x[torch.tensor([4], device=device)].cpu()
@@ -200,6 +202,8 @@ def test_the_released_functions_of_torch_wgpu(device):
     x = torch.ones(1024, device=device)
     torch.wgpu.synchronize(), torch.wgpu.empty_cache()
     assert torch.wgpu.memory_reserved() >= torch.wgpu.memory_allocated() >= x.nbytes
+    free, total = torch.accelerator.get_memory_info()
+    assert 0 < free < total == hw.device_info(device).total_memory
     assert torch.wgpu.device_count() > torch.wgpu.current_device() == 0
 
 
@@ -258,6 +262,9 @@ def test_ops_that_take_no_index_from_the_end(index, transposed, device):
         lambda: functional.embedding(index, x),
         lambda: functional.embedding_bag(index[None], x),
         lambda: functional.nll_loss(row, index),
+        lambda: functional.nll_loss(row[..., None, None], index[None, None]),
+        lambda: functional.multi_margin_loss(row, index),
+        lambda: functional.max_unpool2d(row.view(2, 2, 1, 1), functional.pad(index, (2, 1)).view(2, 2, 1, 1), 2),
     ):
         with pytest.raises(IndexError):
             call().cpu()
@@ -293,6 +300,12 @@ def test_values_that_only_a_kernel_sees_raise(device):
     ):
         with pytest.raises(RuntimeError, match="count"):
             call().cpu()
+    with pytest.raises(RuntimeError, match="standard deviation"):
+        torch.normal(0.0, made(-1.0)).cpu()
+    for divide in (torch.floor_divide, torch.remainder, torch.fmod, lambda a, b: a.div_(b, rounding_mode="trunc")):
+        for zero in (made(1, 0), torch.tensor(0), 0):
+            with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+                divide(made(4, 5), zero).cpu()
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Embedding, torch.nn.EmbeddingBag])

@@ -283,6 +283,55 @@ def test_convolutions_and_their_transposes(x, weight, options, device):
     check_with_gradients(there_and_back, [x, weight, weight[0], 2 * x[1]], device, slack=8)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_convolutions_in_three_dimensions(transposed, device):
+    kind, results = torch.nn.ConvTranspose3d if transposed else torch.nn.Conv3d, []
+    layer, x = kind(20, 18, (3, 2, 3), (2, 1, 3), (1, 0, 2), groups=2, dilation=(1, 2, 1)), torch.randn(2, 20, 5, 6, 7)
+    for each, inputs in ((copy.deepcopy(layer).to(device), x.to(device)), (layer.double(), x.double())):
+        out = each(inputs.requires_grad_())
+        results.append([out, *torch.autograd.grad(out.square().sum(), [inputs, *each.parameters()])])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected, slack=4)
+
+
+@pytest.mark.parametrize("length", [1, 2, 45, 127, 131, 400, 4096, 2 * 1009])
+def test_fourier_transforms(length, device):
+    x = torch.randn(3, length)
+    for transform in (
+        torch.fft.fft,
+        lambda x: torch.fft.ifft2(x * (1 + 2j), norm="ortho"),
+        lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x).conj(), length),
+        lambda x: torch.fft.rfft2(x).abs(),
+    ):
+        actual, expected = transform(x.to(device)).cpu(), transform(x.double())
+        assert (actual - expected).norm() <= 1e-6 * expected.norm()
+
+
+def test_a_spectrogram_and_its_gradient(device):
+    def run(x):
+        window = torch.hann_window(400, dtype=x.dtype).to(x.device)
+        spectrum = torch.stft(x.requires_grad_(), 400, 160, window=window, return_complex=True)
+        power = spectrum.abs() ** 2
+        return power, *torch.autograd.grad(power.sum(), x), torch.istft(spectrum.detach(), 400, 160, window=window)
+
+    x = torch.randn(2, 1600)
+    for actual, expected in zip(run(x.to(device)), run(x.double()), strict=True):
+        assert (actual.cpu() - expected).norm() <= 1e-6 * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_bit_shifts(dtype, device):
+    x = torch.tensor([[0, 1, -1, 77, -(2**62) - 5, 2**40 + 3]]).T.to(dtype)
+    by = torch.tensor([0, 1, 7, 8, 31, 32, 33, 63, 64, -1]).to(dtype)
+    for shift in (lambda a, b: a << b, lambda a, b: a >> b, lambda a, b: a.clone().__irshift__(2), lambda a, b: 3 << b):
+        assert shift(x.to(device), by.to(device)).cpu().equal(shift(x, by))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (512, 512), (2, 70_000)])
+def test_eye(shape, device):
+    assert torch.eye(*shape, device=device).cpu().equal(torch.eye(*shape))
+
+
 def test_the_larger_tiles_that_only_hardware_gets(device, monkeypatch):
     from torch_hwsel.wgpu.runtime import of
 

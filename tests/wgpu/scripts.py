@@ -1,10 +1,9 @@
-"""Ordinary scripts and other libraries on wgpu, in strict mode. test_wgpu.py runs this file in a process of its own."""
+"""Ordinary scripts and whole models on wgpu, in strict mode. test_wgpu.py runs this file in a process of its own."""
 
 import copy
 import warnings
 
 import pytest
-import safetensors.torch
 import torch
 import torch.utils.benchmark
 import transformers
@@ -101,14 +100,6 @@ def test_generation(build, device):
     assert sampled[0] == sampled[1] != sampled[2]
 
 
-def test_loading_weights(device, tmp_path):
-    (model := gpt2()[0]).save_pretrained(tmp_path)
-    loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, device_map=device, use_kernels=False)
-    assert loaded.device == device and torch.equal(loaded.lm_head.weight.cpu(), model.lm_head.weight)
-    safetensors.torch.save_file({"x": loaded.lm_head.weight.data}, tmp_path / "x.safetensors")
-    assert torch.equal(safetensors.torch.load_file(tmp_path / "x.safetensors")["x"], model.lm_head.weight)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast(dtype, device):
     model, batch = gpt2()
@@ -202,8 +193,21 @@ def test_the_encoder_in_inference(norm_first, masks, device):
     given |= {"mask": torch.ones(5, 5, dtype=torch.bool).triu(1)} if masks in "causal both" else {}
     with torch.no_grad():
         actual = copy.deepcopy(model).to(device).eval()(x.to(device), **moved(given, device))
-        assert_near(actual, model.double()(x.double(), **given), slack=4)
+        assert_near(actual, model.double().eval()(x.double(), **given), slack=4)
         attention, x64, x = model.layers[0].self_attn.eval(), x.double(), x.to(device)
         expected = attention(x64, x64, x64)
         for pair in zip(attention.to(device, torch.float32)(x, x, x), expected, strict=True):
             assert_near(*pair, slack=4)
+
+
+@pytest.mark.parametrize("mask_check", [False, True])
+@pytest.mark.parametrize("padding", ["00011 00000 11111", "00011 01001 00111"])
+def test_padding_in_inference_gives_what_the_cpus_fast_paths_do(padding, mask_check, device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2, torch.nn.LayerNorm(8), mask_check=mask_check).eval()
+    x, padding = torch.randn(3, 5, 8), torch.tensor([[digit == "1" for digit in row] for row in padding.split()])
+    with torch.no_grad():
+        model.norm.bias.normal_()
+        for part in (model, model.layers[0]):
+            actual = copy.deepcopy(part).to(device)(x.to(device), src_key_padding_mask=padding.to(device))
+            torch.testing.assert_close(actual.cpu(), part(x, src_key_padding_mask=padding), equal_nan=True)

@@ -38,9 +38,10 @@ def outcomes(*arguments, **variables):
     return {word: int(count) for count, word in re.findall(r"(\d+) (passed|skipped)", summary)}
 
 
-@pytest.mark.parametrize("file", ["attention", "in_process", "kernels", "scripts"])
-def test_ordinary_code(file):
-    assert outcomes(f"tests/wgpu/{file}.py").keys() == {"passed"}
+@pytest.mark.parametrize("files", ["attention", "in_process interrupts", "kernels", "scripts libraries", "values"])
+def test_ordinary_code(files):
+    variables = QUICK_COMPILES if files == "values" else {}
+    assert outcomes(*(f"tests/wgpu/{file}.py" for file in files.split()), **variables).keys() == {"passed"}
 
 
 @pytest.mark.parametrize(

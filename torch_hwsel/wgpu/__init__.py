@@ -9,10 +9,16 @@ __all__ = ["fallback_counts"]
 
 _lock = threading.Lock()
 _active = False
+_chosen: list[int] = []
 
 
 def is_active() -> bool:
     return _active
+
+
+def chosen_index() -> int:
+    """Of the first device that was chosen."""
+    return next(iter(_chosen), 0)
 
 
 def obstacle() -> str | None:
@@ -30,7 +36,7 @@ def obstacle() -> str | None:
     return None
 
 
-def activate() -> None:
+def activate(index: int = 0) -> None:
     global _active
     with _lock:
         if _active:
@@ -39,5 +45,6 @@ def activate() -> None:
             raise NoDeviceError(f"cannot use wgpu: {problem}")
         from . import backend
 
+        _chosen.append(index)
         backend.register()
         _active = True

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _private, autocast, dispatch, module, patches
+from . import _private, autocast, dispatch, libraries, module, patches
 
 _KEY = "PrivateUse1"
 # These only change a tensor's metadata, so the CPU's kernels serve.
@@ -39,3 +39,4 @@ def register() -> None:
             library.impl(op, function, key)
     autocast.register(library, catch_all)
     patches.apply(library)
+    libraries.apply()

@@ -20,6 +20,8 @@ KERNELS: dict[OpOverload, Kernel] = {}
 UNPLANNED: set[OpOverload] = set()  # no two of their calls are alike, or none can be replayed
 COMPOSITES: dict[OpOverload, Kernel] = {}  # written in other ops, which autograd then follows
 aten: Any = torch.ops.aten
+_IN_THE_DTYPE_OF_OUT = ("sum", "nansum", "prod", "mean", "cumsum", "cumprod")
+_HALVES = (torch.float16, torch.bfloat16)
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -76,17 +78,20 @@ def _indirectly(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     functional, outs = _functional_form(op)
     function = KERNELS.get(functional) or _decompositions().get(functional)
     # A decomposition may end in a primitive that calls the same op again.
-    if function is None or functional in _thread.decomposing or not _has_kernels_for(args):
+    if function is None or functional in _thread.decomposing or not (functional in KERNELS or _has_kernels_for(args)):
         return on_cpu(op, args, kwargs)
     targets = [kwargs[name] for name in outs] or ([args[0]] if functional is not op else [])
     for target in targets:
         check_writable(target)
     if len(starts := [target.data_ptr() for target in targets if target.numel()]) > len(set(starts)):
         raise RuntimeError(f"{op}: the out tensors must not overlap")
+    inputs = {name: value for name, value in kwargs.items() if name not in outs}
+    if outs and _name(op) in _IN_THE_DTYPE_OF_OUT and inputs.get("dtype") is None:
+        inputs["dtype"] = targets[0].dtype
     outer = _thread.decomposing
     try:
         _thread.decomposing = (*outer, functional)
-        results = function(*args, **{name: value for name, value in kwargs.items() if name not in outs})
+        results = function(*args, **inputs)
     except Unsupported:
         results = NotImplemented
     finally:
@@ -122,6 +127,18 @@ def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if not _has_kernels_for(args):
         raise Unsupported
     return _decompositions()[op](*args, **kwargs)
+
+
+def in_float32(function: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """`function` with its half tensors widened, so that it rounds only once. Its first tensor decides the dtype."""
+    dtype = next(value.dtype for value in args if isinstance(value, torch.Tensor))
+    if dtype not in _HALVES:
+        return function(*args, **kwargs)
+
+    def converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        return _private.map_leaves(lambda v: v.to(new) if getattr(v, "dtype", None) == old else v, values)
+
+    return converted(function(*converted(args, dtype, torch.float32), **kwargs), torch.float32, dtype)
 
 
 def check_writable(target: torch.Tensor) -> None:

@@ -44,6 +44,12 @@ def statistics(device: Device = None) -> dict[str, Any]:
     }
 
 
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Libraries spread a model over every device that has room, so a software adapter has some only if it is in use."""
+    free, total = (asked := _runtime(device)).memory_info()
+    return 0 if asked.is_software and asked is not _runtime() else free, total
+
+
 def manual_seed(seed: int) -> None:
     """Each random op draws its seed from the CPU's generator, which is thus the whole state."""
     torch.default_generator.manual_seed(int(seed))
@@ -60,6 +66,7 @@ def build() -> types.ModuleType:
         get_device_name=lambda device=None: _runtime(device).name,
         synchronize=synchronize,
         empty_cache=empty_cache,
+        mem_get_info=mem_get_info,
         memory_allocated=lambda device=None: _runtime(device).pools.in_use,
         memory_reserved=lambda device=None: _runtime(device).pools.reserved,
         max_memory_allocated=lambda device=None: _runtime(device).pools.peak_in_use,

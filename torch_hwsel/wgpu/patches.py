@@ -14,7 +14,8 @@ from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
 from ..errors import HwselWarning
-from . import _private, module, tensors, worker
+from . import _private, generators, module, tensors, worker
+from .aten import transformer
 
 Function = Callable[..., Any]
 
@@ -34,19 +35,17 @@ def apply(aten: torch.library.Library) -> None:
         getDeviceStats=module.statistics,
         resetPeakStats=module.reset_peak_memory_stats,
         resetAccumulatedStats=lambda index: None,
-        getMemoryInfo=_no_memory_info,
+        getMemoryInfo=module.mem_get_info,
         getDeviceIndex=module.current_device,
     )
     _make_the_benchmark_timer_wait()
     _private.around_inductor(_eagerly)
+    _private.replace(torch, "Generator", lambda original: generators.Generator)
+    _private.replace(torch.nn.TransformerEncoder, "forward", transformer.padded_where_nested)
 
 
 def _is_ours(value: Any) -> bool:
     return isinstance(value, torch.Tensor | torch.UntypedStorage) and value.device.type == "wgpu"
-
-
-def _no_memory_info(index: int) -> NoReturn:
-    raise NotImplementedError("WebGPU does not report an adapter's free or total memory")
 
 
 def _make_the_benchmark_timer_wait() -> None:
@@ -77,7 +76,16 @@ def _route_storage_allocation() -> None:
     def restore(storage: Any, location: str) -> Any:
         return tensors.storage_like(storage, torch.device(location)) if location.startswith("wgpu") else None
 
+    def swapping(swap: Function) -> Function:
+        def byteswap(storage: Any, dtype: torch.dtype) -> None:
+            swap(values := storage.cpu() if _is_ours(storage) else storage, dtype)
+            if values is not storage:
+                storage.copy_(values)
+
+        return byteswap
+
     _private.replace(torch.UntypedStorage, "__new__", allocating)
+    _private.replace(torch.UntypedStorage, "byteswap", swapping)  # torch's would read through the address.
     _private.replace(
         torch.UntypedStorage,
         "new",

@@ -9,11 +9,11 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
+import psutil
 import torch
 import wgpu
 
-from . import _private, faults, launch_record, worker
-from .adapters import adapters
+from . import _private, adapters, chosen_index, faults, launch_record, vulkan, worker
 from .buffers import LOANS, Block, Pools
 from .commands import BATCH, Command, Commands, Exchange, Upload
 from .launch_record import SLOT_BYTES, Launch
@@ -31,7 +31,8 @@ class Runtime:
             raise RuntimeError(f"there is no wgpu:{index}: this machine has {len(found)} adapters")
         adapter = found[index]
         self.index, self.name = index, adapter.info["device"]
-        self.is_software = adapter.info["adapter_type"] == "CPU"
+        self._identity, self._kind = adapters.identities(found)[index], adapters.kind(adapter)
+        self.is_software = self._kind == "software"
         limits = {
             name: value for name, value in adapter.limits.items() if "compute" in name or "storage-buffer" in name
         }
@@ -119,6 +120,23 @@ class Runtime:
         command, first, second = (Exchange(), (None, a.address, b.address)), LOANS[a.address], LOANS[b.address]
         first.size, second.size = second.size, first.size
         self._commands.pending.append(command)
+
+    def memory_info(self) -> tuple[int, int]:
+        """The free bytes, and all of them."""
+
+        def ask() -> Any:
+            with contextlib.suppress(OSError), adapters.quietly():
+                return vulkan.probe().get(self._identity)
+
+        if facts := worker.call(ask):
+            free, total = facts["free_memory"], facts["total_memory"]
+            return max(0, total - self.pools.reserved) if free is None else free, total
+        if self._kind == "discrete":
+            raise NotImplementedError(
+                f"only Vulkan reports a card's free and total memory, and it does not list {self}"
+            )
+        host = psutil.virtual_memory()
+        return host.available, host.total
 
     def empty_cache(self) -> None:
         self.pools.retire_idle()
@@ -226,7 +244,7 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-_adapters = functools.cache(adapters)
+_adapters = functools.cache(adapters.adapters)
 OPEN: dict[int, Runtime] = {}
 
 
@@ -237,9 +255,9 @@ def _open(index: int) -> Runtime:
 
 
 def of(index: int | None) -> Runtime:
-    """The runtime of `wgpu:index`. Without an index, the first that was opened."""
+    """The runtime of `wgpu:index`. Without an index, the first that was opened, or else chosen."""
     if index is None:
-        index = next(iter(OPEN), 0)
+        index = next(iter(OPEN), chosen_index())
     return OPEN.get(index) or worker.call(_open, index)
 
 

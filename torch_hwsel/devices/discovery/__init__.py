@@ -63,7 +63,8 @@ def with_bridge(machine: Machine, may_be_remembered: bool = False) -> Machine:
         adapters = wgpu.discover(notes, may_be_remembered)
     except child.ProbeError as error:
         adapters = [_broken(Backend.WGPU, error)]
-    return cards.merged(dataclasses.replace(machine, devices=(*machine.devices, *adapters), notes=tuple(notes)))
+    machine = cards.merged(dataclasses.replace(machine, devices=(*machine.devices, *adapters), notes=tuple(notes)))
+    return dataclasses.replace(machine, devices=wgpu.with_memory(machine.devices))
 
 
 def may_have_graphics() -> bool:

@@ -25,7 +25,7 @@ from . import installed_torch, probes
 from .probes import __main__ as runner
 
 if TYPE_CHECKING:  # so that the tools that freeze a program find them
-    from .probes import libcuda, nvml, vulkan  # noqa: F401
+    from .probes import libcuda, nvml  # noqa: F401
 
 _DRIVER_SECONDS, _TORCH_SECONDS, _LONGEST_SECONDS = 20.0, 60.0, 1e6
 _MOST_BYTES = 1 << 20

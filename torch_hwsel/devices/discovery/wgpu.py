@@ -3,14 +3,14 @@
 A Vulkan adapter is listed under both `vulkan` and `wgpu`.
 """
 
-import collections
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import json
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hwsel_kernels import cache_directory
 
@@ -18,6 +18,9 @@ from ... import wgpu as bridge
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
 from . import child, installed_torch, sysfs
+
+if TYPE_CHECKING:  # so that the tools that freeze a program find it
+    from ...wgpu import vulkan  # noqa: F401
 
 activate, is_active = bridge.activate, bridge.is_active
 
@@ -30,15 +33,31 @@ def _adapters() -> list[dict[str, Any]]:
     adapters = child.Probe("adapters", package=bridge, imports_torch=True).answer()
     nvidias = [facts for facts in adapters if (facts["vendor"], facts["arch"]) == ("nvidia", "Vulkan")]
     if len(nvidias) > 1:  # Only their UUIDs tell which of CUDA's cards each one is.
-        with contextlib.suppress(child.ProbeError):
-            seen: collections.Counter[str] = collections.Counter()
-            for vendor, product, uuid in child.Probe("vulkan").answer():
-                model = f"wgpu-{vendor:04x}-{product:04x}"
-                for facts in nvidias:
-                    if facts["uuid"] == f"{model}-{seen[model]}":
-                        facts["uuid"] = f"GPU-{uuid}"
-                seen[model] += 1
+        known = _from_vulkan()
+        for facts in nvidias:
+            if facts["uuid"] in known:
+                facts["uuid"] = f"GPU-{known[facts['uuid']]['uuid']}"
     return adapters
+
+
+def _from_vulkan() -> dict[str, dict[str, Any]]:
+    with contextlib.suppress(child.ProbeError):
+        return dict(child.Probe("vulkan", package=bridge).answer())
+    return {}
+
+
+def with_memory(devices: tuple[DeviceInfo, ...]) -> tuple[DeviceInfo, ...]:
+    """Vulkan's figures, for the adapters that have none from their maker's library."""
+    lacking = [device for device in devices if device.arch == "Vulkan" and device.total_memory is None]
+    known = _from_vulkan() if lacking else {}
+    known |= {f"GPU-{facts['uuid']}": facts for facts in known.values()}
+
+    def filled(device: DeviceInfo) -> DeviceInfo:
+        if device not in lacking or not (facts := known.get(device.uuid or "")):
+            return device
+        return dataclasses.replace(device, total_memory=facts["total_memory"], free_memory=facts["free_memory"])
+
+    return tuple(map(filled, devices))
 
 
 def _remembered_adapters() -> list[dict[str, Any]]:

@@ -27,7 +27,7 @@ def torch_device(device: DeviceInfo) -> torch.device:
     import torch
 
     if device.backend in BRIDGED and device.index is not None:
-        discovery.wgpu.activate()
+        discovery.wgpu.activate(device.index)
     elif device.backend is Backend.TPU:
         import torch_xla  # noqa: F401
     return torch.device(torch_name(device))

@@ -90,7 +90,7 @@ def generator(device: Device, seed: int) -> torch.Generator:
     import torch
 
     device = _device(device)
-    return torch.Generator("cpu" if device.type in ("wgpu", "xla", "meta") else device).manual_seed(seed)
+    return torch.Generator("cpu" if device.type in ("xla", "meta") else device).manual_seed(seed)
 
 
 @functools.cache

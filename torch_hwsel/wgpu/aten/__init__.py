@@ -2,9 +2,12 @@
 
 from . import (  # noqa: F401
     attention,
+    complexes,
     convolution,
+    decompositions,
     elementwise,
     embeddings,
+    fourier,
     indexing,
     losses,
     matmul,

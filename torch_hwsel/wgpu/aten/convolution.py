@@ -1,5 +1,6 @@
-"""1-D and 2-D convolution, as three matrix products that gather their operands."""
+"""Convolution in up to three dimensions, as three matrix products that gather their operands."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,8 +27,18 @@ def _split(index: str, names: str, *sizes: str | int) -> str:
     return f"{text} let {outer} = i32({rest});"
 
 
+def _joined(first: str, places: Sequence[str], sizes: Sequence[str | int]) -> str:
+    """The opposite of `_split`, as an expression."""
+    return functools.reduce(
+        lambda outer, pair: f"({outer} * {pair[1]} + {pair[0]})", zip(places, sizes, strict=True), f"({first})"
+    )
+
+
 class _Window(NamedTuple):
-    """The geometry of a 2-D convolution from `x` to `y`. It is compiled in, since constant divisors cost far less."""
+    """The geometry of a convolution from `x` to `y`. It is compiled in, since constant divisors cost far less.
+
+    A name in a kernel ends with its axis: `x0` and `y0` are the sizes along the first.
+    """
 
     taps: Sequence[int]
     stride: Sequence[int]
@@ -35,19 +46,29 @@ class _Window(NamedTuple):
     dilation: Sequence[int]
     groups: int
 
+    def each(self, text: str, **more: Sequence[int]) -> list[str]:
+        """`text` for each axis, with `#` as its number and its values in place of fields such as `{stride}`."""
+        fields = {"taps": self.taps, "stride": self.stride, "padding": self.padding, "dilation": self.dilation, **more}
+        return [
+            text.replace("#", str(axis)).format(**{name: values[axis] for name, values in fields.items()})
+            for axis in range(len(self.taps))
+        ]
+
+    def split(self, index: str, outer: str, inner: str, sizes: Sequence[str | int]) -> str:
+        return _split(index, " ".join([outer, *self.each(inner)]), *sizes)
+
     def x_under(self, pixel: str, term: str) -> str:
         """The input that `term` multiplies for an output `pixel`. Each adds its own part, so one leaves the loop."""
-        return f"""{_split(pixel, "image i j", "y_height", "y_width")} {_split(term, "c r s", *self.taps)}
-          let h = i * {self.stride[0]} - {self.padding[0]}; let down = r * {self.dilation[0]};
-          let w = j * {self.stride[1]} - {self.padding[1]}; let across = s * {self.dilation[1]};
-          inside = inside & (u32(h + down) < u32(x_height)) & (u32(w + across) < u32(x_width));
-          at = (((image * groups + z) * inputs * x_height + h) * x_width + w)
-            + ((c * x_height + down) * x_width + across);"""
+        places = self.each("""let corner# = i# * {stride} - {padding}; let reach# = r# * {dilation};
+          inside = inside & (u32(corner# + reach#) < u32(x#));""")
+        return f"""{self.split(pixel, "image", "i#", self.each("y#"))} {self.split(term, "c", "r#", self.taps)}
+          {"".join(places)}
+          at = {_joined("(image * groups + z) * inputs", self.each("corner#"), self.each("x#"))}
+            + {_joined("c", self.each("reach#"), self.each("x#"))};"""
 
-    @staticmethod
-    def y_at(pixel: str, channel: str) -> str:
-        return f"""{_split(pixel, "image i j", "y_height", "y_width")}
-          at = (((image * groups + z) * outputs + {channel}) * y_height + i) * y_width + j;"""
+    def y_at(self, pixel: str, channel: str) -> str:
+        return f"""{self.split(pixel, "image", "i#", self.each("y#"))}
+          at = {_joined(f"(image * groups + z) * outputs + {channel}", self.each("i#"), self.each("y#"))};"""
 
     def run(
         self,
@@ -60,53 +81,39 @@ class _Window(NamedTuple):
         sizes: Sequence[int],
         *epilogue: Any,
     ) -> torch.Tensor:
-        return gemm.matmul(
-            access,
-            a.contiguous(),
-            b.contiguous(),
-            shape,
-            sizes,
-            *epilogue,
-            groups=self.groups,
-            inputs=x[1] // self.groups,
-            outputs=y[1] // self.groups,
-            x_height=x[2],
-            x_width=x[3],
-            y_height=y[2],
-            y_width=y[3],
-        )
+        settings = {"groups": self.groups, "inputs": x[1] // self.groups, "outputs": y[1] // self.groups}
+        settings |= zip(self.each("x#") + self.each("y#"), (*x[2:], *y[2:]), strict=True)
+        return gemm.matmul(access, a.contiguous(), b.contiguous(), shape, sizes, *epilogue, **settings)
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, y: Sequence[int], *epilogue: Any) -> torch.Tensor:
         weights = "at = (z * outputs + row) * K + k;"
         access = Access(weights, self.x_under("row", "k"), self.y_at("n", "m"), True, False, "z * outputs + m", True)
-        sizes = (self.groups, y[1] // self.groups, y[0] * y[2] * y[3], math.prod(weight.shape[1:]))
+        sizes = (self.groups, y[1] // self.groups, y[0] * math.prod(y[2:]), math.prod(weight.shape[1:]))
         return self.run(access, weight, x, x.shape, y, y, sizes, *epilogue)
 
     def backward(self, y: torch.Tensor, weight: torch.Tensor, x: Sequence[int], *epilogue: Any) -> torch.Tensor:
         """With a stride, a pixel meets only some taps, by its place in the stride. Each such phase is a matrix."""
-        p, q = (step if gap == 1 else 1 for step, gap in zip(self.stride, self.dilation, strict=True))
-        taps = layout.cdiv(self.taps[0], p), layout.cdiv(self.taps[1], q)
-        (down, across), (top, left) = self.stride, self.padding
-        phase = _split("z", "g u v", p, q)
-        tap = f"""{_split("k", "c r_ s_", *taps)}
-          let r = r_ * {p} + i32(u32(u + {top}) % {p}u); let s = s_ * {q} + i32(u32(v + {left}) % {q}u);"""
+        phases = [step if gap == 1 else 1 for step, gap in zip(self.stride, self.dilation, strict=True)]
+        taps = [*map(layout.cdiv, self.taps, phases)]
+        each = functools.partial(self.each, phases=phases)
+        phase = self.split("z", "g", "u#", phases)
+        tap = self.split("k", "c", "t#", taps) + "".join(
+            each("let r# = t# * {phases} + i32(u32(u# + {padding}) % {phases}u); inside = inside & (r# < {taps});")
+        )
 
         def pixel(index: str) -> str:
-            sides = f"u32(x_height + {p - 1}) / {p}u", f"u32(x_width + {q - 1}) / {q}u"
-            return f"{_split(index, 'image i j', *sides)} let h = i * {p} + u; let w = j * {q} + v;"
+            sides = each("u32(x# + {phases} - 1) / {phases}u")
+            return self.split(index, "image", "i#", sides) + "".join(each("let h# = i# * {phases} + u#;"))
 
-        weights = f"""{phase} {tap} inside = inside & (r < {self.taps[0]}) & (s < {self.taps[1]});
-          at = (((g * outputs + c) * inputs + row) * {self.taps[0]} + r) * {self.taps[1]} + s;"""
-        gradients = f"""{phase} {tap} {pixel("row")}
-          let y = u32(h + {top} - r * {self.dilation[0]}); let x = u32(w + {left} - s * {self.dilation[1]});
-          inside = inside & (r < {self.taps[0]}) & (s < {self.taps[1]})
-            & (y < u32(y_height * {down})) & (x < u32(y_width * {across}))
-            & (y % {down if p == 1 else 1}u == 0u) & (x % {across if q == 1 else 1}u == 0u);
-          at = (((image * groups + g) * outputs + c) * y_height + i32(y / {down}u)) * y_width + i32(x / {across}u);"""
-        out = f"""{phase} {pixel("n")} inside = inside & (h < x_height) & (w < x_width);
-          at = (((image * groups + g) * inputs + m) * x_height + h) * x_width + w;"""
-        pixels = x[0] * layout.cdiv(x[2], p) * layout.cdiv(x[3], q)
-        sizes = (self.groups * p * q, x[1] // self.groups, pixels, y.shape[1] // self.groups * math.prod(taps))
+        weights = f"{phase} {tap} at = {_joined('(g * outputs + c) * inputs + row', each('r#'), self.taps)};"
+        reached = each("""let o# = u32(h# + {padding} - r# * {dilation});
+          inside = inside & (o# < u32(y# * {stride})) & (o# % ({stride}u / {phases}u) == 0u);""")
+        gradients = f"""{phase} {tap} {pixel("row")} {"".join(reached)}
+          at = {_joined("(image * groups + g) * outputs + c", each("i32(o# / {stride}u)"), each("y#"))};"""
+        out = f"""{phase} {pixel("n")} {"".join(each("inside = inside & (h# < x#);"))}
+          at = {_joined("(image * groups + g) * inputs + m", each("h#"), each("x#"))};"""
+        pixels, terms = x[0] * math.prod(map(layout.cdiv, x[2:], phases)), y.shape[1] // self.groups * math.prod(taps)
+        sizes = (self.groups * math.prod(phases), x[1] // self.groups, pixels, terms)
         access = Access(weights, gradients, out, True, False, "g * inputs + m", True)
         return self.run(access, weight, y, x, y.shape, x, sizes, *epilogue)
 
@@ -117,18 +124,17 @@ class _Window(NamedTuple):
         return self.run(access, y, x, x.shape, y.shape, weight, sizes)
 
 
-def _window(weight: torch.Tensor, settings: Sequence[Sequence[int]], groups: int) -> _Window:
-    if weight.dim() not in (3, 4) or not weight.numel():
+def _for_each_axis(setting: Sequence[int], weight: torch.Tensor) -> list[int]:
+    if len(setting) not in (1, rank := weight.dim() - 2):
         raise Unsupported
-    rank = weight.dim() - 2
-    stride, padding, dilation = (
-        [unit] * (2 - rank) + [*s] * (rank // len(s)) for s, unit in zip(settings, (1, 0, 1), strict=True)
-    )
-    return _Window(_planar(weight).shape[2:], stride, padding, dilation, groups)
+    return [*setting] * (rank // len(setting))
 
 
-def _planar(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+def _window(weight: torch.Tensor, settings: Sequence[Sequence[int]], groups: int) -> _Window:
+    if weight.dim() not in (3, 4, 5) or not weight.numel():
+        raise Unsupported
+    stride, padding, dilation = (_for_each_axis(setting, weight) for setting in settings)
+    return _Window(weight.shape[2:], stride, padding, dilation, groups)
 
 
 @kernel(aten.convolution.default)
@@ -146,7 +152,7 @@ def convolution(
 ) -> torch.Tensor:
     window = _window(weight, (stride, padding, dilation), groups)
     inputs, outputs = (weight.shape[0], weight.shape[1] * groups)[:: 1 if transposed else -1]
-    extra = [0, *output_padding][-2:] if weight.dim() == 3 else [*output_padding] * (2 // len(output_padding))
+    extra = _for_each_axis(output_padding, weight)
     valid = groups > 0 and x.dim() == weight.dim() and x.shape[1] == inputs and weight.shape[0] % groups == 0
     if not valid or min(*window.stride, *window.dilation) < 1 or min(window.padding) < 0:
         raise Unsupported
@@ -154,15 +160,13 @@ def convolution(
         (size - 1) * step - 2 * pad + gap * (taps - 1) + more + 1
         if transposed
         else (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
-        for size, taps, step, pad, gap, more in zip(_planar(x).shape[2:], *window[:4], extra, strict=True)
+        for size, taps, step, pad, gap, more in zip(x.shape[2:], *window[:4], extra, strict=True)
     ]
     if min(image) < 1 or (bias is not None and (bias.shape, bias.dtype) != ((outputs,), x.dtype)):
         raise Unsupported
     convolve, bias = window.backward if transposed else window.forward, None if bias is None else bias.contiguous()
-    out = convolve(_planar(x), _planar(weight), (len(x), outputs, *image), bias, finish)
-    if x.dim() == 3:
-        return out.squeeze(2)
-    last = any(layout.looks_channels_last(t.shape, t.stride()) for t in (x, weight))
+    out = convolve(x, weight, (len(x), outputs, *image), bias, finish)
+    last = x.dim() == 4 and any(layout.looks_channels_last(t.shape, t.stride()) for t in (x, weight))
     return out.contiguous(memory_format=torch.channels_last) if last else out
 
 
@@ -181,10 +185,10 @@ def convolution_backward(
     needed: Sequence[bool],
 ) -> tuple[Optional, ...]:
     window = _window(weight, (stride, padding, dilation), groups)
-    g, image, taps = _planar(grad).contiguous(), _planar(x), _planar(weight)
-    pair = (g, image) if transposed else (image, g)
+    grad = grad.contiguous()
+    pair = (grad, x) if transposed else (x, grad)
     return (
-        (window.forward if transposed else window.backward)(g, taps, image.shape).view(x.shape) if needed[0] else None,
-        window.weight_gradient(*pair, taps.shape).view(weight.shape) if needed[1] else None,
-        g.sum((0, 2, 3)) if needed[2] else None,
+        (window.forward if transposed else window.backward)(grad, weight, x.shape) if needed[0] else None,
+        window.weight_gradient(*pair, weight.shape) if needed[1] else None,
+        grad.sum((0, *range(2, grad.dim()))) if needed[2] else None,
     )

@@ -1,7 +1,7 @@
 """The pointwise family: each op is a row that gives its WGSL for floats and for integers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,10 @@ def _promoted(default: torch.dtype, *signatures: Any) -> torch.dtype:
     return first.dtype
 
 
+def promoted(operands: Iterable[Any]) -> torch.dtype:
+    return _promoted(torch.get_default_dtype(), *map(_signature, operands))
+
+
 @functools.lru_cache(4096, typed=True)
 def _cpu_accepts(op: Any, names: tuple[str, ...], default: torch.dtype, *values: Any) -> bool:
     args = [torch.ones((1,) * v[1], dtype=v[0], device="cpu") if isinstance(v, tuple) else v for v in values]
@@ -80,7 +84,7 @@ def _narrowed(value: Any, dtype: torch.dtype, rule: Rule) -> Any:
 
 def apply(rule: Rule, operands: tuple[Any, ...], *settings: Any, out: torch.Tensor | None = None) -> torch.Tensor:
     """Promote `operands` and compute. `settings` are further inputs, which take no part in promotion."""
-    dtype = _promoted(torch.get_default_dtype(), *map(_signature, operands))
+    dtype = promoted(operands)
     if rule.integers == PROMOTES and shader.letter(dtype) != "f":
         dtype = torch.get_default_dtype()
     kind = "f" if shader.letter(dtype) == "f" else "i"
@@ -204,7 +208,9 @@ _TENSOR_OR_SCALAR = {
     "div": Rule("quotient(a, b)", PROMOTES),
     "copysign": Rule("copy_sign(a, b)", PROMOTES),
     "fmod": Rule("trunc_remainder(a, b)", _dividing("long_add(a, long_neg(long_mul(b, long_trunc_divide(a, b))))")),
-    "remainder": Rule("floor_remainder(a, b)", _dividing("long_add(a, long_neg(long_mul(b, long_floor_divide(a, b))))")),
+    "remainder": Rule(
+        "floor_remainder(a, b)", _dividing("long_add(a, long_neg(long_mul(b, long_floor_divide(a, b))))")
+    ),
 }
 for _name, _rule in _ONE_FORM.items():
     define(_name, "default", _plain(_rule))
@@ -260,7 +266,7 @@ def _power(base: Any, exponent: Any) -> tuple[Any, ...]:
 
 
 def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    dtype = _promoted(torch.get_default_dtype(), _signature(x), _signature(y))
+    dtype = promoted((x, y))
     if condition.dtype != torch.bool:
         raise Unsupported
     kind = shader.letter(dtype)

@@ -7,7 +7,7 @@ import torch
 from .. import faults
 from ..dispatch import aten, kernel
 from ..shaders import pointwise
-from ..shaders.shader import Unsupported
+from ..shaders.shader import FLOATS, Unsupported
 
 Optional = torch.Tensor | None
 _SUM, _MEAN, _MAX = range(3)
@@ -18,6 +18,8 @@ _INDICES = (torch.int64, torch.int32)
 def embedding_backward(
     grad: torch.Tensor, indices: torch.Tensor, count: int, padding: int, by_frequency: bool
 ) -> torch.Tensor:
+    if grad.dtype not in FLOATS:  # Anything wider would lose its precision here.
+        raise Unsupported
     indices = indices.to(grad.device).flatten()
     rows = grad.reshape(len(indices), grad.shape[-1]).float()
     total = rows.new_zeros(count, rows.shape[1]).index_add_(0, indices, rows)
@@ -42,7 +44,7 @@ def embedding_bag(
 ) -> tuple[torch.Tensor, ...]:
     """Returns the bags, each index's bag, each bag's size, and for a maximum the rows that gave it."""
     count = len(offsets) - has_end
-    if not (weight.is_floating_point() and weight.dim() == 2 and indices.dim() == offsets.dim() == 1 and count >= 0):
+    if not (weight.dtype in FLOATS and weight.dim() == 2 and indices.dim() == offsets.dim() == 1 and count >= 0):
         raise Unsupported
     if indices.dtype not in _INDICES or offsets.dtype not in _INDICES or (len(indices) and not count):
         raise Unsupported
@@ -90,10 +92,13 @@ def embedding_bag_backward(
 ) -> torch.Tensor:
     if sparse:
         raise NotImplementedError("wgpu has no sparse tensors: make the EmbeddingBag with sparse=False")
+    if grad.dtype not in FLOATS:
+        raise Unsupported
     if mode == _MAX:
         return grad.new_zeros(count, grad.shape[1]).scatter_add_(0, winners, torch.where(sizes[:, None] > 0, grad, 0))
-    rows = (grad / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad).index_select(0, bags)
-    return embedding_backward(rows if scales is None else rows * scales[:, None], indices, count, padding, by_frequency)
+    rows = (grad.float() / sizes.clamp(min=1)[:, None] if mode == _MEAN else grad.float()).index_select(0, bags)
+    rows = rows if scales is None else rows * scales[:, None]
+    return embedding_backward(rows, indices, count, padding, by_frequency).to(grad.dtype)
 
 
 @kernel(aten._embedding_bag_per_sample_weights_backward.default)
@@ -106,5 +111,8 @@ def scales_backward(
     mode: int,
     padding: int = -1,
 ) -> torch.Tensor:
+    if grad.dtype not in FLOATS:
+        raise Unsupported
     indices = indices.to(grad.device)
-    return torch.where(indices != padding, (grad.index_select(0, bags) * weight.index_select(0, indices)).sum(1), 0)
+    products = grad.index_select(0, bags).float() * weight.index_select(0, indices)
+    return torch.where(indices != padding, products.sum(1), 0).to(grad.dtype)

@@ -1,6 +1,6 @@
 """Gathers and scatters. Each first turns its indices into offsets, and one kernel then moves the data.
 
-An index out of range touches no memory. It raises an IndexError at the next read from the device.
+An index out of range touches no memory. It raises an IndexError, by way of `faults`.
 """
 
 import functools
@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from .. import faults, tensors
+from .. import _private, faults, tensors
 from ..dispatch import KERNELS, aten, check_writable, kernel
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
 from .reductions import terms, wrapped
+from .scans import scan
 
 # Offset `a`, moved by index `b` along a dimension of size `c` and stride `d`. `e` is the lowest index allowed.
 _STEP = Formula(
@@ -34,6 +35,8 @@ _INDICES = (torch.int64, torch.int32)
 
 def _offsets(x: torch.Tensor, indices: Sequence[torch.Tensor], from_end: bool) -> torch.Tensor:
     """Where `x[indices]` lies. There is one index for each dimension, and they broadcast together."""
+    if x.is_cpu:
+        raise RuntimeError("the indices of a CPU tensor must be on the CPU, not on wgpu")
     offsets: Any = 0
     for index, size, stride in sorted(zip(indices, x.shape, x.stride(), strict=True), key=lambda each: each[0].numel()):
         if index.dtype not in _INDICES:
@@ -57,8 +60,6 @@ def _along(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
 
 def _advanced(x: torch.Tensor, indices: Sequence[torch.Tensor | None], from_end: bool = True) -> torch.Tensor:
     """The offsets of `x[indices]`, by NumPy's rules."""
-    if x.is_cpu:
-        raise RuntimeError("the indices of a CPU tensor must be on the CPU, not on wgpu")
     given: list[torch.Tensor | None] = []
     for index in indices:
         if index is not None and index.dtype in (torch.bool, torch.uint8):
@@ -99,12 +100,28 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
     return tensors.empty(x.device, x.shape, torch.float32, x.stride()).copy_(x)
 
 
+def _depends_on_order(x: torch.Tensor, join: str) -> bool:
+    """Whether the program wants the same bits each time, and the order of writes to one element could change them."""
+    return _private.is_deterministic() and (join == "set" or x.is_floating_point())
+
+
+def _one_for_each(places: torch.Tensor, values: torch.Tensor, dim: int, join: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Join, in a fixed order, the values along `dim` that go to one place. All but the last of them get place -1."""
+    places, order = places.sort(stable=True)
+    values = index_select(values, dim, order)
+    values = values if join == "set" else scan(values, dim, values.dtype, join, places)
+    formula = Formula("select(a, long(-1), i32(i) + 1 < n0 && long_equal(a, read0(i32(i) + 1)))", "i", "i", "i")
+    return pointwise.into(torch.empty_like(places), formula, places, whole=[places], settings=[len(places)]), values
+
+
 def _scatter(x: torch.Tensor, offsets: torch.Tensor, values: torch.Tensor, join: str) -> torch.Tensor:
     values = _apart(x, values)
     if _would_round(x, join):
         return x.copy_(_scatter(_widened(x), offsets, values.float(), join))
     values = values[(0,) * max(values.dim() - offsets.dim(), 0)] if values.numel() <= offsets.numel() else values
     kind = "r" if join == "set" else shader.letter(x.dtype)
+    if _depends_on_order(x, join):
+        offsets, values = _one_for_each(offsets.flatten(), values.expand(offsets.shape).flatten(), 0, join)
     formula = Formula("if !negative(a) { write(i32(a.x), b); }", f"i{kind}", kind, scatters=join)
     pointwise.into(x, formula, offsets, values.expand(offsets.shape), over=offsets.shape)
     return x
@@ -156,11 +173,18 @@ def _index_into(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Te
     if not x.is_contiguous() or _would_round(x, join):
         return _scatter(x, _offsets_picked(x, dim, index), source, join)
     kind = "r" if join == "set" else shader.letter(x.dtype)
-    formula = Formula(f"{_PICK} if inside {{ write(at, b); }}", f"i{kind}", kind, scatters=join)
-    return pointwise.into(x, formula, lined_up, _apart(x, source).reshape(shape), settings=settings, over=shape)
+    code, values = f"{_PICK} if inside {{ write(at, b); }}", _apart(x, source).reshape(shape)
+    if _depends_on_order(x, join) and x.dim():
+        places = pointwise.new(torch.int32, _STEP, 0, lined_up.flatten(), x.shape[dim], 1, 0)
+        places, values = _one_for_each(places, values, dim, join)
+        code, lined_up = f"if negative(a) {{ return; }} {code}", places.view(lined_up.shape)
+    formula = Formula(code, f"i{kind}", kind, scatters=join)
+    return pointwise.into(x, formula, lined_up, values, settings=settings, over=shape)
 
 
 def index_add_(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, *, alpha: Any = 1) -> torch.Tensor:
+    if alpha != 1 and _would_round(x, "add") and source.dtype == x.dtype:
+        return x.copy_(index_add_(x.float(), dim, index, source.float(), alpha=alpha))
     return _index_into(x, dim, index, source if alpha == 1 else source * source.new_full((), alpha), "add")
 
 
@@ -183,6 +207,8 @@ def _reduce_into(x: torch.Tensor, source: torch.Tensor, how: str, include_self: 
     """`put(target, values, join)` scatters values that are shaped like `source`."""
     if how not in _REDUCTIONS:
         raise Unsupported
+    if how == "mean" and _would_round(x, "add") and source.dtype == x.dtype:
+        return x.copy_(_reduce_into(x.float(), source.float(), how, include_self, put))
     join, result = _REDUCTIONS[how], x.clone()
     if not include_self:  # An extreme may as well start from any one of its values.
         put(result, source if join in ("max", "min") else torch.full_like(source, join == "mul"), "set")

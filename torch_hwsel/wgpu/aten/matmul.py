@@ -34,14 +34,19 @@ def matmul(
     shape = (*a.shape[:-1], b.shape[-1])
     bias = None if bias is None else bias.expand(shape)
     if not (a.is_floating_point() and a.shape[-1]) or (bias is not None and (beta, alpha) != (1, 1)):
-        out = _of_floats(a, b, shape) if a.is_floating_point() else _of_integers(a, b)
+        out = _of_floats(a, b, shape, dtype=torch.float32) if a.is_floating_point() else _of_integers(a, b)
         out = out if bias is None else _blend(bias, out, beta, alpha)
-        return out if finish == "a" else pointwise.into(out, Formula(finish, "f", "f"), out)
+        return (out if finish == "a" else pointwise.into(out, Formula(finish, "f", "f"), out)).to(a.dtype)
     return _of_floats(a, b, shape, bias, finish)
 
 
 def _of_floats(
-    a: torch.Tensor, b: torch.Tensor, shape: tuple[int, ...], bias: Optional = None, finish: str = "a"
+    a: torch.Tensor,
+    b: torch.Tensor,
+    shape: tuple[int, ...],
+    bias: Optional = None,
+    finish: str = "a",
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     access = Access(
         "at = z * a_z + row * a_row + k * a_k;",
@@ -54,7 +59,7 @@ def _of_floats(
     names = ("height", "width", "a_z", "a_row", "a_k", "b_z", "b_k", "b_row", "bias_z", "bias_m", "bias_n")
     values = [*shape[-2:], *(step for t in (a, b, bias) if t is not None for step in (0, *t.stride())[-3:])]
     sizes = (math.prod(shape[:-2]), *shape[-2:], a.shape[-1])
-    return gemm.matmul(access, a, b, shape, sizes, bias, finish, **dict(zip(names, values, strict=False)))
+    return gemm.matmul(access, a, b, shape, sizes, bias, finish, dtype, **dict(zip(names, values, strict=False)))
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: Optional, finish: str) -> torch.Tensor:

@@ -8,15 +8,21 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
+from .. import _private, tensors
 from ..dispatch import COMPOSITES, aten, check_writable, decomposed, kernel, on_cpu
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 
-_DOUBLES = {
+_CONVERSIONS = {
     (torch.float32, torch.float64): Formula("to_double(a)", "f", "r"),
     (torch.float64, torch.float32): Formula("from_double(a)", "r", "f"),
+    (torch.complex64, torch.float32): Formula("bitcast<f32>(a.x)", "r", "f"),
+    **{
+        (dtype, torch.complex64): Formula("Long(bitcast<u32>(a), 0u)", "f", "r")
+        for dtype in (*shader.FLOATS, torch.int64, torch.int32, torch.bool)
+    },
 }
+_SIGNED_PARTS = (torch.float32, torch.complex64)
 _ORDERS = {torch.channels_last: (1, 3, 2, 0), torch.channels_last_3d: (1, 4, 3, 2, 0)}
 
 
@@ -37,7 +43,12 @@ def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> 
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, device: Any, dtype: Any = None, **_: Any
 ) -> torch.Tensor:
-    return tensors.empty(device, size, dtype or torch.get_default_dtype(), stride)
+    out = tensors.empty(device, size, dtype or torch.get_default_dtype(), stride)
+    if _private.is_deterministic() and torch.utils.deterministic.fill_uninitialized_memory:  # type: ignore[attr-defined]
+        whole = out.as_strided([tensors.span(size, stride)], [1])
+        is_inexact = out.is_floating_point() or out.is_complex()
+        fill_(whole, math.nan if is_inexact else out.dtype == torch.bool or torch.iinfo(out.dtype).max)
+    return out
 
 
 @kernel(aten.resize_.default, planned=False)
@@ -67,6 +78,13 @@ def _lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
     return tensor.is_conj(), tensor.is_neg()
 
 
+def _as_stored(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`source`, or if it shares `target`'s storage a copy of its bits."""
+    if tensors.block_of(source) is not tensors.block_of(target):
+        return source
+    return pointwise.into(tensors.empty(source.device, source.shape, source.dtype), Formula("a", "r", "r"), source)
+
+
 def _to_cpu(source: torch.Tensor) -> torch.Tensor:
     if tensors.span(source.shape, source.stride()) > 2 * source.numel() + 4096 and not any(_lazy_bits(source)):
         source = source.contiguous()  # Fetching the gaps would cost more.
@@ -81,7 +99,12 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
         return target.copy_(_to_cpu(source))
     check_writable(target)
     source = source.expand(target.shape) if source.shape != target.shape else source
-    if source.device != target.device or any(_lazy_bits(source) + _lazy_bits(target)):
+    is_lazy = any(_lazy_bits(source) + _lazy_bits(target))
+    if is_lazy and (source.device, source.dtype) == (target.device, target.dtype) and source.dtype in _SIGNED_PARTS:
+        conjugates, negates = (a != b for a, b in zip(_lazy_bits(source), _lazy_bits(target), strict=True))
+        flips = negates << 31 | (negates != conjugates) << 63
+        return pointwise.into(target, Formula("a ^ b", "rr", "r"), _as_stored(target, source), flips)
+    if source.device != target.device or is_lazy:
         values = _to_cpu(source) if source.device.type == "wgpu" else source.cpu()
         values = values.conj() if target.is_conj() else values
         values = -values if target.is_neg() else values
@@ -91,7 +114,7 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
         if directly:
             return target
     source = apart_from(target, source)
-    if formula := _DOUBLES.get((source.dtype, target.dtype)):
+    if formula := _CONVERSIONS.get((source.dtype, target.dtype)):
         pointwise.into(target, formula, source)
     elif source.dtype != target.dtype:
         if not shader.computes(source.dtype, target.dtype):
@@ -122,6 +145,11 @@ def to_copy(x: torch.Tensor, *, non_blocking: bool = False, pin_memory: Any = No
 COMPOSITES[aten._has_compatible_shallow_copy_type.default] = lambda *pair: (
     {t.device.type for t in pair} <= {"cpu", "wgpu"}
 )
+
+
+@kernel(aten.record_stream.default, planned=False)
+def record_stream(x: torch.Tensor, stream: Any) -> None:
+    """A device has one queue, so no other can be using the tensor."""
 
 
 @kernel(aten._local_scalar_dense.default, planned=False)

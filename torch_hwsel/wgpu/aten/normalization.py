@@ -1,4 +1,4 @@
-"""Softmax, layer norm and batch norm. Their decompositions would pass over the data three times as often."""
+"""Softmax, and layer, group and batch norm. Their decompositions would pass over the data three times as often."""
 
 from collections.abc import Sequence
 
@@ -21,16 +21,16 @@ _SAFE_SOFTMAX = Passes(_EXPONENTIALS, "select(exponential(a - top) / total, 0.0,
 _LOG_SOFTMAX = Passes(_EXPONENTIALS, "a - top - logarithm(total)")
 _SOFTMAX_BACKWARD = Passes((("total", "add", "a * b"),), "b * (a - total)")
 _LOG_SOFTMAX_BACKWARD = Passes((("total", "add", "a"),), "a - exponential(b) * total")
-_SCALE = "(1.0 / root(variance + eps))"
+# The second pass also finds the rounding error of the first, so that a constant row normalises to zero.
+_SCALE = "(1.0 / root(larger(spread - drift * drift, 0.0) + eps))"
 _LAYER_NORM = Passes(
-    (("centre", "mean", "a"), ("variance", "mean", "(a - centre) * (a - centre)")),
-    f"(a - centre) * {_SCALE} * b + c",
-    ("centre", _SCALE),
+    (("centre", "mean", "a"), ("drift spread", "mean", "a - centre", "(a - centre) * (a - centre)")),
+    f"(a - centre - drift) * {_SCALE} * b + c",
+    ("centre + drift", _SCALE),
 )
 # Over the gradient, the input, its mean, its scale and the weight.
 _LAYER_NORM_BACKWARD = Passes(
-    (("level", "mean", "a * e"), ("aligned", "mean", "a * e * (b - c) * d")),
-    "(a * e - level - (b - c) * d * aligned) * d",
+    (("level aligned", "mean", "a * e", "a * e * (b - c) * d"),), "(a * e - level - (b - c) * d * aligned) * d"
 )
 
 
@@ -117,6 +117,24 @@ def layer_norm_backward(
     if needed[2] and bias is not None:
         grads[2] = reduce("sum", [0], bias.dtype, Formula("a", "f", "f"), inputs[0]).view(shape)
     return tuple(grads)
+
+
+@kernel(aten.native_group_norm.default)
+def group_norm(
+    x: torch.Tensor, weight: Optional, bias: Optional, count: int, channels: int, area: int, groups: int, eps: float
+) -> Sequence[torch.Tensor]:
+    given = [t for t in (weight, bias) if t is not None]
+    if not x.is_floating_point() or groups < 1 or channels % groups or x.numel() != count * channels * area:
+        raise Unsupported
+    if any(t.shape != (channels,) or t.dtype not in (x.dtype, torch.float32) for t in given):
+        raise Unsupported
+    by_group = (groups, channels // groups, 1)
+    grouped = x.reshape(count, *by_group[:2], area)
+    variance, centre = moments(grouped, [2, 3])
+    scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), variance, eps)
+    affine = (default if t is None else t.reshape(by_group) for t, default in ((weight, 1.0), (bias, 0.0)))
+    out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), grouped, centre, scale, *affine)
+    return out.reshape(x.shape), centre.view(count, groups), scale.view(count, groups)
 
 
 def _by_channel(x: torch.Tensor, values: Optional, default: float = 0.0) -> torch.Tensor | float:

@@ -11,6 +11,7 @@ from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
 
+_SPARE = torch.Generator("cpu")
 _UNIFORM = "unit_interval(random_words(i, a).x)"
 
 
@@ -28,20 +29,47 @@ def new_seed(device: torch.device) -> torch.Tensor:
 
 @kernel(aten.uniform_.default)
 def uniform_(x: torch.Tensor, low: float = 0, high: float = 1, *, generator: Any = None) -> torch.Tensor:
-    if not x.is_floating_point() or low > high:
+    if not x.is_floating_point():
         raise Unsupported
-    # No finer than the dtype, so that rounding to it cannot reach `high`.
-    steps = 2 / torch.finfo(x.dtype).eps
-    return _draw(x, generator, Formula(f"b + floor({_UNIFORM} * d) / d * c", "ifff", "f"), low, high - low, steps)
+    _check_on_cpu(torch.Tensor.uniform_, x, low, high)
+    first, end = torch.tensor([low, high], dtype=x.dtype, device="cpu")
+    last = max(end.nextafter(first), first).item()  # Rounding to the dtype must not reach `high`.
+    return _draw(x, generator, Formula(f"clamp(b + {_UNIFORM} * c, d, e)", "iffff", "f"), low, high - low, first, last)
 
 
-@kernel(aten.normal_.default)
-def normal_(x: torch.Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> torch.Tensor:
-    if not x.is_floating_point() or not std >= 0:
+def _check_on_cpu(method: Any, x: torch.Tensor, *settings: Any) -> None:
+    """The CPU knows which settings the op and the dtype allow."""
+    method(torch.empty(1, dtype=x.dtype, device="cpu"), *settings, generator=_SPARE)
+
+
+def _distribution(name: str, code: str, *defaults: float) -> None:
+    """`code` gives a draw from the seed `a` and the op's settings."""
+
+    @kernel(getattr(aten, name).default)
+    def draw(x: torch.Tensor, *settings: float, generator: Any = None) -> torch.Tensor:
+        settings += defaults[len(settings) :]
+        _check_on_cpu(getattr(torch.Tensor, name), x, *settings)
+        if not x.is_floating_point():
+            raise Unsupported
+        limits = torch.finfo(x.dtype)
+        least = limits.tiny * (limits.eps if x.dtype == torch.float16 else 1)  # above 0, and safe from flushing
+        return _draw(x, generator, Formula(code, "i" + "f" * (len(settings) + 1), "f"), *settings, least)
+
+
+_distribution("normal_", "b + c * standard_normal(random_words(i, a))", 0, 1)
+_distribution("log_normal_", "max(exponential(b + c * standard_normal(random_words(i, a))), d)", 1, 2)
+_distribution("exponential_", "max(standard_exponential(random_words(i, a).x) / b, c)", 1)
+_distribution("cauchy_", "b + c * standard_cauchy(random_words(i, a).x)", 0, 1)
+
+
+@kernel(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+def normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> torch.Tensor:
+    given = [t for t in (mean, std) if isinstance(t, torch.Tensor)]
+    if any(t.is_cpu or not t.is_floating_point() for t in given) or not (isinstance(std, torch.Tensor) or std >= 0):
         raise Unsupported
-    code = """let words = random_words(i, a); let radius = root(-2.0 * logarithm(1.0 - unit_interval(words.x)));
-      return b + c * radius * sine_cosine(6.2831853072 * unit_interval(words.y)).x;"""
-    return _draw(x, generator, Formula(code, "iff", "f"), mean, std)
+    code = f"if !at_most(0.0, c) {{ fault({faults.SPREAD}u); }} return b + c * standard_normal(random_words(i, a));"
+    out = tensors.empty(given[0].device, pointwise.broadcast_shape(given), given[0].dtype)
+    return _draw(out, generator, Formula(code, "iff", "f"), mean, std)
 
 
 @kernel(aten.bernoulli_.float, aten.bernoulli_.Tensor)
@@ -58,9 +86,7 @@ def bernoulli_(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch
 def random_between_(x: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> torch.Tensor:
     if high is None or low >= high or high - low >= 2**48:  # The remainder of 63 bits is even to 1 part in 2^15.
         raise Unsupported
-    torch.empty(1, dtype=x.dtype, device="cpu").random_(
-        low, high, generator=generator
-    )  # This checks that the dtype holds them.
+    torch.empty(1, dtype=x.dtype, device="cpu").random_(low, high, generator=generator)  # The dtype must hold them.
     code = """let n = random_words(i, a) >> vec2(0u, 1u);
       return long_add(b, long_add(n, long_neg(long_mul(c, long_trunc_divide(n, c)))));"""
     return _draw(x, generator, Formula(code, "iii", "i"), low, high - low)
@@ -88,10 +114,10 @@ def multinomial(p: torch.Tensor, count: int, replacement: bool = False, *, gener
     if replacement and count > 1:
         # The running sums round differently, so a category that cannot come up takes its neighbour's.
         ends = torch.where(p > 0, p.cumsum(-1, dtype=torch.float32), 0).cummax(-1).values
-        draws = uniform_(ends.new_empty(*p.shape[:-1], count), generator=generator)
-        return torch.searchsorted(ends, draws * ends[..., -1:], right=True).clamp_(max=p.shape[-1] - 1)
-    # A race of exponential clocks. All 32 bits go into each, since a rare category wins only with a tiny one.
-    code = "b / -log_one_plus(-min((f32(random_words(i, a).x) + 0.5) / 4294967296.0, 0.99999994))"
+        # Each draw is above 0 and at most the total, so the first end that reaches it has a weight.
+        draws = 1 - uniform_(ends.new_empty(*p.shape[:-1], count), generator=generator)
+        return torch.searchsorted(ends, draws * ends[..., -1:]).clamp_(max=p.shape[-1] - 1)
+    code = "b / standard_exponential(random_words(i, a).x)"  # a race of exponential clocks
     speeds = _draw(p.new_empty(p.shape, dtype=torch.float32), generator, Formula(code, "if", "f"), p)
     return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
 

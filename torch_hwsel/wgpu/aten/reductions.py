@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from ..dispatch import KERNELS, aten, decomposed, kernel
-from ..shaders import shader
+from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
 
 Dims = int | Sequence[int] | None
+_SAMPLE = 256  # values, whose mean is a first guess at that of all
 
 
 def wrapped(x: torch.Tensor, dims: Dims) -> list[int]:
@@ -101,8 +102,15 @@ def mean(x: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 
 def moments(x: torch.Tensor, dims: Sequence[int], lost: float = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """The variance and the mean."""
-    centre = mean_of(Formula("a", "f", "f"), dims, x)
+    """The variance and the mean. The sum is of distances from a guess, so that equal values have their own mean."""
+    sample, room = x, _SAMPLE
+    for dim in sorted(dims, key=x.stride):
+        sample = sample.narrow(dim, 0, min(x.shape[dim], room))
+        room //= max(sample.shape[dim], 1)
+    share, finite = 1 / max(terms(sample, dims), 1), "select(0.0, a, is_finite(a))"
+    guess = reduce("sum", dims, torch.float32, Formula("a * b", "ff", "f"), sample, share, finish=finite)
+    centre = reduce("sum", dims, torch.float32, Formula("a - b", "ff", "f"), x, guess)
+    pointwise.into(centre, Formula("b + quotient(a, c)", "fff", "f"), centre, guess, terms(x, dims))
     return mean_of(Formula("(a - b) * (a - b)", "ff", "f"), dims, x, centre, lost=lost), centre
 
 
@@ -114,6 +122,14 @@ def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepd
     )
 
 
+def _std_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+    dims = wrapped(x, dim)
+    variance, centre = moments(_floating(x), dims, 1 if correction is None else correction)
+    return tuple(_shaped(t, x, dims, keepdim) for t in (variance.sqrt_(), centre))
+
+
+KERNELS[aten.std_mean.correction] = _std_mean
+KERNELS[aten.std.correction] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
 KERNELS[aten.var.correction] = lambda *args, **kwargs: var_mean(*args, **kwargs)[0]
 
 

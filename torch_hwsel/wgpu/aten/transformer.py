@@ -1,5 +1,9 @@
 """The fast path that `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` take in inference."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.nn import functional
 
@@ -37,6 +41,7 @@ def attention(
         mixed, shown = weights @ v, weights.mean(1) if average else weights
     else:
         mixed, shown = functional.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask), None
+        mixed = mixed if mask is None else mixed.masked_fill(mask.all(-1, keepdim=True), torch.nan)  # as on the CPU
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), shown
 
 
@@ -81,11 +86,34 @@ def encoder_layer(
 
 
 @kernel(aten._nested_tensor_from_mask_left_aligned.default, planned=False)
-def could_be_nested(x: torch.Tensor, mask: torch.Tensor) -> bool:
-    """The encoder takes any outside backend to have nested tensors, but asks this before it makes one."""
-    return False
+def is_left_aligned(x: torch.Tensor, mask: torch.Tensor) -> bool:
+    return bool(aten._nested_tensor_from_mask_left_aligned(torch.empty(*x.shape[:-1], 0, device="cpu"), mask.cpu()))
+
+
+class NestedTensorError(NotImplementedError):
+    def __init__(self, lengths: torch.Tensor) -> None:
+        super().__init__("wgpu has no nested tensors of the strided layout: use layout=torch.jagged, or pad")
+        self.lengths = lengths
 
 
 @kernel(aten._nested_tensor_from_mask.default, planned=False)
-def nested(*args: object) -> torch.Tensor:
-    raise NotImplementedError("wgpu has no nested tensors: make the TransformerEncoder with enable_nested_tensor=False")
+def nested(x: torch.Tensor, mask: torch.Tensor, mask_check: bool = True) -> torch.Tensor:
+    """Each sequence would keep as many of its first positions as are not padding."""
+    raise NestedTensorError(mask.sum(1))
+
+
+def padded_where_nested(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """`nn.TransformerEncoder.forward`, which gives the same result without the nested tensor that it would make."""
+
+    @functools.wraps(forward)
+    def run(self: torch.nn.TransformerEncoder, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        try:
+            return forward(self, src, *args, **kwargs)
+        except NestedTensorError as error:
+            padding = torch.arange(src.shape[1], device=src.device) >= error.lengths[:, None]
+        for layer in self.layers:
+            src = layer(src, src_key_padding_mask=padding)
+        src = src.masked_fill(padding[..., None], 0)
+        return src if self.norm is None else self.norm(src)
+
+    return run

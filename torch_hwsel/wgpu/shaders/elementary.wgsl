@@ -35,7 +35,8 @@ fn scaled_exponential(x: f32, k: i32) -> f32 {
   if !is_finite(x) || abs(x) > 104.0 { return select(select(inf(), 0.0, sign_bit(x)), x, is_nan(x)); }
   // A driver's exp loses a bit for each doubling of x, so take the power of two out first.
   let n = round(x * 1.442695041);
-  let r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x));
+  // The `min` changes nothing, but keeps a compiler from adding the two parts of log(2) together.
+  let r = fma(n, 2.12194440e-4, min(fma(n, -0.693359375, x), 1.0));
   let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6 + r * (1.0 / 24 + r * (1.0 / 120 + r * (1.0 / 720 + r / 5040))))));
   let first = i32(n) / 2;
   return series * bitcast<f32>((first + 127) << 23u) * bitcast<f32>((i32(n) + k - first + 127) << 23u);

@@ -66,18 +66,19 @@ def matmul(
     sizes: Sequence[int],
     bias: torch.Tensor | None = None,
     finish: str = "a",
+    dtype: torch.dtype | None = None,
     /,
     **settings: int,
 ) -> torch.Tensor:
     """A new contiguous tensor of `shape`. `sizes` is (matrices, M, N, K). A `bias` or `finish` needs K to be positive.
 
-    `finish` is an expression of `a`, the float32 sum with its bias.
+    `finish` is an expression of `a`, the float32 sum with its bias. The result has `dtype`, or else the operands'.
     """
     if a.dtype != b.dtype or shader.letter(a.dtype) != "f" or a.is_cpu or b.is_cpu:
         raise shader.Unsupported
-    matrices, m, n, k = sizes
+    dtype, (matrices, m, n, k) = dtype or a.dtype, sizes
     if 0 in sizes:
-        return a.new_zeros(shape)
+        return a.new_zeros(shape, dtype=dtype)
     is_thin = min(m, n) <= _FEW
     # The few become the rows, so that the other operand is read once. A small result over a long K, such as a depthwise
     # weight's gradient, has its longer side as the rows, which then share each k's address.
@@ -87,7 +88,7 @@ def matmul(
     owner = tensors.block_of(a).runtime
     cut = _in_strips(access, b, matrices, m, n, k) if is_thin else _in_tiles(owner, matrices, m, n, k)
     whole = cut.parts == 1
-    out = tensors.empty(a.device, *((shape, a.dtype) if whole else ((cut.parts, *shape), torch.float32)))
+    out = tensors.empty(a.device, *((shape, dtype) if whole else ((cut.parts, *shape), torch.float32)))
     read = [a, b] if bias is None else [a, b, bias]
     settings |= {
         "matrices": matrices,
@@ -105,4 +106,4 @@ def matmul(
     shader.run(cut.generate, (form, cut.shape), [out], read, list(settings.values()), cut.groups * cut.parts)
     if whole:
         return out
-    return reduction.reduce("sum", [0], a.dtype, Formula("a", "f", "f"), out, keepdim=False, finish=finish)
+    return reduction.reduce("sum", [0], dtype, Formula("a", "f", "f"), out, keepdim=False, finish=finish)

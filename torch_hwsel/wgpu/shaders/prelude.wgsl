@@ -127,3 +127,12 @@ fn random_words(i: u32, seed: Long) -> Long {
   return state;
 }
 fn unit_interval(word: u32) -> f32 { return f32(word >> 8u) / 16777216.0; }
+fn standard_normal(words: Long) -> f32 {
+  return root(-2.0 * logarithm(1.0 - unit_interval(words.x))) * sine_cosine(6.2831853072 * unit_interval(words.y)).x;
+}
+// It is above 0. All 32 bits go into it, since rare events hang on its smallest values.
+fn standard_exponential(word: u32) -> f32 { return -log_one_plus(-min((f32(word) + 0.5) / 4294967296.0, 0.99999994)); }
+fn standard_cauchy(word: u32) -> f32 {
+  let turn = sine_cosine(3.1415926536 * (f32(word >> 9u) + 0.5) / 8388608.0);
+  return turn.y / turn.x;
+}

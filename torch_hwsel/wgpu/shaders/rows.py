@@ -19,7 +19,7 @@ WIDEST = 1 << 17  # beyond it one workgroup a row is too few, and its sums too l
 class Passes(NamedTuple):
     """Expressions over the inputs `a`, `b`, ..., a number `eps`, and the earlier folds by name."""
 
-    folds: tuple[tuple[str, str, str], ...]  # a name, "add", "mean" or "max", and the term
+    folds: tuple[tuple[str, ...], ...]  # names, "add", "mean" or "max", and a term for each name. Each is one pass.
     result: str
     saved: tuple[str, ...] = ()  # one float32 a row each
 
@@ -34,7 +34,7 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     """The words: the rows, the width, eps, then each tensor's offset and two strides."""
     passes, (result, *inputs), team = form
     assert isinstance(result, torch.dtype)
-    text = shader.sink(0, "out", result, "f") + team.memory(1)
+    text = shader.sink(0, "out", result, "f") + team.memory(max(len(fold) - 2 for fold in passes.folds))
     text += "".join(shader.sink(1 + n, f"saved{n}", torch.float32, "f") for n in range(len(passes.saved)))
     loads, count = "", 0
     for name, dtype in zip(NAMES, inputs, strict=False):
@@ -47,12 +47,12 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     along = f"for (var i = lane; i < end; i += {team.lanes}u)"
     body = f"""let lane = {team.lane}; let row = group * {team.seats}u + {team.seat};
       let end = select(0u, {word(1)}, row < {word(0)}); let eps = bitcast<f32>({word(2)});"""
-    for name, fold, term in passes.folds:
-        join = "add" if fold == "mean" else fold
-        body += f"""var {name} = {"-inf()" if fold == "max" else "0.0"};
-          {along} {{ {loads} {name} = {shader.JOINS[join][0].format(name, f"({term})")}; }}
-          {team.fold([name], join)}"""
-        body += f"{name} = quotient({name}, f32({word(1)}));" if fold == "mean" else ""
+    for names, fold, *terms in passes.folds:
+        join, totals = "add" if fold == "mean" else fold, dict(zip(names.split(), terms, strict=True))
+        body += "".join(f"var {name} = {'-inf()' if fold == 'max' else '0.0'};" for name in totals)
+        steps = (f"{name} = {shader.JOINS[join][0].format(name, f'({term})')};" for name, term in totals.items())
+        body += f"{along} {{ {loads} {''.join(steps)} }} {team.fold([*totals], join)}"
+        body += "".join(f"{name} = quotient({name}, f32({word(1)}));" for name in totals if fold == "mean")
     saves = "".join(f"store_saved{n}(row, {code});" for n, code in enumerate(passes.saved))
     body += f"{along} {{ {loads} store_out(row * end + i, {passes.result}); }} if lane == 0u && end > 0u {{ {saves} }}"
     return shader.program(text, body)

@@ -1,4 +1,5 @@
-// Inverse trigonometry, exact remainders, the error and gamma functions, a filter, and a little float64. They build on elementary.wgsl.
+// Inverse trigonometry, exact remainders, the error and gamma functions, a filter, a little float64, and complex numbers.
+// They build on elementary.wgsl.
 
 fn angle_of(y: f32, x: f32) -> f32 {
   if !ordered(x, y) { return nan(); }
@@ -148,4 +149,16 @@ fn double_reciprocal(a: Long) -> Long {
   }
   q = long_add(q, long(1));  // rounds, and no quotient is a tie
   return Long((q.x >> 1u) | (q.y << 31u), sign | ((q.y >> 1u) + (u32(max(e - 1, 0)) << 20u)));
+}
+
+fn complex_mul(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> { return vec2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x); }
+// A factor of 1 leaves an infinite part as it is.
+fn complex_scale(a: vec2<f32>, by: vec2<f32>) -> vec2<f32> { return select(complex_mul(a, by), a, all(by == vec2(1.0, 0.0))); }
+// Smith's algorithm (1962), which squares nothing.
+fn complex_div(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
+  if equal(b.x, 0.0) && equal(b.y, 0.0) { return a / abs(b); }
+  let turn = select(vec2(1.0, -quotient(b.y, b.x)), vec2(quotient(b.x, b.y), -1.0), abs(b.x) < abs(b.y));
+  let above = complex_mul(a, turn);
+  let below = complex_mul(b, turn).x;
+  return vec2(quotient(above.x, below), quotient(above.y, below));
 }
