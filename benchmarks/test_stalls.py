@@ -31,7 +31,7 @@ def test_first_steps(cuda, benchmark, tmp_path):
         note=f"In a new process, BERT's first step takes {torchs['first']:.1f} s by default. `accelerate` adds "
         f"{cold['first'] - torchs['first']:.1f} s from empty caches, for {cold['at first']} kernels, and "
         f"{warm['first'] - torchs['first']:.1f} s from warm ones. The next 60 steps, of random lengths from 60 to "
-        f"300, compile {cold['later']} kernels and run at {torchs['rest'] / cold['rest']:.2f}x in wall time.",
+        f"300, compile {cold['later']} more and run at {torchs['rest'] / cold['rest']:.2f}x in wall time.",
     )
 
 

@@ -170,6 +170,15 @@ def test_memory_calls(module, device):
     assert calls.memory_reserved() == calls.max_memory_allocated() == before
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint(device, tmp_path):
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"x": torch.arange(3.0, device=device)}, checkpoint_id=tmp_path)
+    checkpoint.load(loaded := {"x": torch.zeros(3, device=device)}, checkpoint_id=tmp_path)
+    assert loaded["x"].tolist() == [0, 1, 2]
+
+
 def test_names_seeds_and_timing(device):
     assert torch.wgpu.get_device_name() == hw.device_info(device).name
     assert torch.accelerator.current_accelerator().type == "wgpu"

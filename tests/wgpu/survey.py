@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import torch_hwsel as hw
 
 VERDICTS = Path(__file__).with_name("verdicts.json")
-TRIALS = ("float32", "int64", "bool", "float16", "gradients", "errors")
+TRIALS = ("float32", "int64", "bool", "float16", "complex64", "gradients", "errors")
+TOLERANCES = dict.fromkeys((torch.float16, torch.bfloat16, torch.complex32), 1e-2)
 FINE = ("native", "fallback", "raises", "untested")
 # Their values are random or uninitialised by definition, so only shapes and dtypes are compared.
 UNPREDICTABLE = (
@@ -83,7 +84,7 @@ def compare(ours, theirs, random=False):
     elif random:
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     else:
-        tolerance = 1e-2 if theirs.dtype in (torch.float16, torch.bfloat16, torch.complex32) else 1e-4
+        tolerance = TOLERANCES.get(theirs.dtype, 1e-4)
         ours, theirs = (t.to(torch.complex64) if t.dtype == torch.complex32 else t for t in (ours, theirs))
         inexact = theirs.is_floating_point() or theirs.is_complex()
         # A sum's error follows its terms, so the largest finite result sets the absolute part.

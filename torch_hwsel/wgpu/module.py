@@ -63,6 +63,8 @@ def build() -> types.ModuleType:
         device_count=runtime.adapter_count,
         current_device=current_device,
         device=lambda device: contextlib.nullcontext(),
+        current_stream=lambda device=None: torch.Stream(f"wgpu:{_runtime(device).index}"),
+        stream=lambda stream: contextlib.nullcontext(),
         get_device_name=lambda device=None: _runtime(device).name,
         synchronize=synchronize,
         empty_cache=empty_cache,

@@ -19,9 +19,10 @@ for _name in _ROUNDS_MIDWAY.split():
 
 def _unpool(op: Any, x: torch.Tensor, indices: torch.Tensor, size: list[int], *rest: Any) -> Any:
     """The decomposition adds each plane's offset to the indices, so a bad one would land in another plane."""
+    result = decomposed(op, x, indices, size, *rest)  # It comes first, so that a call that it refuses leaves no fault.
     if indices.device == x.device:
         pointwise.require(faults.INDEX, "!negative(a) && long_less(a, b)", "ii", indices, torch.Size(size).numel())
-    return decomposed(op, x, indices, size, *rest)
+    return result
 
 
 for _op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
@@ -29,10 +30,11 @@ for _op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
 
 
 def _checking_classes(lowest: int, function: Any, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    result = function(x, target, *rest)
     if target.device == x.device:
         classes = x.shape[-1] if x.dim() else 1
         pointwise.require(faults.INDEX, "long_at_most(b, a) && long_less(a, c)", "iii", target, lowest, classes)
-    return function(x, target, *rest)
+    return result
 
 
 for _op, _lowest in ((aten.multi_margin_loss.default, 0), (aten.multilabel_margin_loss_forward.default, -1)):

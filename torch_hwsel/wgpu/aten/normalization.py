@@ -134,7 +134,8 @@ def group_norm(
     scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), variance, eps)
     affine = (default if t is None else t.reshape(by_group) for t, default in ((weight, 1.0), (bias, 0.0)))
     out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), grouped, centre, scale, *affine)
-    return out.reshape(x.shape), centre.view(count, groups), scale.view(count, groups)
+    saved = (t.view(count, groups).to(given[0].dtype if given else x.dtype) for t in (centre, scale))
+    return out.reshape(x.shape), *saved
 
 
 def _by_channel(x: torch.Tensor, values: Optional, default: float = 0.0) -> torch.Tensor | float:
