@@ -142,6 +142,9 @@ def test_workers_that_touch_its_tensors_raise_and_others_work():
 import os, sys, pytest, torch, torch_hwsel as hw
 from torch.utils.data import DataLoader
 device = hw.resolve("wgpu:0")
+if not (child := os.fork()):  # The device is chosen, and not yet used.
+    sys.exit(torch.ones(3, device=device).sum().item() != 3)
+assert os.waitpid(child, 0)[1] == 0
 x = torch.ones(4, 2, device=device)
 if not (child := os.fork()):
     sys.exit(0)

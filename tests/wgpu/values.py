@@ -179,6 +179,7 @@ def test_generators_are_ordinary_objects(device):
     assert all(isinstance(each, torch.Generator) for each in (ours, plain, torch.default_generator))
     copies = [copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), ours.clone_state(), ours]
     assert len({torch.rand(1, generator=each, device=each.device).item() for each in copies}) == 1
+    assert b"hwsel" not in pickle.dumps(ours)
     assert type(type("Mine", (torch.Generator,), {})()).__name__ == "Mine"
 
 

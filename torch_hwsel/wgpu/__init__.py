@@ -9,16 +9,10 @@ __all__ = ["fallback_counts"]
 
 _lock = threading.Lock()
 _active = False
-_chosen: list[int] = []
 
 
 def is_active() -> bool:
     return _active
-
-
-def chosen_index() -> int:
-    """Of the first device that was chosen."""
-    return next(iter(_chosen), 0)
 
 
 def obstacle() -> str | None:
@@ -45,6 +39,5 @@ def activate(index: int = 0) -> None:
             raise NoDeviceError(f"cannot use wgpu: {problem}")
         from . import backend
 
-        _chosen.append(index)
-        backend.register()
+        backend.register(index)
         _active = True

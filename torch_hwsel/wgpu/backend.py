@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _private, autocast, dispatch, libraries, module, patches
+from . import _private, autocast, dispatch, libraries, module, patches, runtime
 
 _KEY = "PrivateUse1"
 # These only change a tensor's metadata, so the CPU's kernels serve.
@@ -21,9 +21,10 @@ _VIEWS = (
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 
-def register() -> None:
+def register(chosen_index: int) -> None:
     from . import aten  # noqa: F401  fills dispatch.KERNELS
 
+    runtime.chosen_index = chosen_index
     _private.claim_slot(module.build())
     library, catch_all = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((library, catch_all))

@@ -1,5 +1,6 @@
 """`torch.Generator("wgpu")`. torch would ask a C++ backend for it. Random ops need only a CPU one, for seeds."""
 
+import copy
 from typing import Any
 
 import torch
@@ -15,17 +16,10 @@ class DeviceGenerator(_Original):
     device = torch.device("cpu")  # This hides the base class's read-only field, and each instance has its own.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (str(self.device), self.get_state())
+        return Generator, (self.device,), *super().__reduce__()[2:]
 
     def clone_state(self) -> torch.Generator:
-        return _restored(str(self.device), self.get_state())
-
-
-def _restored(device: str, state: torch.Tensor) -> torch.Generator:
-    generator = DeviceGenerator()
-    generator.device = torch.device(device)
-    generator.set_state(state)
-    return generator
+        return copy.copy(self)
 
 
 class _StandIn(type(_Original)):  # type: ignore[misc]
@@ -35,8 +29,9 @@ class _StandIn(type(_Original)):  # type: ignore[misc]
         device = torch.device(args[0] if args else kwargs.get("device") or "cpu")
         if device.type != "wgpu":
             return _Original(*args, **kwargs)
-        index = module.current_device() if device.index is None else device.index
-        return _restored(f"wgpu:{index}", _Original().get_state())
+        generator = DeviceGenerator()
+        generator.device = torch.device("wgpu", module.current_device() if device.index is None else device.index)
+        return generator
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, _Original) if cls is Generator else super().__instancecheck__(value)
@@ -44,3 +39,5 @@ class _StandIn(type(_Original)):  # type: ignore[misc]
 
 class Generator(_Original, metaclass=_StandIn):
     """It takes the place of `torch.Generator`."""
+
+    __module__ = "torch"  # So a pickle names nothing of ours.

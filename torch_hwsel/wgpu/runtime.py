@@ -13,7 +13,7 @@ import psutil
 import torch
 import wgpu
 
-from . import _private, adapters, chosen_index, faults, launch_record, vulkan, worker
+from . import _private, adapters, faults, launch_record, vulkan, worker
 from .buffers import LOANS, Block, Pools
 from .commands import BATCH, Command, Commands, Exchange, Upload
 from .launch_record import SLOT_BYTES, Launch
@@ -246,6 +246,7 @@ def _is_main_thread() -> bool:
 
 _adapters = functools.cache(adapters.adapters)
 OPEN: dict[int, Runtime] = {}
+chosen_index = 0  # of the device for which the bridge was registered
 
 
 def _open(index: int) -> Runtime:
@@ -257,7 +258,7 @@ def _open(index: int) -> Runtime:
 def of(index: int | None) -> Runtime:
     """The runtime of `wgpu:index`. Without an index, the first that was opened, or else chosen."""
     if index is None:
-        index = next(iter(OPEN), chosen_index())
+        index = next(iter(OPEN), chosen_index)
     return OPEN.get(index) or worker.call(_open, index)
 
 

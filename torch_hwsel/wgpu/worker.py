@@ -19,8 +19,9 @@ FORKED = (
 )
 Result = TypeVar("Result")
 _Reply = SimpleQueue[tuple[Any, BaseException | None]]
-_jobs: SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...], _Reply]] = SimpleQueue()
-_process = os.getpid()
+_jobs: SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...], _Reply]]
+_thread: threading.Thread
+_user: int | None = None  # the process that has given it a job
 
 
 def _run(function: Callable[..., Any], args: tuple[Any, ...], reply: _Reply) -> None:
@@ -36,13 +37,15 @@ def _serve() -> None:
 
 
 def is_forked() -> bool:
-    return os.getpid() != _process
+    return _user not in (None, os.getpid())
 
 
 def call(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)` on that thread, after the jobs before it."""
+    global _user
     if is_forked():
         raise RuntimeError(FORKED)
+    _user = os.getpid()
     if sys.is_finalizing() or threading.get_ident() == _thread.ident:
         return function(*args)
     reply: _Reply = SimpleQueue()
@@ -60,9 +63,18 @@ def call(function: Callable[..., Result], *args: Any) -> Result:
 @atexit.register
 def _finish() -> None:
     """The driver must not be unloaded under a job that an interrupt has left running."""
-    if not is_forked():
+    if _user == os.getpid():
         call(lambda: None)
 
 
-_thread = threading.Thread(target=_serve, name="hwsel wgpu", daemon=True)
-_thread.start()
+def _start() -> None:
+    """A process that is forked before the driver's first use gets a thread of its own."""
+    global _jobs, _thread
+    if _user is None:
+        _jobs, _thread = SimpleQueue(), threading.Thread(target=_serve, name="hwsel wgpu", daemon=True)
+        _thread.start()
+
+
+_start()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start)
