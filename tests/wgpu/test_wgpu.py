@@ -38,9 +38,17 @@ def outcomes(*arguments, **variables):
     return {word: int(count) for count, word in re.findall(r"(\d+) (passed|skipped)", summary)}
 
 
-@pytest.mark.parametrize("files", ["attention", "in_process interrupts", "kernels", "scripts libraries", "values"])
+@pytest.mark.parametrize(
+    "files",
+    [
+        "attention",
+        "in_process interrupts",
+        "scripts libraries",
+        pytest.param("kernels values", marks=pytest.mark.versions),
+    ],
+)
 def test_ordinary_code(files):
-    variables = QUICK_COMPILES if files == "values" else {}
+    variables = QUICK_COMPILES if files == "kernels values" else {}
     assert outcomes(*(f"tests/wgpu/{file}.py" for file in files.split()), **variables).keys() == {"passed"}
 
 
@@ -72,16 +80,15 @@ def test_the_example_that_does_not_branch():
     assert f"products in torch.{half}" in output and re.search(r"peak bytes: \d{5}", output)
 
 
-@pytest.mark.versions
 def test_digits_in_strict_mode():
     output = python("examples/digits.py", "--epochs=4", HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1, timeout=1800).stdout
     assert "device: wgpu:0" in output and "kernels: wgsl" in output and accuracy(output) >= 97
 
 
-@pytest.mark.parametrize("shard", ["0/3", "1/3", "2/3"])
+@pytest.mark.parametrize("shard", ["0/2", "1/2"])
 def test_each_op_in_torchs_database_gets_its_stored_verdict(shard):
     output = python("-m", "tests.wgpu.survey", "--shard", shard, "--most", 2, timeout=3000, **QUICK_COMPILES).stdout
-    assert int(re.search(r"(?m)^float32: .*?(\d+) native", output)[1]) > 150
+    assert int(re.search(r"(?m)^float32: .*?(\d+) native", output)[1]) > 240
 
 
 def test_at_least_500_ops_are_native():

@@ -16,7 +16,7 @@ _RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a re
 _MOST_DISPLAY_BYTES = 1 << 30
 _MOST_DESKTOP_BYTES, _MOST_IDLE_BYTES = 4 << 30, 200 << 20  # in use on an idle card, with a screen and without
 _DESKTOPS = re.compile(r"(?i)(^|[/\\])(xorg|xwayland|gnome-|kwin|mutter|plasmashell|dwm\.exe)[^/\\]*$")
-_errors: dict[str, pynvml.NVMLError] = {}  # of the card in hand, by query
+_errors: dict[str, pynvml.NVMLError] = {}  # of the card in hand, by query, but for those that it does not support
 
 
 def _ask(query: str, *args: Any) -> Any:
@@ -24,7 +24,8 @@ def _ask(query: str, *args: Any) -> Any:
     try:
         return getattr(pynvml, f"nvml{query}", lambda *args: None)(*args)
     except pynvml.NVMLError as error:
-        _errors[query] = error
+        if error.value not in _UNSUPPORTED:
+            _errors[query] = error
     except pynvml.NVMLLibraryMismatchError:  # The driver is older than the query.
         pass
     return None
@@ -72,7 +73,7 @@ def _has_unlisted_process(handle: Any) -> bool:
 
 def _load_error() -> str | None:
     for query in ("DeviceGetMemoryInfo", "DeviceGetUtilizationRates", "DeviceGetComputeRunningProcesses"):
-        if (error := _errors.get(query)) and error.value not in _UNSUPPORTED:
+        if error := _errors.get(query):
             return f"nvml{query} failed: {error}"
     return None
 
