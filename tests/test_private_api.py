@@ -33,7 +33,6 @@ def test_key_sets():
 
 
 def test_the_key_sees_each_precision_switch(monkeypatch):
-    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: False)  # Importing torch's OpInfos freezes them.
     seen = {private.precision_switches()}
     for switches in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
         switches.fp32_precision = "tf32"

@@ -19,7 +19,9 @@ OPINFO_NAMES["attention"] = "nn.functional.scaled_dot_product_attention"
 
 @functools.cache
 def opinfo(name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import freezes `torch.backends`, which later tests set. This block thaws it again.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(info for info in op_db if info.name == OPINFO_NAMES[name] and not info.variant_test_name)
 
