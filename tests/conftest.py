@@ -165,3 +165,7 @@ def launches(request, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.version.cuda and torch.cuda.device_count()):
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--inductor", action="store_true", help="use Inductor in every CPU test of hw.compile")

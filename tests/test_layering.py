@@ -15,9 +15,10 @@ BASE = ["hwsel_kernels.cache_directory", "errors", "_torch_private", "_version"]
 DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch"))]
 KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
 OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
-STACKS = [[*BASE, *DEVICES, "pytest_plugin"], [*BASE, *KERNELS, *OPS], [*BASE, "hwsel_kernels.runtime", "wgpu"]]
+WGPU = ["hwsel_kernels.runtime", "compiler", "wgpu"]
+STACKS = [[*BASE, *DEVICES, "pytest_plugin"], [*BASE, *KERNELS, *OPS], [*BASE, *WGPU]]
 # These may import anything.
-TOP = ["cli", "_moved", "__main__", "torch_hwsel"]
+TOP = ["cli", "report", "_moved", "__main__", "torch_hwsel"]
 # The one place where each other stack reaches wgpu.
 TO_WGPU = {
     ("devices.discovery.wgpu", "wgpu"),

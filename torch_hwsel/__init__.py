@@ -17,6 +17,7 @@ from .devices.policy.machine import DeviceInfo, Machine
 from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
 
 _LAZY = {
+    "compiler.api": ("compile",),
     "devices.launch.distributed": ("init_distributed",),
     "devices.selection.inventory": ("available_backends", "device_count", "device_info", "list_devices"),
     "devices.selection.neutral": (
@@ -30,12 +31,13 @@ _LAZY = {
     ),
     "devices.selection.router": ("best_device", "best_devices", "explain", "release", "resolve"),
     "ops": ("kernel_for",),
-    "overrides.report": ("acceleration",),
     "overrides.switch": ("accelerate", "fast_fp32"),
+    "report": ("acceleration",),
 }
 
 if TYPE_CHECKING:  # the same names, for mypy, editors and the tools that freeze a program
     from . import eml, nn
+    from .compiler.api import compile
     from .devices.launch.distributed import init_distributed
     from .devices.selection.inventory import available_backends, device_count, device_info, list_devices
     from .devices.selection.neutral import (
@@ -49,8 +51,8 @@ if TYPE_CHECKING:  # the same names, for mypy, editors and the tools that freeze
     )
     from .devices.selection.router import best_device, best_devices, explain, release, resolve
     from .ops import kernel_for
-    from .overrides.report import acceleration
     from .overrides.switch import accelerate, fast_fp32
+    from .report import acceleration
 else:
 
     def __getattr__(name: str) -> object:
@@ -81,6 +83,7 @@ __all__ = [
     "available_backends",
     "best_device",
     "best_devices",
+    "compile",
     "device_count",
     "device_info",
     "eml",

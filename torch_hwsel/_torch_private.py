@@ -1,4 +1,4 @@
-"""Every use of private torch API by the ops and the router. tests/test_private_api.py pins them."""
+"""Every use of private torch API by the ops, the router and the compiler. tests/test_private_api.py pins them."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
 
 _c: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -165,3 +166,198 @@ def initialised_cuda_devices() -> list[Any]:
 
 def cuda_has_context(index: int) -> bool:
     return bool(_c._cuda_hasPrimaryContext(index))
+
+
+# The rest serves `hw.compile`. Dynamo and Inductor take seconds to import, so each function imports its own part.
+
+CALL_ATTRIBUTE = "_compiled_call_impl"  # A module that has this attribute is called through it.
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+SET_GRAD_ENABLED, LOG_API_USAGE = _c._set_grad_enabled, _c._log_api_usage_once
+HigherOrderOperator = torch._ops.HigherOrderOperator
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+current_autograd_node = _c._current_autograd_node
+backward_keeps_graph = _c._autograd._get_current_graph_task_keep_graph
+set_versions = _c._autograd._unsafe_set_version_counter
+
+
+def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its hooks and its `forward`, as if it had no `CALL_ATTRIBUTE`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def after_replicating(finish: Callable[[torch.nn.Module], None]) -> None:
+    """Pass `finish` each of the shallow copies that `DataParallel` makes of a module."""
+    original = torch.nn.Module._replicate_for_data_parallel
+
+    def replicate(self: Any) -> Any:
+        finish(replica := original(self))
+        return replica
+
+    torch.nn.Module._replicate_for_data_parallel = replicate  # type: ignore[method-assign]
+
+
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def dispatch_mode_active() -> bool:
+    return bool(_c._len_torch_dispatch_stack())
+
+
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` or `torch.fx.symbolic_trace` is."""
+    return torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def in_autograd_function() -> bool:
+    """Whether this is a backward pass, or the forward of a `torch.autograd.Function`."""
+    return _c._current_graph_task_id() != -1 or not (_c._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return bool(_c._functorch.is_legacy_batchedtensor(tensor) or _c._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it was changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Fake tensors have one too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def op_schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_checkpoint(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
+
+
+def saved_by_compiled_node(node: Any) -> list[torch.Tensor] | None:
+    """What AOTAutograd's autograd node keeps for its backward. None for any other node."""
+    if node is None or node.name() != "CompiledFunctionBackward":
+        return None
+    return [*node.saved_tensors, *getattr(node, "_tensors_no_vc_check", ())]
+
+
+def allow_more_backwards(node: Any) -> None:
+    """For a node that was compiled with no donated buffers. AOTAutograd goes by the process's setting, and refuses."""
+    metadata = node._forward_cls.metadata
+    metadata.bw_donated_idxs = metadata.bw_donated_idxs or []
+
+
+@contextlib.contextmanager
+def outside_batched_backward() -> Iterator[None]:
+    """`is_grads_batched` has a vmap of its own, which refuses random ops."""
+    with _c._ExcludeDispatchKeyGuard(_keys("VmapMode")), outside_transforms():
+        yield
+
+
+def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callable[..., Any]) -> Function:
+    """`function` under Dynamo. For a frame that has no compiled code, Dynamo runs `on_miss(code, convert)`.
+
+    That returns `convert()`, which compiles the frame, or `uncompiled_frame()`.
+    """
+    from torch._dynamo import trace_rules
+
+    context: Any = torch._dynamo.optimize(backend)
+    convert = getattr(context, "callback", None)  # TORCHDYNAMO_DISABLE leaves none.
+
+    def callback(frame: Any, *rest: Any) -> Any:
+        assert convert
+        if trace_rules.check(frame.f_code):  # It is library code, which Dynamo only marks to be skipped.
+            return convert(frame, *rest)
+        return on_miss(frame.f_code, functools.partial(convert, frame, *rest))
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    wrapped: Function = context(function)
+    return wrapped
+
+
+def uncompiled_frame(with_callees: bool) -> Any:
+    """Dynamo runs the frame as plain Python, this once."""
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP if with_callees else FrameAction.DEFAULT)
+    return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
+def dynamo_settings(**settings: Any) -> Any:
+    """A context manager, like the next two."""
+    return torch._dynamo.config.patch(settings)
+
+
+def breaking_at_autograd_functions() -> Any:
+    """Dynamo leaves each `torch.autograd.Function` to Python. It has no setting for that."""
+    from unittest import mock
+
+    from torch._dynamo.exc import unimplemented
+    from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        unimplemented(gb_type="a custom autograd.Function", context="", explanation="", hints=[])
+
+    return mock.patch.object(AutogradFunctionApplyVariable, "call_function", refuse)
+
+
+def aot_settings(**settings: Any) -> Any:
+    from torch._functorch import config
+
+    return config.patch(settings)
+
+
+@contextlib.contextmanager
+def on_fakes() -> Iterator[Callable[[Any], Any]]:
+    """Inside a backend of Dynamo's: run ops on fake tensors. It gives the function that makes an input fake."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import to_fake_tensor
+
+    mode = torch._guards.TracingContext.get().fake_mode
+    assert mode
+
+    def fake(value: Any) -> Any:
+        is_real = isinstance(value, torch.Tensor) and not isinstance(value, torch._subclasses.FakeTensor)
+        return to_fake_tensor(value, mode) if is_real else value
+
+    with enable_python_dispatcher(), mode:
+        yield fake
+
+
+@contextlib.contextmanager
+def apart_from_frame() -> Iterator[None]:
+    """Compile a graph whose inputs are not the frame's, though it shares the frame's symbolic sizes."""
+    from unittest import mock
+
+    from torch._functorch._aot_autograd import graph_compile
+
+    context = torch._guards.TracingContext(torch._guards.TracingContext.get().fake_mode)
+    # That pass would have Dynamo start again, with a constant for each of the frame's floats that this graph lacks.
+    with torch._guards.tracing(context), mock.patch.object(graph_compile, "tensorify_python_scalars"):
+        yield
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=settings)
+
+
+def aot_autograd(graph: torch.fx.GraphModule, inputs: list[Any], compile_aten: Callable[[Any], Any]) -> Any:
+    """`compile_aten` turns the forward graph, and the backward one, into a function that takes and empties a list."""
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor import config
+
+    def compiler(gm: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        compiled = compile_aten(gm)
+        compiled._boxed_call = True
+        return compiled
+
+    partition: Any = min_cut_rematerialization_partition
+    with config.patch(fallback_random=True):  # The partitioner then keeps every random op, in its place.
+        return aot_module_simplified(graph, inputs, compiler, compiler, partition, keep_inference_input_mutations=True)

@@ -1,11 +1,12 @@
-"""What the overrides have done."""
+"""What the overrides and the compiler have done."""
 
 import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._dispatch import cpp
-from . import override, switch
+from ._dispatch import cpp
+from .compiler.report import CompiledModel, compiled_models
+from .overrides import override, switch
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Calls:
 class Acceleration:
     groups: tuple[str, ...]  # those that are on
     ops: Mapping[str, Calls]  # by ATen's names
+    models: tuple[CompiledModel, ...] = ()  # those that `compile` was given
 
     def __str__(self) -> str:
         lines = [f"on for {', '.join(self.groups)}" if self.groups else "off"]
@@ -35,11 +37,15 @@ class Acceleration:
             lines.append(
                 f"Every call passes through Python, which is slower, because a C++ build failed: {cpp.failure}"
             )
-        return "\n".join(lines)
+        if self.models and lines == ["off"]:
+            lines = ["accelerate() is off"]
+        return "\n".join([*lines, *map(str, self.models)])
 
 
 def acceleration() -> Acceleration:
     """For each of torch's ops, the calls that `accelerate` and `fast_fp32` have taken so far, and why not the rest.
+
+    It also lists each model that `compile` was given, with the route of each kind of call and what that has gained.
 
     >>> acceleration().groups
     ()
@@ -48,4 +54,4 @@ def acceleration() -> Acceleration:
     for name, counters in sorted(override.COUNTS.copy().items()):
         if counts := +collections.Counter({reason: count.value for reason, count in counters.copy().items()}):
             ops[name] = Calls(counts[None], {reason: count for reason, count in counts.most_common() if reason})
-    return Acceleration(switch.groups_on(), ops)
+    return Acceleration(switch.groups_on(), ops, compiled_models())

@@ -1,0 +1,11 @@
+"""`hw.compile`: run a model through Dynamo and a compiler, wherever that gives what eager mode would.
+
+A call passes through these, from the outside in:
+
+- `routing` sorts calls into kinds, and decides by count when a kind is worth compiling.
+- `frames` runs a call under Dynamo. A frame that is new, or that cannot be compiled, runs as plain Python.
+- `graphs` takes each graph that Dynamo finds, and `cuts` divides it into segments. Each has one differentiable result,
+  so the autograd graph keeps every dependency that the script can observe.
+- `analysis` runs a segment on fake tensors, and `targets` has the compiler for its device.
+- `segments` runs the compiled code, and `recompute` answers a backward pass that asks for more than that can give.
+"""

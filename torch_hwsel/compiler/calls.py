@@ -1,0 +1,76 @@
+"""What the router knows of a call before it runs: its signature, and whether it must run eagerly."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch_private as private
+
+_DEEPEST = 4  # levels of containers to look into. Dynamo's guards see the rest.
+Shapes = tuple[torch.Size, ...]
+
+
+class Family(NamedTuple):
+    """Calls that differ only in their tensors' sizes."""
+
+    arguments: tuple[Any, ...]
+    device: torch.device
+    is_training: bool | None  # None for a function
+    has_gradients: bool
+    autocast: torch.dtype | None
+
+    def describe(self, shapes: Shapes | None) -> str:
+        words = {True: ["training"], False: ["evaluation"], None: []}[self.is_training]
+        words.append(f"on {self.device}")
+        if not self.has_gradients:
+            words.append("without gradients")
+        if self.autocast:
+            words.append(f"under {str(self.autocast).removeprefix('torch.')} autocast")
+        sizes = "varying shapes" if shapes is None else " ".join(str([*shape]) for shape in shapes[:6]) or "no tensors"
+        return f"{' '.join(words)}, {sizes}"
+
+
+def _signature(values: Iterable[Any], tensors: list[torch.Tensor], depth: int = 0) -> tuple[Any, ...]:
+    signature: list[Any] = []
+    for value in values:
+        if type(value) in private.PLAIN_TYPES and not value.is_nested:
+            tensors.append(value)
+            signature.append((value.dtype, value.dim(), value.requires_grad))
+        elif value is None or type(value) is bool:
+            signature.append(value)
+        elif isinstance(value, list | tuple) and depth < _DEEPEST:
+            signature.append(_signature(value, tensors, depth + 1))
+        elif isinstance(value, Mapping) and depth < _DEEPEST:
+            signature.append(_signature(value.values(), tensors, depth + 1))
+        else:
+            signature.append(type(value))
+    return tuple(signature)
+
+
+def classify(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Family, Shapes]:
+    tensors: list[torch.Tensor] = []
+    arguments = (*kwargs, *_signature((*args, *kwargs.values()), tensors))
+    device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+    casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    autocast = torch.get_autocast_dtype(device.type) if casts else None
+    is_training = model.training if isinstance(model, torch.nn.Module) else None
+    family = Family(arguments, device, is_training, torch.is_grad_enabled(), autocast)
+    return family, tuple([t.shape for t in tensors])
+
+
+def watcher() -> str | None:
+    """Why compiled code must not run now: something needs to see torch's own ops, or will run them again."""
+    if private.saved_tensors_are_hooked():
+        return "it is in a checkpoint, or under other hooks on saved tensors"
+    if private.functorch_active() or private.forward_ad_active():
+        return "torch.func or forward-mode AD is transforming it"
+    if private.in_autograd_function():
+        return "it is in a reentrant checkpoint, another autograd.Function or a backward pass"
+    if private.dispatch_mode_active() or private.is_tracing():
+        return "a tracer or a dispatch mode is watching it"
+    if torch.is_anomaly_enabled():
+        return "anomaly detection is on"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "the script is capturing a CUDA graph"
+    return None

@@ -1,0 +1,111 @@
+"""Where a graph is cut into segments.
+
+A compiled segment is one node of the autograd graph. If it had two differentiable results, no gradient could flow from
+one to the other, where hooks, `retain_grad` and `autograd.grad` expect it. A result that the loss ignores would also
+give its weights zeros in place of no gradient. So each differentiable value that is used outside its segment ends it.
+
+Repeated blocks are cut apart too, so that they compile only once.
+"""
+
+import collections
+import itertools
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _torch_private as private
+
+_FEWEST_BLOCKS = 3
+_FEWEST_NODES = 8  # in a block
+_IN_PLACE = (operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv)
+
+
+def _values(node: Node) -> list[Any]:
+    return private.leaves(node.meta.get("example_value"))
+
+
+def _is_differentiable(node: Node) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in _values(node))
+
+
+def _has_changing_float(node: Node) -> bool:
+    return any(isinstance(value, torch.SymFloat) for each in (node, *node.all_input_nodes) for value in _values(each))
+
+
+def _written(node: Node) -> Node | None:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    writes = node.target in _IN_PLACE or node.kwargs.get("inplace") or (name.endswith("_") and name[0] != "_")
+    return node.args[0] if writes and node.args and isinstance(node.args[0], Node) else None
+
+
+def _groups(graph: GraphModule) -> list[list[Node]]:
+    """Each op, with the nodes that unpack its results. A segment takes and gives no tuples."""
+    groups: list[list[Node]] = []
+    group_of: dict[Node, list[Node]] = {}
+    for node in [*graph.graph.nodes]:
+        if not node.op.startswith("call"):
+            continue
+        source = node.args[0] if node.target is operator.getitem and len(node.all_input_nodes) == 1 else None
+        if source in group_of and isinstance(source.meta.get("example_value"), tuple | list):
+            group_of[node] = group_of[source]
+            if node.prev is not group_of[node][-1]:
+                group_of[node][-1].append(node)
+        else:
+            group_of[node] = []
+            groups.append(group_of[node])
+        group_of[node].append(node)
+    return groups
+
+
+def _blocks(groups: list[list[Node]]) -> list[str | None]:
+    """For each op, the innermost member of a list of modules that it is in, among the classes that repeat."""
+
+    def members(node: Node) -> list[tuple[str, Any]]:
+        stack = node.meta.get("nn_module_stack", {})
+        return [(key, class_) for key, (path, class_) in stack.items() if re.search(r"(\.\d+|\['?\d+'?\])$", path)]
+
+    stacks = [members(group[0]) for group in groups]
+    sizes = collections.Counter(member for stack in stacks for member in stack)
+    repeats = collections.Counter(class_ for (_, class_), size in sizes.items() if size >= _FEWEST_NODES)
+    blocks = {
+        member for member, size in sizes.items() if size >= _FEWEST_NODES and repeats[member[1]] >= _FEWEST_BLOCKS
+    }
+    return [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in stacks]
+
+
+def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]) -> dict[Node, int]:
+    """Each node's segment, counted from the last."""
+    numbers: dict[Node, int] = {}
+    number, later = 0, None
+    for group, block in zip(reversed(groups), reversed(blocks), strict=True):
+        results = [node for node in group if _is_differentiable(node) and set(node.users) - set(group)]
+        label: Any = group[0] if group[0] in alone else block
+        leaves = any(numbers.get(user) != number for node in results for user in node.users if user not in group)
+        if len(results) > 1 and (leaves or label != later):
+            label = group[0]  # It has several results, so it runs alone and eagerly.
+        number += leaves or label != later
+        later = label
+        numbers |= dict.fromkeys(group, number)
+    return numbers
+
+
+def segment_numbers(graph: GraphModule) -> dict[Node, int]:
+    """They rise in the order of the program."""
+    groups = _groups(graph)
+    blocks, nodes = _blocks(groups), [*itertools.chain(*groups)]
+    # These run eagerly, so each gets a segment to itself.
+    alone = set(filter(_has_changing_float, nodes))
+    while True:
+        numbers = _number(groups, blocks, alone)
+        writers = {
+            node
+            for node in nodes
+            if (target := _written(node)) and _is_differentiable(target) and numbers.get(target) != numbers[node]
+        }
+        if writers <= alone:
+            last = max(numbers.values(), default=0)
+            return {node: last - number for node, number in numbers.items()}
+        alone |= writers

@@ -1,0 +1,118 @@
+"""Dynamo, held to the router's decisions. It compiles a frame only when allowed to, and its errors never escape.
+
+Dynamo compiles a frame before any of it has run. So a frame that fails to compile can still run as plain Python, and
+nothing happens twice.
+"""
+
+import builtins
+import collections
+import contextlib
+import itertools
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tqdm
+
+from .. import _torch_private as private
+from . import calls, graphs, runs
+
+_MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` that has a graph break
+_QUIET = 2.0  # seconds of compiling before a terminal shows it
+_SETTINGS = {
+    # Dynamo leaves out these guards for speed, and then misses a new hook or an unfrozen parameter.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "trace_numpy": False,  # Traced, it draws other random numbers.
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "optimize_ddp": False,  # Our own cuts let DDP reduce one block's gradients during the next one's backward.
+    "suppress_errors": False,
+    # The router bounds compiles. Dynamo's own count is shared by all instances of a class.
+    "recompile_limit": 256,
+}
+# Sizes and numbers are constants until a recompile finds that they have changed.
+_STATIC = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+}
+_DYNAMIC = {"assume_static_by_default": False, "specialize_float": True, "allow_unspec_int_on_nn_module": False}
+
+compiles = 0  # of frames, in the whole process
+_numbers = itertools.count()
+_lock = threading.RLock()  # Settings are the whole process's, so one thread at a time changes them and puts them back.
+
+
+class Tracer:
+    """Runs one kind of call under Dynamo."""
+
+    def __init__(self, entry: Callable[..., Any], is_dynamic: bool) -> None:
+        self.entry = entry
+        self.seconds = 0.0  # spent compiling
+        self.refused: dict[types.CodeType, str] = {}  # functions that run as plain Python, and why
+        self._settings = _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC)
+        self._compiled_in_call: collections.Counter[types.CodeType] = collections.Counter()
+        self._traced: Callable[..., Any] | None = None
+
+    def call(self, run: runs.Run, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._traced is None:
+            # Dynamo keeps compiled code, and the sizes that it has seen, by function. So each kind gets its own.
+            code = self.entry.__code__.replace(co_name=f"kind_{next(_numbers)}")
+            own = types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
+            self._traced = private.with_dynamo(own, graphs.compile_graph, self._on_miss)
+        with runs.running(run):
+            if not run.may_compile:
+                return self._traced(model, *args, **kwargs)
+            self._compiled_in_call.clear()
+            with _progress(f"hwsel is compiling {getattr(model, '__name__', type(model).__name__)}"):
+                return self._traced(model, *args, **kwargs)
+
+    def _on_miss(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        global compiles
+        run = runs.current()
+        assert run
+        if calls.watcher():
+            return private.uncompiled_frame(with_callees=True)
+        if code in self.refused or self._compiled_in_call[code] == _MOST_IN_A_CALL:
+            return private.uncompiled_frame(with_callees=False)
+        if not run.may_compile:
+            run.missed = code
+            return private.uncompiled_frame(with_callees=True)
+        compiles += 1
+        self._compiled_in_call[code] += 1
+        start = time.perf_counter()
+        try:
+            # Traced, a custom backward loses its second derivative.
+            with _lock, private.breaking_at_autograd_functions(), private.dynamo_settings(**self._settings):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    return convert()
+        except Exception as error:
+            self.refused[code] = runs.explain(getattr(error, "inner_exception", error))
+            return private.uncompiled_frame(with_callees=False)  # The functions that it calls get their own turn.
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def _progress(text: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def show() -> None:
+        with tqdm.tqdm(desc=text, bar_format="{desc}: {elapsed}", delay=_QUIET, leave=False, disable=None) as line:
+            while not done.wait(0.5):
+                line.update()
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

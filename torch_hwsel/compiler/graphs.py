@@ -1,0 +1,192 @@
+"""The backend that Dynamo gives its graphs to."""
+
+import copy
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+from torch.utils.checkpoint import checkpoint
+
+from .. import _torch_private as private
+from . import analysis, calls, cuts, runs, targets
+from .modes import Modes
+from .runs import Refusal
+from .segments import Segment
+
+_MODE_CHANGES = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST, private.SET_GRAD_ENABLED)
+_AUTOGRAD_METHODS = ("backward", "detach_", "register_hook", "requires_grad_", "retain_grad")
+_AOT_SETTINGS = {
+    "donated_buffer": False,  # A second backward needs the saved tensors again.
+    "backward_pass_autocast": "off",  # Scripts call `backward` outside of autocast.
+    "force_non_lazy_backward_lowering": True,  # A failure must come while we can still fall back.
+}
+
+
+def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Dynamo has made buffers into arguments too. A checkpoint would refuse to see those change."""
+    differentiable = [value for value in args if isinstance(value, torch.Tensor) and value.requires_grad]
+    return checkpoint(lambda *_: body(*args), *differentiable, use_reentrant=False)
+
+
+def _eager_form(graph: GraphModule) -> Callable[..., Any]:
+    """Dynamo's op for a checkpoint only tags nodes for the compiler. Run eagerly, it would forget dropout's numbers."""
+    graph = copy.deepcopy(graph)
+    for module in _modules(graph):
+        for node in module.graph.nodes:
+            if private.is_checkpoint(node.target):
+                node.target = _checkpoint
+        module.recompile()
+    return graph.forward
+
+
+def _modules(graph: GraphModule) -> Iterator[GraphModule]:
+    return (module for module in graph.modules() if isinstance(module, GraphModule))
+
+
+def _check(graph: GraphModule, inputs: Sequence[Any]) -> None:
+    for value in inputs:
+        if isinstance(value, torch.Tensor) and (type(value) not in private.PLAIN_TYPES or value.is_nested):
+            raise Refusal(f"it takes a nested tensor, or a tensor subclass ({type(value).__name__})")
+    for node in (node for module in _modules(graph) for node in module.graph.nodes):
+        target, value = node.target, node.meta.get("example_value")
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            raise Refusal(f"it has a sparse tensor{_place([node])}")
+        if not node.op.startswith("call") or target in (*_MODE_CHANGES, private.LOG_API_USAGE):
+            continue
+        # An op with neither inputs nor a result changes one of torch's settings.
+        changes_a_setting = not node.all_input_nodes and value is None
+        is_control_flow = isinstance(target, private.HigherOrderOperator) and not private.is_checkpoint(target)
+        if changes_a_setting or is_control_flow or target in _AUTOGRAD_METHODS:
+            raise Refusal(f"it calls {getattr(target, '__name__', target)}{_place([node])}")
+
+
+def _place(nodes: Sequence[Node]) -> str:
+    """The first line outside of torch that one of them comes from."""
+    for node in nodes:
+        lines = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+        if own := [f"{file}:{line}" for file, line in lines if _is_users(file)]:
+            return f" ({own[-1]})"
+    return ""
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith((f"{torch.__path__[0]}/", private.__file__, __file__.removesuffix("graphs.py")))
+
+
+def _split(graph: GraphModule) -> GraphModule:
+    """A graph that calls each segment in turn. Every segment returns a tuple, as AOTAutograd demands."""
+    numbers = cuts.segment_numbers(graph)
+    whole = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
+    for node in whole.graph.find_nodes(op="call_module"):
+        segment = getattr(whole, node.target)
+        if isinstance((output := segment.graph.output_node()).args[0], Node):
+            output.args = ((output.args[0],),)
+            segment.recompile()
+            with whole.graph.inserting_after(node):
+                only = whole.graph.call_function(operator.getitem, (node, 0))
+            node.replace_all_uses_with(only, lambda user, only=only: user is not only)
+    whole.recompile()
+    return whole
+
+
+def _structure(graph: GraphModule) -> list[Any]:
+    """Its ops and their arguments, without names."""
+    positions: Any = {node: (Node, position) for position, node in enumerate(graph.graph.nodes)}
+
+    def target(node: Node) -> Any:
+        if node.op in ("get_attr", "call_module"):
+            found = operator.attrgetter(str(node.target))(graph)
+            return _structure(found) if isinstance(found, GraphModule) else id(found)
+        return None if node.op == "placeholder" else node.target
+
+    return [(target(n), repr(torch.fx.map_arg((n.args, n.kwargs), positions.get))) for n in graph.graph.nodes]
+
+
+class _Analyser(torch.fx.Interpreter):
+    """Runs the segments on fake tensors, and keeps what compiling each of them needs."""
+
+    def __init__(self, whole: GraphModule, fake: Callable[[Any], Any]) -> None:
+        super().__init__(whole)
+        self._fake = fake
+        self.found: dict[str, tuple[analysis.Facts, list[Any], bool]] = {}
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        args, has_gradients = [*map(self._fake, args)], torch.is_grad_enabled()
+        examples = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
+        wanted = [i for i, value in enumerate(args) if isinstance(value, torch.Tensor) and value.requires_grad]
+        facts, outputs = analysis.analyse(self.fetch_attr(target), args)
+        for i in set(wanted) - set(facts.unused):
+            examples[i].requires_grad_()
+        self.found[target] = facts, examples, has_gradients
+        return outputs
+
+
+def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[Any]) -> Segment:
+    segment = Segment(_eager_form(graph), facts, _place([*graph.graph.nodes]))
+    if not (facts.is_trivial or facts.unsupported):
+        target = targets.TARGETS[facts.device_type]
+        try:
+            with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS):
+                segment.use(target.compile(copy.deepcopy(graph), examples), target.route)
+        except Exception as error:
+            segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
+    return segment
+
+
+def _graph_break(graph: GraphModule) -> str | None:
+    cause = getattr(graph, "compile_subgraph_reason", None)
+    if not cause or not cause.graph_break:
+        return None
+    own = [f" ({frame.filename}:{frame.lineno})" for frame in cause.user_stack if _is_users(frame.filename)]
+    return f"the graph breaks: {cause.reason.strip().splitlines()[0]}{''.join(own[-1:])}"
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
+    _check(graph, inputs)
+    eager, whole, graph_break = _eager_form(graph), _split(graph), _graph_break(graph)
+    with Modes.current().restored(), private.on_fakes() as fake:
+        analyser = _Analyser(whole, fake)
+        analyser.run(*map(fake, inputs))
+    compiled: list[tuple[Any, Segment]] = []
+    written = {private.storage_id(examples[i]) for facts, examples, _ in analyser.found.values() for i in facts.written}
+    for name, (facts, examples, has_gradients) in analyser.found.items():
+        facts.overwritten = [i for i in facts.free_inputs if private.storage_id(examples[i]) in written]
+        module = getattr(whole, name)
+        layouts = [(analysis.layout(value), getattr(value, "requires_grad", None)) for value in examples]
+        key = (facts, layouts, has_gradients, _structure(module))
+        if not (segment := next((segment for other, segment in compiled if other == key), None)):
+            with torch.set_grad_enabled(has_gradients):
+                compiled.append((key, segment := _compile_segment(module, facts, examples)))
+        delattr(whole, name)
+        setattr(whole, name, segment)
+    changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
+
+    def run(*args: Any) -> Any:
+        reason = calls.watcher()
+        if (note := reason or graph_break) and (current := runs.current()):
+            current.reasons[note] = None
+        function = eager if reason else whole.forward
+        if not changes_modes:
+            return function(*args)
+        modes = Modes.current()
+        try:
+            return function(*args)
+        except BaseException:  # The graph has no `finally` where the script had a `with`.
+            modes.restore()
+            raise
+
+    return run
+
+
+def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What `torch.compile(backend="hwsel")` calls. A graph that cannot be compiled runs eagerly."""
+    eager = _eager_form(graph)
+    try:
+        return compile_graph(graph, inputs)
+    except Exception:
+        return eager

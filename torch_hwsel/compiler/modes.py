@@ -1,0 +1,71 @@
+"""The settings and the random state that change what a graph computes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from . import targets
+
+_cuda = torch.backends.cuda
+_ATTENTION_BACKENDS = (
+    (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+)
+
+
+class Modes(NamedTuple):
+    has_gradients: bool
+    autocast: list[tuple[str, bool, torch.dtype]]  # for each type of device
+    autocast_depth: int  # Autocast keeps its casts of the weights until this falls to 0.
+    attention_backends: list[bool]
+
+    @classmethod
+    def current(cls) -> "Modes":
+        autocast = [(name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in targets.TARGETS]
+        torch.autocast_increment_nesting()
+        depth = torch.autocast_decrement_nesting()
+        return cls(torch.is_grad_enabled(), autocast, depth, [is_enabled() for is_enabled, _ in _ATTENTION_BACKENDS])
+
+    def restore(self) -> None:
+        torch.set_grad_enabled(self.has_gradients)
+        for name, is_enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(name, is_enabled)
+            torch.set_autocast_dtype(name, dtype)
+        depth = torch.autocast_increment_nesting()
+        while depth != self.autocast_depth:
+            is_deeper = depth > self.autocast_depth
+            depth = torch.autocast_decrement_nesting() if is_deeper else torch.autocast_increment_nesting()
+        if not self.autocast_depth:
+            torch.clear_autocast_cache()
+        for (_, enable), is_enabled in zip(_ATTENTION_BACKENDS, self.attention_backends, strict=True):
+            enable(is_enabled)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """These settings inside the block, and the present ones again after it."""
+        outside = Modes.current()
+        try:
+            self.restore()
+            yield
+        finally:
+            outside.restore()
+
+
+class RandomState:
+    """That of the default generators, on the CPU and on some devices."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def equals(self, other: "RandomState") -> bool:
+        return all(map(torch.equal, (self._cpu, *self._others.values()), (other._cpu, *other._others.values())))

@@ -1,0 +1,126 @@
+"""A backward pass that asks for more than compiled code can give: second derivatives, or batched gradients.
+
+Hooks on the compiled autograd node see such a request. They run the segment again eagerly, from the inputs and the
+random state of its forward, and put that run's gradients in place of the compiled ones.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from .. import _torch_private as private
+from ..errors import HwselError
+from . import analysis, runs
+from .modes import Modes, RandomState
+
+Gradients = tuple[torch.Tensor | None, ...]
+# Other dropout numbers move a gradient by about the square root of the probability. Rounding moves it far less.
+_AGREEMENT = 0.05
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise HwselError(f"{cause}. Call hw.compile(model, enabled=False) before this step's forward")
+
+
+def _distance(ours: Gradients, theirs: Gradients) -> float:
+    pairs = [(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+    difference = sum(float((a - b).abs().float().square().sum()) for a, b in pairs)
+    size = sum(float(b.abs().float().square().sum()) for _, b in pairs)
+    return float((difference / size) ** 0.5) if size else float(difference > 0)
+
+
+class Backward:
+    """What one call of a segment keeps until its backward."""
+
+    def __init__(
+        self,
+        eager: Callable[..., Any],
+        facts: analysis.Facts,
+        modes: Modes,
+        random: RandomState | None,
+        old_values: dict[int, torch.Tensor],
+        run: runs.Run | None,
+    ) -> None:
+        self._eager, self._facts, self._modes, self._random, self._run = eager, facts, modes, random, run
+        self._old_values = old_values  # of the inputs that the segment writes to
+        self._gradient: torch.Tensor | None = None  # the result's, if the compiled code cannot take it
+        self._is_unused = False
+
+    def attach(self, node: Any, inputs: list[Any], saved: list[torch.Tensor]) -> None:
+        self._inputs, self._saved = inputs, saved
+        self._input_versions = {i: private.version(inputs[i]) for i in self._facts.tensors}
+        self._saved_versions = [*map(private.version, saved)]
+        node.register_prehook(self._before)
+        node.register_hook(self._after)
+
+    @private.hidden_from_dynamo
+    def _before(self, gradients: Gradients) -> Gradients | None:
+        # AOTAutograd does not check every tensor that it saves.
+        if self._saved and self._saved_versions != [*map(private.version, self._saved)]:
+            _refuse("a tensor that the compiled backward needs was modified by an inplace operation after the forward")
+        gradient = next((each for each in gradients if each is not None), None)
+        self._gradient, self._is_unused = None, gradient is None
+        if gradient is None or not (torch.is_grad_enabled() or private.is_batched(gradient)):
+            return None
+        self._gradient = gradient
+        if self._run and (stay_eager := self._run.stay_eager()):
+            stay_eager(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
+        if not private.is_batched(gradient):
+            return None
+        # The compiled backward runs in any case, so it gets a plain gradient.
+        ones = torch.ones(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+        return tuple(None if each is None else ones for each in gradients)
+
+    @private.hidden_from_dynamo
+    def _after(self, compiled: Gradients, given: Gradients) -> Gradients | None:
+        gradient, self._gradient = self._gradient, None
+        try:
+            if self._is_unused:  # AOTAutograd has put zeros in the place of the missing gradient.
+                return (None,) * len(compiled)
+            if gradient is None:
+                return None
+            return self._recompute(gradient, compiled, next(each for each in given if each is not None))
+        finally:
+            if not private.backward_keeps_graph():
+                self._inputs, self._saved, self._old_values = [], [], {}
+
+    def _recompute(self, gradient: torch.Tensor, compiled: Gradients, plain_gradient: torch.Tensor) -> Gradients:
+        facts, inputs, keeps_graph = self._facts, [*self._inputs], torch.is_grad_enabled()
+        if not inputs:
+            _refuse("this backward must repeat a compiled forward, whose inputs an earlier backward has freed")
+        if any(private.version(inputs[i]) != was for i, was in self._input_versions.items() if i not in facts.written):
+            _refuse("this backward must repeat a compiled forward, whose inputs have since been changed in place")
+        for i in facts.written:
+            inputs[i] = self._old_values.get(i, inputs[i]).clone()
+        edges = {i: analysis.edge(inputs[i]) for i in facts.tensors if inputs[i].requires_grad}
+        present = RandomState(facts.devices)
+        try:
+            with self._modes.restored(), private.outside_batched_backward():
+                torch.clear_autocast_cache()
+                for i in edges:  # One input may come from another, and its gradient must stop here.
+                    inputs[i] = inputs[i].view_as(inputs[i])
+                if self._random:
+                    self._random.restore()
+                result = self._eager(*inputs)[facts.result]
+                has_drawn = self._random and not self._random.equals(RandomState(facts.devices))
+        finally:
+            present.restore()
+
+        def backward(gradient: torch.Tensor, create_graph: bool) -> Gradients:
+            """In the order of the compiled node's edges."""
+            wanted = [inputs[i] for i in edges]
+            found = torch.autograd.grad(result, wanted, gradient, True, create_graph, allow_unused=True)
+            by_edge: dict[Any, list[torch.Tensor]] = collections.defaultdict(list)
+            for edge, value in zip(edges.values(), found, strict=True):
+                by_edge[edge] += [] if value is None else [value]
+            parts = [
+                by_edge.pop(edge, []) if old is not None else []
+                for edge, old in zip(private.current_autograd_node().next_functions, compiled, strict=True)
+            ]
+            return tuple(sum(each[1:], each[0]) if each else None for each in parts)
+
+        if has_drawn and not _distance(backward(plain_gradient.detach(), False), compiled) <= _AGREEMENT:
+            _refuse("this backward must repeat a compiled forward, whose random numbers eager mode draws differently")
+        return backward(gradient, keeps_graph)

@@ -1,0 +1,175 @@
+"""Which calls are compiled, and when. Only counts move a call up, so two runs of a script compile at the same steps."""
+
+import collections
+import statistics
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from . import calls, frames, runs, targets
+from .calls import Family, Shapes
+
+WINDOW = 12  # Shapes are judged by a family's latest calls.
+COMMON = 3  # Shapes that come this often in the window become a kind of their own.
+VARIED = 6  # This many calls in the window with no kind become one kind, which is compiled for any size.
+WARM_UP = 4  # eager calls of a new kind, which are timed
+TIMED = 8  # compiled calls that are timed
+SLOWER = 1.03  # A compiled step that takes this many times as long goes back to eager.
+PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
+MOST_SHAPES = 4  # kinds of their own, in a family
+MOST_FAMILIES = 64
+
+ROUTERS: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
+
+
+class Kind:
+    """Calls that share compiled code."""
+
+    def __init__(self, family: Family, shapes: Shapes | None, entry: Callable[..., Any]) -> None:
+        self.description = family.describe(shapes)
+        self.tracer = frames.Tracer(entry, is_dynamic=shapes is None)
+        self.calls = 0
+        self.eager_because = targets.unsupported(family.device.type)
+        self.last_run: runs.Run | None = None
+        self.before: list[float] = []  # the seconds of eager steps
+        self.after: list[float] = []
+        self.keeps_changing = False
+        self._compiles = self._hits = self._misses = self._fruitless = 0
+
+    def is_timed(self) -> bool:
+        return not self.eager_because and len(self.after) < TIMED and not self.keeps_changing
+
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        if self.eager_because:
+            return self.tracer.entry(model, *args, **kwargs)
+        if self.calls <= WARM_UP:
+            return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
+        run = runs.Run(self._may_compile(), weakref.WeakMethod(self.stay_eager))
+        result = self.tracer.call(run, model, args, kwargs)
+        self.last_run = run
+        if run.may_compile and not run.routes:
+            self.stay_eager("none of it could be compiled")
+        self._misses += bool(run.missed)
+        self._hits += not (run.missed or run.may_compile)
+        return result
+
+    def _may_compile(self) -> bool:
+        """A miss is a call for which some frame's guards fail, as after a new hook. That frame runs eagerly."""
+        if self.keeps_changing or (self._compiles and self._misses < PATIENCE**self._compiles):
+            return False
+        self._fruitless = self._fruitless + 1 if self._compiles and not self._hits else 0
+        # The second compile makes an input of each number that has changed. A third would do no better.
+        self.keeps_changing = self._fruitless == 2
+        if not self.keeps_changing:
+            self._compiles, self._hits, self._misses = self._compiles + 1, 0, 0
+        return not self.keeps_changing
+
+    def stay_eager(self, reason: str) -> None:
+        self.eager_because = self.eager_because or reason
+
+    def _watch_backward(self, result: Any) -> Any:
+        """A script that takes second derivatives from the start then pays for no compile."""
+        stay_eager = weakref.WeakMethod(self.stay_eager)
+
+        @private.hidden_from_dynamo
+        def before_backward(gradients: Any) -> None:
+            if torch.is_grad_enabled() and (method := stay_eager()):
+                method(runs.SECOND_DERIVATIVES)
+
+        for value in private.leaves(result):
+            if isinstance(value, torch.Tensor) and value.grad_fn:
+                value.grad_fn.register_prehook(before_backward)
+        return result
+
+    def timed(self, seconds: float) -> None:
+        """The latest call's step took this long."""
+        if self.calls <= WARM_UP:
+            self.before.append(seconds)
+        elif self.last_run and not self.last_run.missed:
+            self.after.append(seconds)
+        if len(self.after) == TIMED and self.before and not torch.are_deterministic_algorithms_enabled():
+            # Loading data or saving can slow any step, so the best step and the typical one must agree.
+            if all(pick(self.after) > SLOWER * pick(self.before) for pick in (min, statistics.median)):
+                self.stay_eager("its compiled steps were slower")
+
+
+class _Kinds:
+    """Those of one family. The key None stands for varying shapes."""
+
+    def __init__(self, family: Family, entry: Callable[..., Any]) -> None:
+        self._family, self._entry = family, entry
+        self.by_shapes: dict[Shapes | None, Kind] = {}
+        self._window: collections.deque[Shapes] = collections.deque(maxlen=WINDOW)
+
+    def find(self, shapes: Shapes) -> Kind | None:
+        self._window.append(shapes)
+        kinds = self.by_shapes
+        if shapes not in kinds:
+            has_room = len(kinds.keys() - {None}) < MOST_SHAPES
+            if has_room and self._window.count(shapes) >= (WINDOW if None in kinds else COMMON):
+                kinds[shapes] = Kind(self._family, shapes, self._entry)
+            elif None not in kinds and sum(each not in kinds for each in self._window) >= VARIED:
+                kinds[None] = Kind(self._family, None, self._entry)
+        return kinds.get(shapes) or kinds.get(None)
+
+
+class Router:
+    """One model's kinds of call. `entry(model, *args, **kwargs)` makes a call eagerly."""
+
+    def __init__(self, name: str, entry: Callable[..., Any]) -> None:
+        self.name, self._entry = name, entry
+        self._families: dict[Family, _Kinds] = {}
+        self.eager_calls: collections.Counter[str] = collections.Counter()  # those that no kind counts, by reason
+        self._step: tuple[Kind, torch.device, float, int] | None = None  # the one that is being timed
+        self._lock = threading.Lock()
+        ROUTERS[id(self)] = self
+
+    def kinds(self) -> list[Kind]:
+        return [kind for kinds in [*self._families.values()] for kind in [*kinds.by_shapes.values()]]
+
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if runs.current():  # This is part of a compiled call, whose Dynamo sees it.
+            return self._entry(model, *args, **kwargs)
+        return self._route(model, args, kwargs)
+
+    @private.hidden_from_dynamo
+    def _route(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = self._find(model, args, kwargs)
+        if isinstance(kind, Kind):
+            return kind.call(model, args, kwargs)
+        self.eager_calls[kind] += 1
+        return self._entry(model, *args, **kwargs)
+
+    def _find(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind | str:
+        """The call's kind, or why it runs eagerly. It also ends one step's timing, and starts the next."""
+        step, self._step = self._step, None
+        if reason := calls.watcher():
+            return reason
+        if private.has_global_module_hooks():
+            return "a hook is registered on all modules"
+        if step:
+            timed, device, start, compiles = step
+            if compiles == frames.compiles:
+                timed.timed(_now(device) - start)
+        family, shapes = calls.classify(model, args, kwargs)
+        with self._lock:
+            if family not in self._families:
+                if len(self._families) == MOST_FAMILIES:
+                    return f"the model has been called in more than {MOST_FAMILIES} ways"
+                self._families[family] = _Kinds(family, self._entry)
+            kind = self._families[family].find(shapes)
+        if kind and kind.is_timed():
+            self._step = kind, family.device, _now(family.device), frames.compiles
+        return kind or "its shapes were new or rare"
+
+
+def _now(device: torch.device) -> float:
+    """A step lasts from one call to the next, so it includes the backward pass and the optimizer."""
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()

@@ -1,0 +1,49 @@
+"""One call under Dynamo. Its graphs note here what they did, for the router and the report."""
+
+import contextlib
+import dataclasses
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+
+SECOND_DERIVATIVES = "the script takes second derivatives, which compiled code does not have"
+BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code does not have"
+
+
+@dataclasses.dataclass
+class Run:
+    may_compile: bool
+    stay_eager: weakref.WeakMethod[Callable[[str], None]]  # sends later calls of this kind to eager mode
+    missed: types.CodeType | None = None  # a function that had no compiled code for this call
+    routes: set[str] = dataclasses.field(default_factory=set)  # those of the segments that did not run eagerly
+    reasons: dict[str, None] = dataclasses.field(default_factory=dict)  # why it was not faster, in order
+
+
+class Refusal(Exception):
+    """A graph must not be compiled. The message says why, in words for the report."""
+
+
+class _Thread(threading.local):
+    run: Run | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> Run | None:
+    return _thread.run
+
+
+@contextlib.contextmanager
+def running(run: Run) -> Iterator[None]:
+    try:
+        _thread.run = run
+        yield
+    finally:
+        _thread.run = None
+
+
+def explain(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, Refusal) else f"compiling failed: {type(error).__name__}: {first_line:.200}"

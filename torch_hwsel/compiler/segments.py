@@ -1,0 +1,124 @@
+"""One segment as it runs: in compiled code, with what that needs around it to behave as eager mode does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from . import runs
+from .analysis import Facts
+from .modes import Modes, RandomState
+from .recompute import Backward
+
+
+class _Copy(torch.autograd.Function):
+    """It keeps any strides, since compiled code has them built in. `clone` keeps only those of a dense tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        copy = x.new_empty_strided(x.shape, x.stride())
+        span = [copy.untyped_storage().nbytes() // x.itemsize]
+        copy.as_strided(span, [1]).copy_(x.as_strided(span, [1]))
+        return copy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+class Segment:
+    def __init__(self, eager: Callable[..., Any], facts: Facts, place: str) -> None:
+        self._eager, self._facts, self._place = eager, facts, place
+        self._compiled: Callable[..., Any] | None = None
+        self._route = ""
+        self._reason: str | None = None
+        if facts.unsupported and not facts.is_trivial:
+            self.give_up(facts.unsupported)
+        # Until the first call shows what the compiled code saves for its backward, assume that it saves everything.
+        self._has_run = False
+        self._saved_inputs: Sequence[int] = facts.tensors
+        self._saved_outputs: Sequence[int] = ()
+        self._copied_inputs = facts.free_inputs
+
+    def use(self, compiled: Callable[..., Any], route: str) -> None:
+        self._compiled, self._route = compiled, route
+
+    def give_up(self, reason: str) -> None:
+        self._compiled, self._reason = None, f"a part runs eagerly{self._place}: {reason}"
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        compiled, facts, run = self._compiled, self._facts, runs.current()
+        if compiled is None or (facts.written and self._writes_to_shared_memory(args)):
+            if run and self._reason:
+                run.reasons[self._reason] = None
+            return self._eager(*args)
+        modes = Modes.current()
+        random = RandomState(facts.devices) if facts.is_random else None
+        # The first call may fail halfway. A later one keeps only the old values that a recomputation would read.
+        needed = [] if facts.result is None else [i for i in facts.written if i not in facts.bookkeeping]
+        old = {i: args[i].clone() for i in (needed if self._has_run else facts.written)}
+        try:
+            outputs = self._run(compiled, args, Backward(self._eager, facts, modes, random, old, run))
+        except Exception as error:
+            modes.restore()
+            if len(old) < len(facts.written):
+                raise
+            failure = None if isinstance(error, torch.OutOfMemoryError) else runs.explain(error)
+        else:
+            if run:
+                run.routes.add(self._route)
+            return outputs
+        for i, value in old.items():
+            args[i].data.copy_(value)
+        if random:
+            random.restore()
+        outputs = self._eager(*args)  # If the fault is the script's, this raises torch's own error.
+        if failure:
+            self.give_up(failure)
+        return outputs
+
+    def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
+        """The compiled code was made for separate tensors, and Dynamo has no guard for that."""
+        written = {private.storage_id(args[i]) for i in self._facts.written}
+        others = (private.storage_id(args[i]) for i in self._facts.variables if i not in self._facts.written)
+        return len(written) < len(self._facts.written) or not written.isdisjoint(others)
+
+    def _run(self, compiled: Callable[..., Any], args: Sequence[Any], backward: Backward) -> Sequence[Any]:
+        facts, inputs = self._facts, [*args]
+        for i in facts.unused:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
+            inputs[i] = inputs[i].detach()
+        for i in self._copied_inputs:
+            inputs[i] = _Copy.apply(inputs[i])
+        statistics = [args[i] for i in facts.statistics if not args[i].is_inference()]
+        versions = [*map(private.version, statistics)]
+        outputs = [*compiled(*inputs)]
+        private.set_versions(statistics, versions)  # An earlier eager call may have saved them.
+        if facts.result is not None:
+            node = outputs[facts.result].grad_fn
+            if not self._has_run:
+                self._learn(node, inputs, outputs)
+            saved = [inputs[i] for i in self._saved_inputs]
+            for i in self._saved_outputs:
+                if i in facts.free_outputs:
+                    outputs[i] = _Copy.apply(outputs[i])
+                else:
+                    saved.append(outputs[i].detach())
+            backward.attach(node, inputs, saved)
+        self._has_run = True
+        return outputs
+
+    def _learn(self, node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """A compiler may save a tensor that eager mode leaves free to change. The script then gets a separate copy."""
+        if (saved := private.saved_by_compiled_node(node)) is None:
+            raise runs.Refusal("its result is a view")
+        private.allow_more_backwards(node)
+        storages = set(map(private.storage_id, saved))
+
+        def among_them(values: Sequence[Any]) -> list[int]:
+            return [
+                i for i, t in enumerate(values) if isinstance(t, torch.Tensor) and private.storage_id(t) in storages
+            ]
+
+        self._saved_inputs, self._saved_outputs = among_them(inputs), among_them(outputs)
+        self._copied_inputs = [i for i in self._facts.free_inputs if i in (*self._saved_inputs, *self._facts.overwritten)]
