@@ -347,8 +347,16 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) ->
     return compile_fx(graph, inputs, config_patches=settings)
 
 
-def aot_autograd(graph: torch.fx.GraphModule, inputs: list[Any], compile_aten: Callable[[Any], Any]) -> Any:
-    """`compile_aten` turns the forward graph, and the backward one, into a function that takes and empties a list."""
+def aot_autograd(
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    compile_aten: Callable[[Any], Any],
+    prepare_joint: Callable[[Any], Any] = lambda joint: joint,
+) -> Any:
+    """`compile_aten` turns the forward graph, and the backward one, into a function that takes and empties a list.
+
+    `prepare_joint` sees both as one graph, before it is decided what to save and what to recompute.
+    """
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor import config
@@ -358,6 +366,8 @@ def aot_autograd(graph: torch.fx.GraphModule, inputs: list[Any], compile_aten: C
         compiled._boxed_call = True
         return compiled
 
-    partition: Any = min_cut_rematerialization_partition
+    def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        return min_cut_rematerialization_partition(prepare_joint(joint), *args, **kwargs)
+
     with config.patch(fallback_random=True):  # The partitioner then keeps every random op, in its place.
         return aot_module_simplified(graph, inputs, compiler, compiler, partition, keep_inference_input_mutations=True)

@@ -12,8 +12,8 @@ import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
 from torch_hwsel.compiler import routing, targets
 
-# The call that compiles, and one more.
-STEPS = routing.COMMON + routing.WARM_UP + 1
+# The call that compiles, the one that wgpu records, and a replay.
+STEPS = routing.COMMON + routing.WARM_UP + 2
 
 
 @pytest.fixture(autouse=True)

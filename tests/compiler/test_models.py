@@ -161,7 +161,7 @@ FORWARDS = {
     "branches": branches,
     "noise": lambda m, x: m.b(m.a(x).sin() + torch.randn_like(x)) * (torch.rand_like(x), torch.rand_like(x))[1],
     "checkpoint": lambda m, x: m.c(checkpoint(block, m, m.a(x), use_reentrant=False)),
-    "shared weights": lambda m, x: m.a(m.a(x).sin() + m.b.bias + m.c.bias).cos(),
+    "shared weights": lambda m, x: m.a(m.a(x).sin() + m.b.bias + m.c.bias[None]).cos(),
     "spectral norm": lambda m, x: m.spectral(x).sin(),
     "chooses attention": chooses_attention,
 }

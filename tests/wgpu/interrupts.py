@@ -67,6 +67,43 @@ def test_an_interrupt_loses_no_op_that_returned_and_no_memory(name, device):
     assert torch.wgpu.memory_allocated() == torch.wgpu.memory_reserved() == alive
 
 
+def test_an_interrupt_inside_autograd_is_raised(device):
+    x, times = torch.ones(4, device=device, requires_grad=True), random.Random(0)
+    x.register_hook(lambda gradient: gradient)
+
+    def step():
+        y = x
+        for _ in range(20):  # Views launch nothing, so the time goes to autograd.
+            y = y.view(2, 2).view(4)
+        torch.autograd.grad(y, x, x)
+
+    for _ in range(200):
+        interrupted(step, times.uniform(0.0005, 0.003))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("kind", ["tensor", "before a node", "after a node", "accumulated", "unpack"])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_in_a_backward_hook_reaches_the_caller(kind, error, device):
+    def fail(*args):
+        raise error("from the hook")
+
+    x = torch.ones(3, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, fail if kind == "unpack" else lambda t: t):
+        y = x.sin()
+    {
+        "tensor": y.register_hook,
+        "before a node": y.grad_fn.register_prehook,
+        "after a node": y.grad_fn.register_hook,
+        "accumulated": x.register_post_accumulate_grad_hook,
+        "unpack": id,
+    }[kind](fail)
+    with pytest.raises(error, match="from the hook") as raised:
+        y.sum().backward()
+    assert raised.traceback[-1].name == "fail"
+    assert torch.autograd.grad((3 * x).sum(), x)[0].tolist() == [3, 3, 3]
+
+
 def test_an_interrupted_op_on_a_list_changes_all_of_it_or_none(device):
     weights, times = [torch.zeros(2, device=device) for _ in range(70)], random.Random(0)
     for _ in range(50):
@@ -97,6 +134,7 @@ def test_an_exception_at_each_call_of_a_step_leaves_the_device_whole(device):
         return False
 
     step()
+    gc.collect()
     before, calls = torch.wgpu.memory_allocated(), 0
     while x.zero_().add_(5) is x and fail_after(calls := calls + 1):
         assert x.tolist() in ([5] * 4, [6] * 4)

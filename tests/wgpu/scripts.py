@@ -1,7 +1,6 @@
 """Ordinary scripts and whole models on wgpu, in strict mode. test_wgpu.py runs this file in a process of its own."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -138,24 +137,6 @@ def test_the_scaler_skips_an_overflow_and_grows_again(fused, device):
         return history
 
     assert train(device) == pytest.approx(train(torch.device("cpu")), rel=1e-5)
-
-
-def test_compile_runs_eagerly_and_says_so_once(device):
-    model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU()).to(device), torch.randn(5, 4, device=device)
-    compiled = torch.compile(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled(x).sum().backward()
-        assert torch.equal(compiled(x[:3]), model(x[:3]))
-        assert torch.compile(lambda: torch.ones(2, device=device) * 2)().tolist() == [2, 2]
-    assert ["eagerly" in str(w.message) for w in caught if w.category is hw.HwselWarning] == [True]
-    assert model[0].weight.grad.device == device
-    language, batch = gpt2()
-    assert_near(
-        torch.compile(copy.deepcopy(language).to(device))(**moved(batch, device)).loss,
-        language.double()(**batch).loss,
-        slack=10,
-    )
 
 
 @pytest.mark.parametrize("module", ["accelerator", "wgpu"])

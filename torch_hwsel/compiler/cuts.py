@@ -11,10 +11,12 @@ import collections
 import itertools
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
 
 from .. import _torch_private as private
 
@@ -109,3 +111,26 @@ def segment_numbers(graph: GraphModule) -> dict[Node, int]:
             last = max(numbers.values(), default=0)
             return {node: last - number for node, number in numbers.items()}
         alone |= writers
+
+
+def split(graph: GraphModule, numbers: dict[Node, int]) -> GraphModule:
+    """A graph that calls `submod_0`, `submod_1` and so on. Each of them returns a tuple, as AOTAutograd demands."""
+    whole = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
+    for node in whole.graph.find_nodes(op="call_module"):
+        part = getattr(whole, node.target)
+        output = part.graph.output_node()
+        if isinstance(output.args[0], Node):
+            output.args = ((output.args[0],),)
+            part.recompile()
+            users = [*node.users]
+            with whole.graph.inserting_after(node):
+                only = whole.graph.call_function(operator.getitem, (node, 0))
+            for user in users:
+                user.replace_input_with(node, only)
+    whole.recompile()
+    return whole
+
+
+def replace_part(whole: GraphModule, name: str, function: Callable[..., Any]) -> None:
+    delattr(whole, name)  # A module refuses to have a child replaced by something that is no module.
+    setattr(whole, name, function)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.passes.split_module import split_module
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
@@ -77,22 +76,6 @@ def _is_users(file: str) -> bool:
     return not file.startswith((f"{torch.__path__[0]}/", private.__file__, __file__.removesuffix("graphs.py")))
 
 
-def _split(graph: GraphModule) -> GraphModule:
-    """A graph that calls each segment in turn. Every segment returns a tuple, as AOTAutograd demands."""
-    numbers = cuts.segment_numbers(graph)
-    whole = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
-    for node in whole.graph.find_nodes(op="call_module"):
-        segment = getattr(whole, node.target)
-        if isinstance((output := segment.graph.output_node()).args[0], Node):
-            output.args = ((output.args[0],),)
-            segment.recompile()
-            with whole.graph.inserting_after(node):
-                only = whole.graph.call_function(operator.getitem, (node, 0))
-            node.replace_all_uses_with(only, lambda user, only=only: user is not only)
-    whole.recompile()
-    return whole
-
-
 def _structure(graph: GraphModule) -> list[Any]:
     """Its ops and their arguments, without names."""
     positions: Any = {node: (Node, position) for position, node in enumerate(graph.graph.nodes)}
@@ -148,7 +131,7 @@ def _graph_break(graph: GraphModule) -> str | None:
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
     _check(graph, inputs)
-    eager, whole, graph_break = _eager_form(graph), _split(graph), _graph_break(graph)
+    eager, whole, graph_break = _eager_form(graph), cuts.split(graph, cuts.segment_numbers(graph)), _graph_break(graph)
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
         analyser.run(*map(fake, inputs))
@@ -162,8 +145,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
         if not (segment := next((segment for other, segment in compiled if other == key), None)):
             with torch.set_grad_enabled(has_gradients):
                 compiled.append((key, segment := _compile_segment(module, facts, examples)))
-        delattr(whole, name)
-        setattr(whole, name, segment)
+        cuts.replace_part(whole, name, segment)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
     def run(*args: Any) -> Any:

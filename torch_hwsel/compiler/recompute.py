@@ -24,6 +24,18 @@ def _refuse(cause: str) -> NoReturn:
     raise HwselError(f"{cause}. Call hw.compile(model, enabled=False) before this step's forward")
 
 
+def _separate(gradients: Gradients) -> Gradients | None:
+    """A compiler computes equal gradients once. Two parameters must not end up with one `.grad` between them."""
+    starts = [each.data_ptr() for each in gradients if each is not None]
+    if len(set(starts)) == len(starts):
+        return None
+    seen, separate = set(), []
+    for each in gradients:
+        separate.append(each.clone() if each is not None and each.data_ptr() in seen else each)
+        seen.add(each is not None and each.data_ptr())
+    return tuple(separate)
+
+
 def _distance(ours: Gradients, theirs: Gradients) -> float:
     pairs = [(a.detach(), b.detach()) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
     difference = sum(float((a - b).abs().float().square().sum()) for a, b in pairs)
@@ -80,7 +92,7 @@ class Backward:
             if self._is_unused:  # AOTAutograd has put zeros in the place of the missing gradient.
                 return (None,) * len(compiled)
             if gradient is None:
-                return None
+                return _separate(compiled)
             return self._recompute(gradient, compiled, next(each for each in given if each is not None))
         finally:
             if not private.backward_keeps_graph():

@@ -50,8 +50,7 @@ class Segment:
     def __call__(self, *args: Any) -> Sequence[Any]:
         compiled, facts, run = self._compiled, self._facts, runs.current()
         if compiled is None or (facts.written and self._writes_to_shared_memory(args)):
-            if run and self._reason:
-                run.reasons[self._reason] = None
+            self._explain()
             return self._eager(*args)
         modes = Modes.current()
         random = RandomState(facts.devices) if facts.is_random else None
@@ -76,7 +75,12 @@ class Segment:
         outputs = self._eager(*args)  # If the fault is the script's, this raises torch's own error.
         if failure:
             self.give_up(failure)
+            self._explain()
         return outputs
+
+    def _explain(self) -> None:
+        if self._reason and (run := runs.current()):
+            run.reasons[self._reason] = None
 
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
         """The compiled code was made for separate tensors, and Dynamo has no guard for that."""
@@ -121,4 +125,6 @@ class Segment:
             ]
 
         self._saved_inputs, self._saved_outputs = among_them(inputs), among_them(outputs)
-        self._copied_inputs = [i for i in self._facts.free_inputs if i in (*self._saved_inputs, *self._facts.overwritten)]
+        self._copied_inputs = [
+            i for i in self._facts.free_inputs if i in (*self._saved_inputs, *self._facts.overwritten)
+        ]

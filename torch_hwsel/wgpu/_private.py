@@ -5,12 +5,13 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._torch_private import ALWAYS_ON, forward_ad_active, plain_keys
+from . import device_guard
 
 _c: Any = torch._C
 OpOverload = Any
@@ -73,6 +74,13 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return guard
 
 
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """As compiled code runs: autograd sees no op, no view and no change in place, and nothing is autocast."""
+    with _c._AutoDispatchBelowADInplaceOrView(), _c._DisableAutocast():
+        yield
+
+
 def by_the_cpus_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """For an op whose CPU kernel only calls other ops."""
     return op.redispatch(_CPU, *args, **kwargs)
@@ -117,7 +125,12 @@ def slot_owner() -> str | None:
 def claim_slot(module: object) -> None:
     from torch.utils import backend_registration
 
-    backend_registration._setup_privateuseone_for_python_backend("wgpu", module)
+    class Guard(_c._acc.DeviceGuard):
+        type_ = device_guard.answering(_c._autograd.DeviceType.PrivateUse1)
+
+    backend_registration._setup_privateuseone_for_python_backend("wgpu", module, device_guard=Guard())
+    replace(torch.autograd, "_engine_run_backward", device_guard.raising)
+    device_guard.wrap_signal_handlers()
 
 
 def before_printing(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

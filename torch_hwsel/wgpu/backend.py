@@ -2,6 +2,7 @@
 
 import torch
 
+from ..compiler import targets
 from . import _private, autocast, dispatch, libraries, module, patches, runtime
 
 _KEY = "PrivateUse1"
@@ -23,6 +24,7 @@ _libraries: list[torch.library.Library] = []  # their kernels last as long as th
 
 def register(chosen_index: int) -> None:
     from . import aten  # noqa: F401  fills dispatch.KERNELS
+    from .compiler import compile_segment
 
     runtime.chosen_index = chosen_index
     _private.claim_slot(module.build())
@@ -39,5 +41,6 @@ def register(chosen_index: int) -> None:
         for op, function in dispatch.COMPOSITES.items():
             library.impl(op, function, key)
     autocast.register(library, catch_all)
+    targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed")
     patches.apply(library)
     libraries.apply()

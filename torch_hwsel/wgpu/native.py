@@ -35,7 +35,7 @@ def offsets(count: int, step: int) -> list[Any]:
 
 def encode(compute_pass: Any, launches: Iterable[tuple[Launch, Any]], slots: Sequence[Any]) -> None:
     handle, current = compute_pass._internal, None
-    for ((pipeline, _, _, across, down, _), group), slot in zip(launches, slots, strict=False):
+    for ((pipeline, _, _, across, down, _, _, _, _), group), slot in zip(launches, slots, strict=False):
         if pipeline is not current:
             lib.wgpuComputePassEncoderSetPipeline(handle, (current := pipeline)._internal)
         lib.wgpuComputePassEncoderSetBindGroup(handle, 0, group, 1, slot)

@@ -1,9 +1,7 @@
 """Everything that the bridge changes in torch, beyond adding a backend."""
 
-import functools
 import sys
 import timeit
-import warnings
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -13,7 +11,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import get_worker_info
 
 from .. import _torch_private as private
-from ..errors import HwselWarning
+from ..compiler import graphs
 from . import _private, generators, module, tensors, worker
 from .aten import transformer
 
@@ -39,7 +37,7 @@ def apply(aten: torch.library.Library) -> None:
         getDeviceIndex=module.current_device,
     )
     _make_the_benchmark_timer_wait()
-    _private.around_inductor(_eagerly)
+    _private.around_inductor(_by_our_compiler)
     _private.replace(torch, "Generator", lambda original: generators.Generator)
     _private.replace(torch.nn.TransformerEncoder, "forward", transformer.padded_where_nested)
 
@@ -123,16 +121,10 @@ def _refuse_sharing() -> None:
     )
 
 
-@functools.cache
-def _say_that_it_is_eager() -> None:
-    warnings.warn("torch.compile has no compiler for wgpu, so the model runs eagerly", HwselWarning, stacklevel=2)
-
-
-def _eagerly(inductor: Function) -> Function:
+def _by_our_compiler(inductor: Function) -> Function:
     def compile_graph(self: Any, graph: torch.fx.GraphModule, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(_is_ours, (*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)))):
-            return inductor(self, graph, inputs, *args, **kwargs)
-        _say_that_it_is_eager()
-        return graph.forward
+        if any(map(_is_ours, (*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)))):
+            return graphs.backend(graph, inputs)
+        return inductor(self, graph, inputs, *args, **kwargs)
 
     return compile_graph

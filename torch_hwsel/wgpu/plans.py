@@ -4,7 +4,6 @@ A call's kind is all that the op can see without reading the device: its tensors
 storage, and its other arguments. An op that sees more is not cacheable, and runs in Python every time.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,26 +11,19 @@ import torch
 
 from . import _private, launch_record, tensors
 from .buffers import Block
-from .launch_record import Launch, LaunchRecord
+from .launch_record import LaunchRecord
+from .schedule import Schedule
 
 _MOST = 8192  # plans in a generation. One that goes unused for a whole generation is dropped
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
-class _Unplannable(Exception):
+class Unplannable(Exception):
     pass
 
 
-class _Step(NamedTuple):
-    sizes: list[int]  # to allocate first
-    launch: Launch | None
-    bound: Callable[[list[Any]], Any]  # picks the launch's blocks
-    finished: list[int]  # blocks that nothing needs afterwards
-
-
 class _Plan(NamedTuple):
-    runtime: Any
-    steps: list[_Step]
+    schedule: Schedule
     results: list[Any]  # each None, an argument's number, or a new tensor's block and description
     container: type | None
 
@@ -40,7 +32,7 @@ _recent: dict[Hashable, _Plan | None] = {}
 _older: dict[Hashable, _Plan | None] = {}
 
 
-def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, int]) -> tuple[Any, ...]:
+def kind_of(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, int]) -> tuple[Any, ...]:
     kind: list[Any] = []
     for value in values:
         if (class_ := type(value)) in _PLAIN:
@@ -48,12 +40,12 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
         elif class_ is float:
             kind.append(value.hex())  # This tells the zeros apart, and makes NaN equal to itself.
         elif class_ is list or class_ is tuple:
-            kind.append(_kind(value, found, blocks))
+            kind.append(kind_of(value, found, blocks))
         elif not isinstance(value, torch.Tensor):
-            raise _Unplannable
+            raise Unplannable
         elif block := getattr(storage := value.untyped_storage(), "block", None):
             if (dtype := value.dtype).is_complex and value.is_conj():
-                raise _Unplannable
+                raise Unplannable
             found.append(value)
             kind += (
                 block.runtime,
@@ -66,9 +58,9 @@ def _kind(values: Iterable[Any], found: list[torch.Tensor], blocks: dict[Block, 
                 value.is_neg(),
             )
         elif value.is_cpu and not value.dim():
-            kind += (torch.Tensor, value.dtype, _kind([value.item()], found, blocks))
+            kind += (torch.Tensor, value.dtype, kind_of([value.item()], found, blocks))
         else:
-            raise _Unplannable
+            raise Unplannable
     return tuple(kind)
 
 
@@ -84,9 +76,9 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
         blocks: dict[Block, int] = {}
         values = (*args, *kwargs.values()) if kwargs else args
         try:
-            kind = _kind(values, found, blocks)
+            kind = kind_of(values, found, blocks)
             key = (function, kind, torch.get_default_dtype(), _private.is_deterministic(), *kwargs)
-        except _Unplannable:
+        except Unplannable:
             key = None
         if plan := _recent.get(key):
             return _replay(plan, found, blocks)
@@ -103,10 +95,10 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
             launch_record.thread.record = None
         try:
             after: dict[Block, int] = {}
-            if not written.is_cacheable or _kind(values, [], after) != kind or after != blocks:
-                raise _Unplannable
+            if not written.is_cacheable or kind_of(values, [], after) != kind or after != blocks:
+                raise Unplannable
             _keep(key, _plan(written, results, found))
-        except _Unplannable:
+        except Unplannable:
             _keep(key, None)
         return results
 
@@ -125,24 +117,8 @@ def _plan(written: LaunchRecord, results: Any, found: list[torch.Tensor]) -> _Pl
     described = [_result(written, result, found) for result in (results if container else [results])]
     kept = [result[0] for result in described if isinstance(result, tuple)]
     if written.runtime is None or len(set(kept)) < len(kept):
-        raise _Unplannable
-    steps: list[_Step] = []
-    sizes: list[int] = []
-    last_uses: dict[int, _Step] = {}
-    for event in written.events:
-        if isinstance(event, int):
-            sizes.append(event)
-        else:
-            launch, slots = event
-            pick = operator.itemgetter(*slots if slots[1:] else [slice(slots[0], slots[0] + 1)])
-            steps.append(_Step(sizes, launch, pick, []))
-            last_uses |= dict.fromkeys(slots, steps[-1])
-            sizes = []
-    steps += [_Step(sizes, None, list, [])] if sizes else []
-    for slot, step in last_uses.items():
-        if slot >= written.first_new and slot not in kept:
-            step.finished.append(slot)
-    return _Plan(written.runtime, steps, described, container)
+        raise Unplannable
+    return _Plan(Schedule(written.runtime, written.launches, written.sizes, kept), described, container)
 
 
 def _result(written: LaunchRecord, result: Any, found: list[torch.Tensor]) -> Any:
@@ -151,23 +127,16 @@ def _result(written: LaunchRecord, result: Any, found: list[torch.Tensor]) -> An
     if (number := next((n for n, tensor in enumerate(found) if tensor is result), None)) is not None:
         return number
     if not isinstance(result, torch.Tensor) or result.device.type != "wgpu" or result.storage_offset():
-        raise _Unplannable
+        raise Unplannable
     slot = written.slots.get(id(tensors.block_of(result)), -1)
     if slot < written.first_new or result.is_neg() or result.is_conj():
-        raise _Unplannable
+        raise Unplannable
     return slot, _private.describe(written.runtime.index, result.shape, result.stride(), result.dtype)
 
 
 def _replay(plan: _Plan, found: list[torch.Tensor], inputs: Iterable[Block]) -> Any:
-    runtime, steps, described, container = plan
-    blocks: list[Any] = [*inputs]
-    for sizes, launch, bound, finished in steps:
-        for size in sizes:
-            blocks.append(runtime.take(size))
-        if launch:
-            runtime.launch(launch, bound(blocks))
-        for slot in finished:
-            blocks[slot] = None
+    schedule, described, container = plan
+    schedule.replay(blocks := [*inputs])
     if not container and type(only := described[0]) is tuple:
         return tensors.over(blocks[only[0]], only[1])
     results = [

@@ -156,7 +156,7 @@ class Runtime:
             compiled = self._on_worker("compiling a kernel", self._compile, key, source(form, writable), writable)
         parameters = struct.pack(f"{len(words)}I", *words).ljust(SLOT_BYTES, b"\0")
         down = -(-groups // 65535)  # That is the most that an axis takes.
-        return Launch(*compiled, parameters, -(-groups // down), down, reports_faults)
+        return Launch(*compiled, parameters, -(-groups // down), down, reports_faults, writable, form)
 
     def launch(self, launch: Launch, blocks: Sequence[Block]) -> None:
         if self.refusal:

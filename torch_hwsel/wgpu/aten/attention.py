@@ -1,12 +1,14 @@
 """`scaled_dot_product_attention`: which calls run fused, and their autograd. The others run torch's composition."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .. import _private, plans, tensors
+from .. import _private, plans, runtime
 from ..dispatch import COMPOSITES, aten
 from ..shaders import attention, shader
 from ..shaders.attention import Options
@@ -19,7 +21,12 @@ _OP = aten.scaled_dot_product_attention.default
 _FEW = 4  # queries, as in generation. A tile has 64
 
 
-def _is_fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, causal: bool, gqa: bool) -> bool:
+def _is_fused(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, dropout: float, causal: bool, gqa: bool
+) -> bool:
+    is_allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()
+    if not (is_allowed and 0 <= dropout < 1) or (mask is not None and mask.requires_grad and torch.is_grad_enabled()):
+        return False
     if not (q.dim() == k.dim() == v.dim() == 4 and q.dtype == k.dtype == v.dtype and q.dtype in shader.FLOATS):
         return False
     (batches, heads, queries, width), (*outer, keys, key_width), (*value_rows, value_width) = q.shape, k.shape, v.shape
@@ -32,7 +39,7 @@ def _is_fused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional,
             return False
         if any(n not in (1, m) for n, m in zip(mask.shape[::-1], (keys, queries, heads, batches), strict=False)):
             return False
-    return attention.suits(tensors.block_of(q).runtime, max(width, value_width), max(queries, keys))
+    return attention.suits(runtime.of(q.device.index), max(width, value_width), max(queries, keys))
 
 
 def _inputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, seed: Optional) -> dict[str, Optional]:
@@ -109,6 +116,92 @@ class _Attention(torch.autograd.Function):
         return None, *(next(found) if needed else None for needed in needs), None, None
 
 
+def _infer(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, seed: Optional, options: Options
+) -> torch.Tensor:
+    if q.shape[2] <= _FEW and not (options.causal or options.dropout):
+        return _for_few_queries(q, k, v, mask, options.scale)
+    return _forward([q, k, v, mask, seed], False, *options)[0]
+
+
+# A compiled graph keeps the fused kernels as these ops. Any other tracer sees torch's composition.
+
+
+@torch.library.custom_op("hwsel_wgpu::seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _seed_op(like: torch.Tensor) -> torch.Tensor:
+    return random.new_seed(like.device)
+
+
+@torch.library.custom_op("hwsel_wgpu::attention", mutates_args=())
+def _forward_op(
+    given: list[torch.Tensor | None], tracks: bool, scale: float, causal: bool, dropout: float
+) -> list[torch.Tensor]:
+    inputs: list[Any] = [*given, Options(scale, causal, dropout)]
+    return [*_forward(given, True, scale, causal, dropout)] if tracks else [_infer(*inputs)]
+
+
+@torch.library.custom_op("hwsel_wgpu::attention_backward", mutates_args=())
+def _backward_op(
+    grad: torch.Tensor,
+    kept: list[torch.Tensor],
+    given: list[torch.Tensor | None],
+    needs: list[bool],
+    scale: float,
+    causal: bool,
+    dropout: float,
+) -> list[torch.Tensor]:
+    found = _backward(grad, *kept, given, needs, scale, causal, dropout)
+    return [t for t, needed in zip(found, needs, strict=True) if needed]
+
+
+@_forward_op.register_fake
+def _forward_shapes(given: list[Any], tracks: bool, *options: Any) -> list[torch.Tensor]:
+    q, width = given[0], given[2].shape[3]
+    kept = [q.new_empty(*q.shape[:3], last, dtype=torch.float32) for last in (width, 2)] if tracks else []
+    return [q.new_empty(*q.shape[:3], width), *kept]
+
+
+@_backward_op.register_fake
+def _backward_shapes(grad: Any, kept: Any, given: list[Any], needs: list[bool], *options: Any) -> list[torch.Tensor]:
+    return [t.new_empty(t.shape) for t, needed in zip(given, needs, strict=False) if needed]
+
+
+_seed_op.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
+
+
+class _AttentionInGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Options, tracks: bool, *inputs: Any) -> torch.Tensor:
+        given = [*inputs, _seed_op(inputs[0]) if options.dropout else None]
+        out, *kept = _forward_op(given, tracks, *options)
+        ctx.options = options
+        ctx.save_for_backward(*kept, *given)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
+        (out, stats, *given), needs = ctx.saved_tensors, [*ctx.needs_input_grad[2:5]]
+        found = iter(_backward_op(grad, [out, stats], given, needs, *ctx.options))
+        return None, None, *(next(found) if needed else None for needed in needs), None
+
+
+class _Thread(threading.local):
+    is_compiling = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def kept_whole() -> Iterator[None]:
+    """For our own compiler, while it traces."""
+    try:
+        _thread.is_compiling = True
+        yield
+    finally:
+        _thread.is_compiling = False
+
+
 def scaled_dot_product_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -120,19 +213,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    given, tracks = (q, k, v) if mask is None else (q, k, v, mask), torch.is_grad_enabled()
-    is_allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()
-    if not (is_allowed and 0 <= dropout < 1 and _private.is_plain(*given)) or (
-        not _is_fused(q, k, v, mask, causal, enable_gqa) or (tracks and mask is not None and mask.requires_grad)
-    ):
+    is_plain = _private.is_plain(*((q, k, v) if mask is None else (q, k, v, mask)))
+    if not (is_plain or _thread.is_compiling) or not _is_fused(q, k, v, mask, dropout, causal, enable_gqa):
         return _private.composed(_OP, q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     options = Options(1 / math.sqrt(q.shape[3]) if scale is None else float(scale), causal, float(dropout))
+    tracks = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if not is_plain:
+        return _AttentionInGraph.apply(options, tracks, q, k, v, mask)
     seed = random.new_seed(q.device) if dropout else None
-    if tracks and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return _Attention.apply(options, q, k, v, mask, seed)
-    if q.shape[2] <= _FEW and not (causal or dropout):
-        return _for_few_queries(q, k, v, mask, options.scale)
-    return _forward([q, k, v, mask, seed], False, *options)[0]
+    return _Attention.apply(options, q, k, v, mask, seed) if tracks else _infer(q, k, v, mask, seed, options)
 
 
 COMPOSITES[_OP] = scaled_dot_product_attention

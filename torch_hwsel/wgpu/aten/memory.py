@@ -172,6 +172,12 @@ def fill_(x: torch.Tensor, value: Any) -> torch.Tensor:
     return pointwise.into(x, Formula("a", "r", "r"), int.from_bytes(bits, "little"))
 
 
+@kernel(aten._efficientzerotensor.default)
+def zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
+    """Forward-mode AD asks for these."""
+    return fill_(empty(size, **options), 0)
+
+
 @kernel(aten.zero_.default)
 def zero_(x: torch.Tensor) -> torch.Tensor:
     return fill_(x, 0)

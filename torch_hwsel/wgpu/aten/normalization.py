@@ -1,6 +1,7 @@
 """Softmax, and layer, group and batch norm. Their decompositions would pass over the data three times as often."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -152,6 +153,8 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    *,
+    updated: Sequence[Optional] = (),
 ) -> tuple[torch.Tensor, ...]:
     if (
         not x.numel()
@@ -167,13 +170,21 @@ def batch_norm(
     if not training:
         return out, x.new_empty(0), x.new_empty(0)
     unbiased = terms(x, dims) / (terms(x, dims) - 1) if terms(x, dims) > 1 else float("nan")
-    for running, value, factor in ((running_mean, centre, 1.0), (running_var, variance, unbiased)):
-        if running is not None:
-            pointwise.into(
-                running, Formula("a * c + b * d", "ffff", "f"), running, value, 1 - momentum, momentum * factor
-            )
+    terms_of_updates = ((running_mean, centre, 1.0), (running_var, variance, unbiased))
+    for target, (running, value, factor) in zip(updated or (running_mean, running_var), terms_of_updates, strict=True):
+        if target is not None:
+            average = Formula("a * c + b * d", "ffff", "f")
+            pointwise.into(target, average, running, value, 1 - momentum, momentum * factor)
     assert centre is not None
     return out, centre, scale
+
+
+@kernel(aten._native_batch_norm_legit_functional.default)
+def batch_norm_in_a_graph(*args: Any) -> tuple[torch.Tensor, ...]:
+    """It returns the new running statistics, and leaves the old ones alone."""
+    running, training = args[3:5], args[5]
+    updated = [torch.empty_like(t) if training else t.clone() for t in running]
+    return *batch_norm(*args, updated=updated), *updated
 
 
 @kernel(aten.native_batch_norm_backward.default)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .. import faults, launch_record, tensors
+from .. import faults, launch_record, schedule, tensors
 from ..dispatch import aten, check_writable, kernel
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
@@ -16,10 +16,13 @@ _UNIFORM = "unit_interval(random_words(i, a).x)"
 
 
 def _draw(x: torch.Tensor, generator: Any, formula: Formula, *inputs: Any) -> torch.Tensor:
-    launch_record.mark_not_cacheable()
     check_writable(x)
-    seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-    return pointwise.into(x, formula, seed, *inputs)
+    pointwise.into(x, formula, seed := schedule.draw_seed(generator), *inputs)
+    if generator or not x.numel():
+        launch_record.mark_not_cacheable()
+    elif launch_record.thread.record:
+        launch_record.thread.record.seeded(seed)
+    return x
 
 
 def new_seed(device: torch.device) -> torch.Tensor:
@@ -86,7 +89,7 @@ def bernoulli_(x: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> torch
 def random_between_(x: torch.Tensor, low: int, high: int | None, *, generator: Any = None) -> torch.Tensor:
     if high is None or low >= high or high - low >= 2**48:  # The remainder of 63 bits is even to 1 part in 2^15.
         raise Unsupported
-    torch.empty(1, dtype=x.dtype, device="cpu").random_(low, high, generator=generator)  # The dtype must hold them.
+    torch.empty(1, dtype=x.dtype, device="cpu").random_(low, high, generator=_SPARE)  # The dtype must hold them.
     code = """let n = random_words(i, a) >> vec2(0u, 1u);
       return long_add(b, long_add(n, long_neg(long_mul(c, long_trunc_divide(n, c)))));"""
     return _draw(x, generator, Formula(code, "iii", "i"), low, high - low)

@@ -13,7 +13,7 @@ from .. import tensors
 from . import shader
 from .shader import THREADS, TYPES, Unsupported, word
 
-NAMES = "abcdefgh"
+NAMES = (*"abcdefgh", *(f"x{number}" for number in range(8, 32)))
 # Four elements of each size. Writing them together spares the narrow ones the atomics that a shared word needs.
 _FOURS = {1: "u32", 2: "vec2<u32>", 4: "vec4<u32>"}
 
@@ -31,16 +31,17 @@ class Formula(NamedTuple):
     gives: str
     reads: str = ""
     scatters: str = ""  # "once" if no element is written twice, "set", or one of `shader.JOINS`
+    helpers: str = ""  # functions that `code` calls
 
-    def function(self, settings: int = 0) -> str:
-        inputs = "".join(f", {name}: {TYPES[kind]}" for name, kind in zip(NAMES, self.takes, strict=False))
+    def function(self, settings: int = 0, name: str = "formula") -> str:
+        inputs = "".join(f", {each}: {TYPES[kind]}" for each, kind in zip(NAMES, self.takes, strict=False))
         inputs += "".join(f", n{i}: i32" for i in range(settings))
         result = "" if self.scatters else f" -> {TYPES[self.gives]}"
         code = self.code if ";" in self.code else f"return {self.code};"
-        return f"fn formula(i: u32{inputs}){result} {{ {code} }}\n"
+        return f"{self.helpers}fn {name}(i: u32{inputs}){result} {{ {code} }}\n"
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     formula: Formula
     dtypes: tuple[torch.dtype | None, ...]  # of the result, then each input; None for a number
     whole: tuple[torch.dtype, ...]
@@ -94,7 +95,7 @@ def _packed(lanes: list[str], size: int) -> str:
     return f"{_FOURS[size]}({', '.join(words)})"
 
 
-def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
+def generate(form: Form, writable: tuple[bool, ...]) -> str:
     formula, (result, *inputs) = form.formula, form.dtypes
     assert result is not None
     strided = [("out", result, formula.gives)]
@@ -146,25 +147,30 @@ def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
     return shader.program(text + formula.function(form.settings), body)
 
 
-_plans: dict[Hashable, tuple[_Form, int, list[int], int]] = {}
+_plans: dict[Hashable, tuple[Form, int, list[int], int]] = {}
 
 
 def _plan(
-    form: _Form, shape: Sequence[int], strided: list[torch.Tensor], in_order: bool
-) -> tuple[_Form, int, list[int], int]:
+    form: Form, shape: Sequence[int], strided: list[torch.Tensor], in_order: bool
+) -> tuple[Form, int, list[int], int]:
     formula = form.formula
     check_dtypes(form.dtypes + form.whole, formula.gives + formula.takes + formula.reads)
     steps = [layout.broadcast_strides(t.shape, t.stride(), shape) for t in strided[bool(formula.scatters) :]]
     steps = ([(0,) * len(shape)] if formula.scatters else []) + steps
     order = reversed(range(len(shape))) if in_order else sorted(range(len(shape)), key=steps[0].__getitem__)
     axes = layout.merge(layout.Axis(shape[dim], tuple(s[dim] for s in steps)) for dim in order)
-    sizes, *strides = columns = layout.columns(axes, len(strided))
+    return along(form, axes, [int(t.storage_offset()) for t in strided])
+
+
+def along(form: Form, axes: Sequence[layout.Axis], offsets: Sequence[int]) -> tuple[Form, int, list[int], int]:
+    """The form for these axes, the count of elements, the axes' words, and the count of workgroups."""
+    sizes, *strides = columns = layout.columns(axes, len(offsets))
     vectors = tuple(
-        t.itemsize in _FOURS and s[0] == 1 and not any(n % 4 for n in (sizes[0], t.storage_offset(), *s[1:]))
-        for t, s in zip(strided, strides, strict=True)
+        dtype.itemsize in _FOURS and s[0] == 1 and not any(n % 4 for n in (sizes[0], offset, *s[1:]))
+        for dtype, offset, s in zip(filter(None, form.dtypes), offsets, strides, strict=True)
     )
     form = form._replace(rank=len(sizes), vectors=vectors if vectors[0] and not form.whole else None)
-    count = math.prod(shape)
+    count = math.prod(sizes)
     if count >= 2**31:
         raise Unsupported
     return (
@@ -190,7 +196,7 @@ def into(
     found, numbers, dtypes = split_inputs(inputs, formula.takes)
     strided, shape = [out, *found], out.shape if over is None else tuple(over)
     offsets = [int(t.storage_offset()) for t in (*strided, *whole)]
-    form = _Form(formula, (out.dtype, *dtypes), tuple([t.dtype for t in whole]), len(settings), 0, None)
+    form = Form(formula, (out.dtype, *dtypes), tuple([t.dtype for t in whole]), len(settings), 0, None)
     key = (form, shape, *[(t.shape, t.stride(), offset % 4) for t, offset in zip(strided, offsets, strict=False)])
     if key not in _plans:
         if len(_plans) > 8192:
@@ -198,7 +204,7 @@ def into(
         _plans[key] = _plan(form, shape, strided, in_order=bool(whole or settings))
     form, count, axes, groups = _plans[key]
     words = [count, *offsets, *axes, *[n & 0xFFFFFFFF for n in settings], *numbers]
-    shader.run(_generate, form, [out], [*found, *whole], words, groups, "fault(" in formula.code)
+    shader.run(generate, form, [out], [*found, *whole], words, groups, "fault(" in formula.code)
     return out
 
 

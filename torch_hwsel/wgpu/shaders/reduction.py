@@ -24,7 +24,7 @@ _FOLDS = {
 _MOST_STEPS = 64  # for one thread. Short runs keep sums accurate, and software adapters cut long loops off.
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     fold: str
     formula: Formula
     dtypes: tuple[torch.dtype | None, ...]
@@ -34,7 +34,7 @@ class _Form(NamedTuple):
     finish: str
 
 
-def _generate(form: _Form, writable: tuple[bool, ...]) -> str:
+def generate(form: Form, writable: tuple[bool, ...]) -> str:
     formula, (result, *inputs), team = form.formula, form.dtypes, form.team
     assert result is not None
     (join, *starts), of_integers, lanes, results = _FOLDS[form.fold], formula.gives == "i", team.lanes, team.seats
@@ -109,10 +109,10 @@ def reduce(
 
     kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
     ranks, team = (len(kept_words[0]), len(folded_words[0])), Team.on(out, lanes, along_kept)
-    form = _Form(fold, formula, (out.dtype, *dtypes), *ranks, team, finish if parts == 1 else "a")
+    form = Form(fold, formula, (out.dtype, *dtypes), *ranks, team, finish if parts == 1 else "a")
     words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(int(t.storage_offset()) for t in found)]
     words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
-    shader.run(_generate, form, [out], found, words, parts * layout.cdiv(outputs, team.seats))
+    shader.run(generate, form, [out], found, words, parts * layout.cdiv(outputs, team.seats))
     if parts == 1:
         return out
     return reduce(fold, [0], dtype, Formula("a", formula.gives, formula.gives), out, keepdim=False, finish=finish)
