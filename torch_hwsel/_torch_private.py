@@ -288,7 +288,7 @@ def uncompiled_frame(with_callees: bool) -> Any:
 
 
 def dynamo_settings(**settings: Any) -> Any:
-    """A context manager, like the next two."""
+    """A context manager, like the next three."""
     return torch._dynamo.config.patch(settings)
 
 
@@ -303,6 +303,21 @@ def breaking_at_autograd_functions() -> Any:
         unimplemented(gb_type="a custom autograd.Function", context="", explanation="", hints=[])
 
     return mock.patch.object(AutogradFunctionApplyVariable, "call_function", refuse)
+
+
+def noting_graph_breaks(found: list[Any]) -> Any:
+    """Each cause goes into `found`, as an exception whose `real_stack` has the program's frames."""
+    from unittest import mock
+
+    from torch._dynamo.exc import Unsupported
+
+    original = Unsupported.__init__
+
+    def note(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        found.append(self)
+
+    return mock.patch.object(Unsupported, "__init__", note)
 
 
 def aot_settings(**settings: Any) -> Any:

@@ -30,7 +30,7 @@ def without_inductor(monkeypatch, request):
         return lambda args: torch.fx.Interpreter(graph).boxed_run(args)
 
     if not request.config.getoption("--inductor"):
-        target = targets.Target(lambda graph, inputs: private.aot_autograd(graph, inputs, compile_aten), "compiled")
+        target = targets.TARGETS["cpu"]._replace(compile=lambda *args: private.aot_autograd(*args, compile_aten))
         monkeypatch.setitem(targets.TARGETS, "cpu", target)
 
 

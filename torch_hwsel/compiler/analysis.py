@@ -153,6 +153,8 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[An
     facts.unused = [i for i in edges if edges[i] not in reached]
     if results:
         held = _storages((saved, interpreter.checkpointed)) | ops.written & set(ins.values()) | ops.statistics
-        facts.free_inputs = [i for i in facts.variables if ins[i] not in held and ins[i] not in outs.values()]
+        # A weight that is being trained does not change before its backward, and copying each would cost every step.
+        others = [i for i in ins if i in facts.variables or i not in edges]
+        facts.free_inputs = [i for i in others if ins[i] not in held and ins[i] not in outs.values()]
         facts.free_outputs = [i for i in outs if outs[i] not in held and not is_shared(outs[i])]
     return facts, outputs

@@ -4,7 +4,7 @@ A compiled segment is one node of the autograd graph. If it had two differentiab
 one to the other, where hooks, `retain_grad` and `autograd.grad` expect it. A result that the loss ignores would also
 give its weights zeros in place of no gradient. So each differentiable value that is used outside its segment ends it.
 
-Repeated blocks are cut apart too, so that they compile only once.
+Repeated blocks may be cut apart too, so that they compile only once.
 """
 
 import collections
@@ -94,10 +94,11 @@ def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]
     return numbers
 
 
-def segment_numbers(graph: GraphModule) -> dict[Node, int]:
+def segment_numbers(graph: GraphModule, cuts_blocks: bool) -> dict[Node, int]:
     """They rise in the order of the program."""
     groups = _groups(graph)
-    blocks, nodes = _blocks(groups), [*itertools.chain(*groups)]
+    blocks: list[str | None] = _blocks(groups) if cuts_blocks else [None] * len(groups)
+    nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a segment to itself.
     alone = set(filter(_has_changing_float, nodes))
     while True:

@@ -56,6 +56,7 @@ class Tracer:
         self.entry = entry
         self.seconds = 0.0  # spent compiling
         self.refused: dict[types.CodeType, str] = {}  # functions that run as plain Python, and why
+        self.graph_breaks: dict[str, str] = {}  # their causes, by place
         self._settings = _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC)
         self._compiled_in_call: collections.Counter[types.CodeType] = collections.Counter()
         self._traced: Callable[..., Any] | None = None
@@ -86,18 +87,29 @@ class Tracer:
             return private.uncompiled_frame(with_callees=True)
         compiles += 1
         self._compiled_in_call[code] += 1
+        return self._compile(code, convert)
+
+    def _compile(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         start = time.perf_counter()
+        breaks: list[Any] = []
         try:
-            # Traced, a custom backward loses its second derivative.
-            with _lock, private.breaking_at_autograd_functions(), private.dynamo_settings(**self._settings):
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    return convert()
+            with (
+                _lock,
+                private.dynamo_settings(**self._settings),
+                private.breaking_at_autograd_functions(),  # Traced, a custom backward loses its second derivative.
+                private.noting_graph_breaks(breaks),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                return convert()
         except Exception as error:
             self.refused[code] = runs.explain(getattr(error, "inner_exception", error))
             return private.uncompiled_frame(with_callees=False)  # The functions that it calls get their own turn.
         finally:
             self.seconds += time.perf_counter() - start
+            for cause in breaks[:1]:
+                place = runs.place((frame.filename, frame.lineno) for frame in cause.real_stack or ())
+                self.graph_breaks.setdefault(place, str(cause).strip().splitlines()[0])
 
 
 @contextlib.contextmanager

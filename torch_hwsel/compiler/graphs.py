@@ -64,16 +64,8 @@ def _check(graph: GraphModule, inputs: Sequence[Any]) -> None:
 
 
 def _place(nodes: Sequence[Node]) -> str:
-    """The first line outside of torch that one of them comes from."""
-    for node in nodes:
-        lines = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-        if own := [f"{file}:{line}" for file, line in lines if _is_users(file)]:
-            return f" ({own[-1]})"
-    return ""
-
-
-def _is_users(file: str) -> bool:
-    return not file.startswith((f"{torch.__path__[0]}/", private.__file__, __file__.removesuffix("graphs.py")))
+    stacks = (re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "") for node in nodes)
+    return next(filter(None, map(runs.place, stacks)), "")
 
 
 def _structure(graph: GraphModule) -> list[Any]:
@@ -120,18 +112,13 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
     return segment
 
 
-def _graph_break(graph: GraphModule) -> str | None:
-    cause = getattr(graph, "compile_subgraph_reason", None)
-    if not cause or not cause.graph_break:
-        return None
-    own = [f" ({frame.filename}:{frame.lineno})" for frame in cause.user_stack if _is_users(frame.filename)]
-    return f"the graph breaks: {cause.reason.strip().splitlines()[0]}{''.join(own[-1:])}"
-
-
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
     _check(graph, inputs)
-    eager, whole, graph_break = _eager_form(graph), cuts.split(graph, cuts.segment_numbers(graph)), _graph_break(graph)
+    devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
+    cuts_blocks = all(target.cuts_blocks for name, target in targets.TARGETS.items() if name in devices)
+    eager = _eager_form(graph)
+    whole = cuts.split(graph, cuts.segment_numbers(graph, cuts_blocks))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
         analyser.run(*map(fake, inputs))
@@ -149,9 +136,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
     def run(*args: Any) -> Any:
-        reason = calls.watcher()
-        if (note := reason or graph_break) and (current := runs.current()):
-            current.reasons[note] = None
+        if (reason := calls.watcher()) and (current := runs.current()):
+            current.reasons[f"a part runs eagerly: {reason}"] = None
         function = eager if reason else whole.forward
         if not changes_modes:
             return function(*args)

@@ -29,7 +29,7 @@ class CallKind:
     def __str__(self) -> str:
         parts = [f"{self.description}: {self.route}, {self.calls} calls"]
         if self.seconds_before and self.seconds_after:
-            parts.append(f"a step took {1e3 * self.seconds_before:.3g} ms, and {1e3 * self.seconds_after:.3g} compiled")
+            parts.append(f"a step took {1e3 * self.seconds_before:.2f} ms, and {1e3 * self.seconds_after:.2f} compiled")
         if self.compile_seconds:
             paid = f", which pays off after {self.break_even} steps" if self.break_even else ""
             parts.append(f"{self.compile_seconds:.1f} s of compiling{paid}")
@@ -61,6 +61,7 @@ def _describe(kind: routing.Kind) -> CallKind:
         if run.missed:
             cause = "changes on every call" if kind.keeps_changing else "has changed since it was compiled"
             reasons.append(f"{_function(run.missed, kind)} ran eagerly: something that it reads {cause}")
+    reasons += [f"the graph breaks{place}: {cause}" for place, cause in kind.tracer.graph_breaks.items()]
     reasons += [f"{_function(code, kind)} runs as Python: {why}" for code, why in kind.tracer.refused.items()]
     route = (
         "eager"

@@ -2,11 +2,18 @@
 
 import contextlib
 import dataclasses
+import os
+import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
+import torch
+
+_OURS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 SECOND_DERIVATIVES = "the script takes second derivatives, which compiled code does not have"
 BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code does not have"
 
@@ -47,3 +54,10 @@ def running(run: Run) -> Iterator[None]:
 def explain(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return first_line if isinstance(error, Refusal) else f"compiling failed: {type(error).__name__}: {first_line:.200}"
+
+
+def place(stack: Iterable[tuple[str, Any]]) -> str:
+    """The innermost of these files and lines that is the program's own, or else a library's other than torch."""
+    outside = [(file, line) for file, line in stack if not file.startswith(_OURS)]
+    own = [(file, line) for file, line in outside if not file.startswith(sysconfig.get_path("purelib"))]
+    return "".join(f" ({file}:{line})" for file, line in (own or outside)[-1:])

@@ -11,6 +11,7 @@ from .. import _torch_private as private
 class Target(NamedTuple):
     compile: Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]  # takes a segment and its fake inputs
     route: str  # its name in the report
+    cuts_blocks: bool  # whether to compile repeated blocks once, at the price of a call for each
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -18,7 +19,7 @@ def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return private.inductor(graph, inputs, fallback_random=True, emulate_precision_casts=True)
 
 
-TARGETS = dict.fromkeys(("cpu", "cuda", "xpu"), Target(_inductor, "compiled"))
+TARGETS = dict.fromkeys(("cpu", "cuda", "xpu"), Target(_inductor, "compiled", cuts_blocks=True))
 
 
 def unsupported(device_type: str) -> str | None:

@@ -41,6 +41,6 @@ def register(chosen_index: int) -> None:
         for op, function in dispatch.COMPOSITES.items():
             library.impl(op, function, key)
     autocast.register(library, catch_all)
-    targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed")
+    targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed", cuts_blocks=False)
     patches.apply(library)
     libraries.apply()

@@ -1,0 +1,252 @@
+"""Which calls are compiled, what happens when that fails, and what the report says."""
+
+import copy
+import gc
+import itertools
+import pickle
+import re
+import threading
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import torch_hwsel as hw
+from torch_hwsel.compiler import routing, targets
+
+from ..children import python
+from .scripts import STEPS, Custom, Net, Script, compare, report, total
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
+
+
+def warmed(model, device):
+    (script := Script(hw.compile(model.to(device)), device)).steps()
+    return script
+
+
+def routes(model):
+    return [kind.route != "eager" for kind in report(model).kinds]
+
+
+def test_a_module_is_changed_in_place_once_and_can_be_changed_back(device):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))  # `module.compile()` would skip it.
+    keys, attributes = [*model.state_dict()], set(vars(model))
+    assert warmed(model, device).model is hw.compile(model) is model
+    assert routes(model) == [True] and [*model.state_dict()] == keys
+    assert hw.compile(model, enabled=False) is model and set(vars(model)) == attributes
+
+
+@pytest.mark.parametrize("model, words", [(nn.Linear, "the class Linear"), (torch.ones(1), "a Tensor"), (None, "None")])
+def test_what_is_no_model_is_refused(model, words):
+    with pytest.raises(TypeError, match=words):
+        hw.compile(model)
+
+
+@hw.compile
+def decorated(x):
+    """Its docstring."""
+    return x.sin() + 1
+
+
+class WithMethod(nn.Linear):
+    @hw.compile
+    def forward(self, x):
+        return super().forward(x).sin()
+
+
+def test_a_function_binds_copies_and_pickles_as_it_did():
+    assert decorated.__doc__ == "Its docstring." and hw.compile(decorated) is decorated
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert isinstance(hw.compile(hw.compile(decorated.__wrapped__), enabled=False), types.FunctionType)
+    assert pickle.loads(pickle.dumps(WithMethod(2, 2)))(torch.ones(2)).shape == (2,)
+    model = nn.Linear(2, 2, bias=False)
+    model.forward = hw.compile(model.forward)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        nn.init.zeros_(other.weight)
+        assert not other(torch.ones(2)).any() and model(torch.ones(2)).any()
+
+
+def test_copies_that_keep_a_modules_attributes_call_themselves():
+    model, x = hw.compile(nn.GRU(2, 2)), torch.ones(1, 2)  # Its `__getstate__` is not the base class's.
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.requires_grad_(False)(x)[0].grad_fn is None
+    replica = hw.compile(nn.Dropout(1.0))._replicate_for_data_parallel().eval()
+    assert replica(x).all()
+
+
+def test_a_deleted_model_is_freed(device):
+    model = warmed(Net(), device).model
+    weight, count = weakref.ref(model.last.weight), len(hw.acceleration().models)
+    del model
+    gc.collect()
+    assert weight() is None and len(hw.acceleration().models) < count
+
+
+def test_a_kept_loss_holds_no_batch(device):
+    script = warmed(Custom(lambda m, x: m.a(x).sin().sum()), device)
+    loss, batch = script.model(x := script.batch()), weakref.ref(x)
+    del x
+    loss.backward()
+    assert batch() is None and loss.grad_fn
+
+
+def test_more_instances_than_dynamo_would_compile(device):
+    def forward(m, x):
+        hidden = m.a(x).sin()
+        return (hidden * hidden.sum().isfinite().item()).repeat(1, m.width).cos() * 2
+
+    for width in range(1, 11):
+        model = warmed(Custom(forward, width=width), device).model
+        assert routes(model) == [True] and "eagerly" not in str(report(model).kinds[0])
+
+
+def test_torchs_settings_stay_as_they_were(device):
+    import torch._functorch.config
+    import torch._inductor.config
+
+    def settings():
+        return [module.get_config_copy() for module in (torch._dynamo.config, torch._functorch.config)] + [
+            torch._inductor.config.fallback_random
+        ]
+
+    before, inside = settings(), []
+    note = torch.compiler.disable(lambda: inside.append(settings()))
+    warmed(Custom(lambda m, x: (m.a(x).sin(), note())), device)
+    assert inside == [before] * STEPS and settings() == before
+
+
+def test_a_rare_shape_stays_eager(device, compiles):
+    script = Script(hw.compile(Net().to(device)), device)
+    for _ in range(5):
+        script.steps(7), script.step(3)
+    assert compiles() == 1 and sum(report(script.model).eager_calls.values()) == 5 + routing.COMMON - 1
+
+
+def test_a_value_that_always_changes_stops_the_compiling(device, compiles):
+    def script(s):
+        for step in range(90):
+            s.model.mode = f"mode {step}"
+            yield s.step()
+
+    model = compare(lambda: Custom(lambda m, x: m.a(x).sin() * len(m.mode + "."), mode=""), script, device)
+    assert compiles() <= 3 and "changes on every call" in str(report(model))
+
+
+def test_second_derivatives_from_the_start_cost_no_compile(device, compiles):
+    model, x = hw.compile(Net().to(device)), torch.randn(6, 8, device=device, requires_grad=True)
+    for _ in range(STEPS):
+        total(torch.autograd.grad(model(x).sum(), x, create_graph=True)).backward()
+    assert compiles() == 0 and "second derivatives" in str(report(model))
+
+
+def test_a_device_without_a_compiler_runs_eagerly():
+    model = hw.compile(nn.Linear(2, 2, device="meta"))
+    assert all(model(torch.ones(2, device="meta")).is_meta for _ in range(STEPS))
+    assert report(model).kinds[0].reasons == ("there is no compiler for meta",)
+
+
+@pytest.mark.parametrize("when", ["compiling", "running"])
+def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch):
+    def broken(graph, inputs):
+        def run(*args):
+            graph(*args)  # It fails after it has drawn random numbers, and updated the buffers.
+            raise AssertionError("a bug in the compiler")
+
+        return run if when == "running" else 1 / 0
+
+    monkeypatch.setitem(targets.TARGETS, device.type, targets.TARGETS[device.type]._replace(compile=broken))
+    model = compare(Net, lambda s: s.steps(), device, warms_up=False)
+    assert routes(model) == [False]
+    assert re.search(r"scripts.py:\d+\): compiling failed: (ZeroDivision|Assertion)Error", str(report(model)))
+
+
+def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch):
+    target = targets.TARGETS[device.type]
+
+    def drawing_otherwise(*args):
+        compiled = target.compile(*args)
+        return lambda *inputs: (torch.rand(1, device=device), compiled(*inputs))[1]
+
+    monkeypatch.setitem(targets.TARGETS, device.type, target._replace(compile=drawing_otherwise))
+    script = warmed(Net(), device)
+    with pytest.raises(hw.HwselError, match=r"random numbers.*enabled=False"):
+        torch.autograd.grad(total(script.model(script.batch())), script.model.last.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("after, is_deterministic, stays", [(1, False, True), (3, False, False), (3, True, True)])
+def test_timing_only_moves_a_call_down(after, is_deterministic, stays, device, monkeypatch):
+    clock = types.SimpleNamespace(now=0)
+    monkeypatch.setattr(routing, "SLOWER", 1.03)
+    monkeypatch.setattr(routing, "_now", lambda device: clock.now)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_deterministic)
+    script = Script(hw.compile(Net().to(device)), device)
+    for step in range(STEPS + routing.TIMED):
+        script.step()
+        clock.now += 2 if step < routing.COMMON + routing.WARM_UP - 1 else after
+    (kind,) = report(script.model).kinds
+    assert (kind.route != "eager", kind.seconds_before, kind.seconds_after) == (stays, 2, after)
+    assert kind.break_even == (int(kind.compile_seconds) + 1 if after == 1 else None)
+    assert stays or "slower" in str(kind)
+
+
+def test_the_report_names_the_line_of_a_graph_break(device):
+    def forward(m, x):
+        hidden = m.a(x).sin()
+        print(end="")
+        return m.b(hidden).cos()
+
+    model = warmed(Custom(forward), device).model
+    assert f"the graph breaks ({__file__}:{forward.__code__.co_firstlineno + 2})" in str(report(model))
+    assert str(report(model)) in str(hw.acceleration())
+
+
+def test_inside_and_around_other_compiled_code(device):
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # Export refuses anything but the default.
+
+    def script(s):
+        outer = torch.compile(lambda x: s.model(x).cos(), backend="eager")
+        yield [outer(s.batch()) for _ in range(2)]
+        yield torch.export.export(s.model.eval(), (s.batch(),)).module()(s.batch())
+        s.model.train()
+
+    def build():
+        return nn.Sequential(hw.nn.Linear(8, 8, activation="relu"), Custom(lambda m, x: m.a(x).sin()))
+
+    model = compare(build, script, device)
+    hw.compile(model[1])
+    expected = copy.deepcopy(model)(x := torch.ones(5, 8, device=device))
+    for _ in range(STEPS):
+        torch.testing.assert_close(model(x).cpu(), expected.cpu())
+    assert routes(model)[-1]
+
+
+def test_threads_share_a_model(device):
+    model = hw.compile(Custom(lambda m, x: m.b(m.a(x).sin()).cos()).to(device))
+    x, results = torch.randn(6, 8, device=device), []
+    expected = torch.autograd.grad(total(model(x)), model.a.weight)[0].cpu()
+
+    def work():
+        results.extend(torch.autograd.grad(total(model(x)), model.a.weight)[0].cpu() for _ in range(3 * STEPS))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for action, thread in itertools.product(("start", "join"), threads):
+        getattr(thread, action)()
+    torch.testing.assert_close(results, [expected] * (9 * STEPS))
+    assert routes(model) == [True]
+
+
+def test_the_backend_by_name(device):
+    """It needs the package installed, for its entry point."""
+    model, x = Custom(lambda m, x: m.b(m.a(x).sin()).cos()).to(device), torch.randn(6, 8, device=device)
+    out = torch.compile(model, backend="hwsel")(x)
+    torch.testing.assert_close(out.cpu(), model(x).cpu())
+    assert out.grad_fn.name() == "CompiledFunctionBackward"
+
+
+def test_ranks_that_choose_differently_agree_under_ddp(device, tmp_path):
+    if device.type != "cpu":
+        pytest.skip("it runs over Gloo")
+    assert python("-m", "tests.compiler.two_ranks", tmp_path / "store").stdout.count("agrees") == 2
