@@ -152,7 +152,27 @@ def chooses_attention(m, x):
     return m.head(hidden)
 
 
+def teacher(m, x):
+    with torch.no_grad():
+        m.c.weight.lerp_(m.a.weight, 0.1)
+        target = m.c(x).sin()
+    return (m.a(x).sin() - target).square()
+
+
+def fills_columns(m, x):
+    y = torch.zeros_like(x)
+    for column in range(3):
+        y[:, column] = m.a(x + y.clone()).sin()[:, column]
+    return y, m.b(y).sin()
+
+
 FORWARDS = {
+    "teacher": teacher,
+    "fills columns": fills_columns,
+    "transposed dropout": lambda m, x: F.dropout(m.a(x).T.sin(), 0.5).cos(),
+    "returns views": lambda m, x: (y := m.a(x).sin().cos(), y, y.detach(), y[0], y.T, x.view(-1)),
+    "selects by value": lambda m, x: m.b(m.a(x).sin()[x[:, 0] > -0.5]).cos().sum(0),
+    "strided": lambda m, x: m.a(x).sin().as_strided((3, 3), (2, 3)).cos(),
     "custom function": lambda m, x: m.b(Cube.apply(m.a(x).sin())).cos(),
     "in place": in_place,
     "moving average": moving_average,

@@ -154,7 +154,7 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[An
     if results:
         held = _storages((saved, interpreter.checkpointed)) | ops.written & set(ins.values()) | ops.statistics
         # A weight that is being trained does not change before its backward, and copying each would cost every step.
-        others = [i for i in ins if i in facts.variables or i not in edges]
+        others = [i for i in ins if i in facts.variables or edges.get(i) not in reached]
         facts.free_inputs = [i for i in others if ins[i] not in held and ins[i] not in outs.values()]
         facts.free_outputs = [i for i in outs if outs[i] not in held and not is_shared(outs[i])]
     return facts, outputs

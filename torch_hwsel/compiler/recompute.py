@@ -79,11 +79,12 @@ class Backward:
         self._gradient = gradient
         if self._run and (stay_eager := self._run.stay_eager()):
             stay_eager(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
-        if not private.is_batched(gradient):
-            return None
         # The compiled backward runs in any case, so it gets a plain gradient.
-        ones = torch.ones(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-        return tuple(None if each is None else ones for each in gradients)
+        if private.is_batched(gradient):
+            plain = torch.ones(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+        else:
+            plain = gradient.detach()
+        return tuple(None if each is None else plain for each in gradients)
 
     @private.hidden_from_dynamo
     def _after(self, compiled: Gradients, given: Gradients) -> Gradients | None:
@@ -133,6 +134,6 @@ class Backward:
             ]
             return tuple(sum(each[1:], each[0]) if each else None for each in parts)
 
-        if has_drawn and not _distance(backward(plain_gradient.detach(), False), compiled) <= _AGREEMENT:
+        if has_drawn and _distance(backward(plain_gradient, False), compiled) > _AGREEMENT:
             _refuse("this backward must repeat a compiled forward, whose random numbers eager mode draws differently")
         return backward(gradient, keeps_graph)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_private as private
 from . import _private
 from .dispatch import aten
 
@@ -45,6 +46,7 @@ def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Calla
             return [cast(each, dtype) for each in value]
         return value.to(dtype) if _is_eligible(value) else value
 
+    @private.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         dtype = choose(args)
         with _private.without_autocast():

@@ -2,6 +2,7 @@
 
 import torch
 
+from .. import _torch_private as private
 from ..compiler import targets
 from . import _private, autocast, dispatch, libraries, module, patches, runtime
 
@@ -39,7 +40,7 @@ def register(chosen_index: int) -> None:
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
     for key in (_KEY, f"Autograd{_KEY}"):
         for op, function in dispatch.COMPOSITES.items():
-            library.impl(op, function, key)
+            library.impl(op, private.hidden_from_dynamo(function), key)
     autocast.register(library, catch_all)
     targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed", cuts_blocks=False)
     patches.apply(library)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_private as private
 from ..errors import HwselWarning
 from . import _private, fallbacks, launch_record, plans
 from ._private import OpOverload
@@ -53,6 +54,7 @@ def entry(op: OpOverload) -> Kernel:
     """What to register for an op that has a kernel."""
     function = KERNELS[op]
 
+    @private.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
@@ -63,6 +65,7 @@ def entry(op: OpOverload) -> Kernel:
     return run if op in UNPLANNED else plans.planned(run)
 
 
+@private.hidden_from_dynamo
 def fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Every op without a kernel."""
     return _indirect_entry(op)(*args, **kwargs)

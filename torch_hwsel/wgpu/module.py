@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_private as private
 from . import autocast, runtime
 
 Device = torch.device | str | int | None
@@ -83,4 +84,7 @@ def build() -> types.ModuleType:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         _is_in_bad_fork=lambda: False,  # Seeding works even there.
     )
+    for function in vars(module).values():
+        if isinstance(function, types.FunctionType) and function.__module__ == __name__:
+            private.hidden_from_dynamo(function)
     return module

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch_private as private
 from . import _private, launch_record, tensors
 from .buffers import Block
 from .launch_record import LaunchRecord
@@ -71,6 +72,7 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
         with _private.without_autocast():
             return function(*args, **kwargs)
 
+    @private.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         found: list[torch.Tensor] = []
         blocks: dict[Block, int] = {}
