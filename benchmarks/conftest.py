@@ -148,7 +148,7 @@ def race(benchmark, device):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else hw.device_info(device).name
         benchmark.group = f"{group} on {device}"
         first_call = info.pop("first_call", first_call)
-        info |= {"first_call": first_call} if _STARTS_COLD else {}
+        info |= {"first_call": first_call} if _STARTS_COLD and first_call else {}
         benchmark.extra_info.update(
             info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__
         )

@@ -48,8 +48,10 @@ def checkpointed(model: Any) -> None:
                 child.forward = functools.partial(checkpoint, child.forward, use_reentrant=False)
 
 
-def stepper(model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+def stepper(
+    model: torch.nn.Module, loss: Callable[..., torch.Tensor], fused: bool | None = None
+) -> Callable[..., torch.Tensor]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
     def step(*batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
@@ -101,9 +103,24 @@ def bert_batch(length: int) -> list[torch.Tensor]:
     return [torch.randint(30000, (32, length)), seen.long(), torch.randint(2, (32,))]
 
 
-def bert() -> Job:
-    model = transformers.BertForSequenceClassification(transformers.BertConfig())
+def bert(**sizes: int) -> Job:
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
     return Job(model, lambda model, tokens, seen, labels: model(tokens, seen, labels=labels).loss, bert_batch(128))
+
+
+def small_bert() -> Job:
+    job = bert(hidden_size=256, intermediate_size=1024, num_attention_heads=4)
+    return job._replace(batch=[t[:8] for t in bert_batch(64)])
+
+
+def small_gpt2() -> Job:
+    config = transformers.GPT2Config(vocab_size=8192, n_embd=256, n_layer=4, n_head=4, use_cache=False)
+    return Job(transformers.GPT2LMHeadModel(config), language_loss, [torch.randint(8192, (4, 129))])
+
+
+def small_mobilenet() -> Job:
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=10))
+    return Job(model, _class_loss, [torch.randn(8, 3, 96, 96), torch.randint(10, (8,))])
 
 
 def whisper() -> Job:
@@ -172,6 +189,12 @@ MODELS = {
     "ResNet-50, batch 64": resnet50,
     "ConvNeXt-T, batch 64": convnext,
     "tanh MLP, second derivative": second_derivative,
+    "MLP, width 256, batch 64": small_mlp,
+}
+ON_A_CPU = {
+    "BERT, width 256, 12 layers, 8x64": small_bert,
+    "GPT-2, width 256, 4 layers, 4x128": small_gpt2,
+    "MobileNetV2, batch 8 of 96x96": small_mobilenet,
     "MLP, width 256, batch 64": small_mlp,
 }
 UNTUNED = {"ViT-B/16, batch 64": vit, "Swin-T, batch 64": swin, "MobileNetV2, batch 64": mobilenet}

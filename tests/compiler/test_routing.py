@@ -177,11 +177,12 @@ def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch
 
 
 @pytest.mark.parametrize("after, is_deterministic, stays", [(1, False, True), (3, False, False), (3, True, True)])
-def test_timing_only_moves_a_call_down(after, is_deterministic, stays, device, monkeypatch):
+def test_timing_only_moves_a_call_down(after, is_deterministic, stays, device, monkeypatch, request):
     clock = types.SimpleNamespace(now=0)
     monkeypatch.setattr(routing, "SLOWER", 1.03)
     monkeypatch.setattr(routing, "_now", lambda device: clock.now)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_deterministic)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(is_deterministic)
     script = Script(hw.compile(Net().to(device)), device)
     for step in range(STEPS + routing.TIMED):
         script.step()

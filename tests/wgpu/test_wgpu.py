@@ -63,6 +63,14 @@ def test_the_op_suite(files):
     assert counts["passed"] > max(15, counts.get("skipped", 0))
 
 
+@pytest.mark.parametrize(
+    "files", ["wgpu/compiled", "compiler/test_habits compiler/test_models compiler/test_libraries"]
+)
+def test_compiled_code(files):
+    paths = (f"tests/{file}.py" for file in files.split())
+    assert outcomes(*paths, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES).keys() == {"passed"}
+
+
 def test_the_accelerate_recipe():
     assert "ran on wgpu:0" in python("-c", RECIPES["Accelerate"], HWSEL_DEVICE="wgpu:0", HWSEL_WGPU_STRICT=1).stdout
 

@@ -40,18 +40,26 @@ class Kind:
         self.after: list[float] = []
         self.keeps_changing = False
         self._compiles = self._hits = self._misses = self._fruitless = 0
+        self._is_compiling, self._lock = False, threading.Lock()
 
     def is_timed(self) -> bool:
         return not self.eager_because and len(self.after) < TIMED and not self.keeps_changing
 
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        if self.eager_because:
+        if self.eager_because or self._is_compiling:  # Another thread does not wait for the compiler.
             return self.tracer.entry(model, *args, **kwargs)
         if self.calls <= WARM_UP:
             return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
-        run = runs.Run(self._may_compile(), weakref.WeakMethod(self.stay_eager))
-        result = self.tracer.call(run, model, args, kwargs)
+        with self._lock:
+            run = runs.Run(not self._is_compiling and self._may_compile(), weakref.WeakMethod(self.stay_eager))
+            if run.may_compile:
+                self._is_compiling = True
+        try:
+            result = self.tracer.call(run, model, args, kwargs)
+        finally:
+            if run.may_compile:
+                self._is_compiling = False
         self.last_run = run
         if run.may_compile and not run.routes:
             self.stay_eager("none of it could be compiled")

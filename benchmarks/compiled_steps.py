@@ -1,0 +1,43 @@
+"""A new process trains a model: `python -m benchmarks.compiled_steps CONTENDER CASE DEVICE`. It prints the seconds."""
+
+import functools
+import sys
+
+import torch
+
+import torch_hwsel as hw
+
+from . import models
+
+MODELS = models.MODELS | models.ON_A_CPU
+CONTENDERS = {
+    "hwsel": hw.compile,
+    "eager": lambda model: model,
+    "torch.compile": torch.compile,
+    "reduce-overhead": functools.partial(torch.compile, mode="reduce-overhead"),
+}
+
+
+def peer_on(device: torch.device) -> str:
+    return "reduce-overhead" if device.type == "cuda" else "torch.compile"
+
+
+def built(case: str, device: torch.device, dtype: torch.dtype) -> models.Job:
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = False
+    with device:
+        job = MODELS[case]()
+    return job._replace(loss=torch.autocast(device.type, dtype)(job.loss)) if dtype is torch.bfloat16 else job
+
+
+def main(contender: str, case: str, device: torch.device) -> float:
+    job = built(case, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    with hw.timer(device) as first:
+        step = models.stepper(CONTENDERS[contender](job.model), job.loss, fused=True)
+        for _ in range(30):
+            step(*job.batch)
+    return first.seconds
+
+
+if __name__ == "__main__":
+    print(main(sys.argv[1], sys.argv[2], torch.device(sys.argv[3])))
