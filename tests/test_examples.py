@@ -51,6 +51,16 @@ def test_finetuning_lowers_the_loss_both_ways(more, tmp_path):
     assert end < start and fast == pytest.approx((start, end), rel=1e-3)
 
 
+@downloads
+def test_lora_with_trainer_lowers_the_loss_and_generates(tmp_path):
+    """It ends before its first compile, which would take a minute here. tests/compiler has Trainer compiled."""
+    (tmp_path / "text").write_text("The quick brown fox naps under a purple tree. ")
+    flags = ["--model=distilbert/distilgpt2", "--steps=6", "--length=10", "--output", tmp_path / "out"]
+    output = python("examples/lora_trainer.py", tmp_path / "text", *flags).stdout
+    start, end = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", output).groups())
+    assert end < start and "PeftModelForCausalLM:\n  training on" in output and "\nThe quick brown fox" in output
+
+
 def test_eml_regression_recovers_both_formulas(tmp_path):
     output = python("examples/eml_regression.py", "--plot", tmp_path / "plot.png", HWSEL_DEVICE="cpu").stdout
     assert "found exp(x0) - log(x1)\n" in output and "ln(x0): found log(x0)\n" in output

@@ -116,6 +116,14 @@ def replaces_weights(s):
 
 
 @habit
+def patches_a_method(s):
+    s.model.norm.forward = torch.sin
+    yield s.step()
+    del s.model.norm.forward
+    yield s.step()
+
+
+@habit
 def changes_a_number(s):
     for step in range(3):
         s.model.scale = 1 + step / 7

@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import io
 import itertools
 import pickle
 import re
+import sys
 import threading
+import time
 import types
 import weakref
 
@@ -14,7 +17,7 @@ import torch
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import routing, targets
+from torch_hwsel.compiler import frames, routing, targets
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, compare, report, total
@@ -202,6 +205,21 @@ def test_the_report_names_the_line_of_a_graph_break(device):
     model = warmed(Custom(forward), device).model
     assert f"the graph breaks ({__file__}:{forward.__code__.co_firstlineno + 2})" in str(report(model))
     assert str(report(model)) in str(hw.acceleration())
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, device, monkeypatch):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+    target = targets.TARGETS[device.type]
+    slow = target._replace(compile=lambda *args: time.sleep(0.7) or target.compile(*args))
+    monkeypatch.setitem(targets.TARGETS, device.type, slow)
+    monkeypatch.setattr(frames, "_QUIET", 0.1)
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    warmed(Net(), device)
+    assert ("hwsel is compiling Net: 00:0" in screen.getvalue()) == is_terminal
 
 
 def test_inside_and_around_other_compiled_code(device):

@@ -80,13 +80,15 @@ class Tracer:
         assert run
         if calls.watcher():
             return private.uncompiled_frame(with_callees=True)
-        if code in self.refused or self._compiled_in_call[code] == _MOST_IN_A_CALL:
+        if code in self.refused:
             return private.uncompiled_frame(with_callees=False)
         if not run.may_compile:
             run.missed = code
             return private.uncompiled_frame(with_callees=True)
         compiles += 1
         self._compiled_in_call[code] += 1
+        if self._compiled_in_call[code] == _MOST_IN_A_CALL:
+            self.refused[code] = f"one call needed more than {_MOST_IN_A_CALL} versions of it"
         return self._compile(code, convert)
 
     def _compile(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
