@@ -142,6 +142,10 @@ def branches(m, x):
     return m.b(hidden).cos() if hidden.sum() > 0 else m.c(hidden).cos()
 
 
+def blocks(count):
+    return nn.Sequential(*(Custom(lambda m, x: x + m.c(m.b(m.a(x).sin()).cos()).tanh() * 0.5) for _ in range(count)))
+
+
 def block(m, x):
     return F.dropout(m.b(x).sin(), 0.5)
 
@@ -166,7 +170,15 @@ def fills_columns(m, x):
     return y, m.b(y).sin()
 
 
+def frozen_blocks(m, x):
+    hidden = m.a(x).sin()
+    with torch.no_grad():
+        target = m.blocks(x)
+    return hidden, (hidden + target).sin() * 2
+
+
 FORWARDS = {
+    "frozen blocks": frozen_blocks,
     "teacher": teacher,
     "fills columns": fills_columns,
     "transposed dropout": lambda m, x: F.dropout(m.a(x).T.sin(), 0.5).cos(),
@@ -192,7 +204,7 @@ def test_a_forward_and_its_second_derivative(name, device):
     def build():
         head = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
         spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
-        return Custom(FORWARDS[name], mean=torch.zeros(8), spectral=spectral, head=head)
+        return Custom(FORWARDS[name], mean=torch.zeros(8), spectral=spectral, head=head, blocks=blocks(3))
 
     compare(build, penalty, device)
 
@@ -281,8 +293,7 @@ def test_repeated_blocks_compile_once(device, monkeypatch):
     monkeypatch.setitem(targets.TARGETS, device.type, counting)
 
     def build():
-        blocks = (Custom(lambda m, x: x + m.c(m.b(m.a(x).sin()).cos()).tanh() * 0.5) for _ in range(5))
-        return nn.Sequential(nn.Linear(8, 8), *blocks)
+        return nn.Sequential(nn.Linear(8, 8), *blocks(5))
 
     compare(build, penalty, device)
     assert len(compiled) == 1

@@ -31,9 +31,19 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return checkpoint(lambda *_: body(*args), *differentiable, use_reentrant=False)
 
 
+def _copy(graph: GraphModule) -> GraphModule:
+    """Its nodes and subgraphs are its own, and any tensor that it holds is still the model's."""
+    result = GraphModule(graph, copy.deepcopy(graph.graph))
+    for name, child in [*result.named_children()]:
+        if isinstance(child, GraphModule):
+            setattr(result, name, own := _copy(child))
+            own.meta = child.meta.copy()
+    return result
+
+
 def _eager_form(graph: GraphModule) -> Callable[..., Any]:
     """Dynamo's op for a checkpoint only tags nodes for the compiler. Run eagerly, it would forget dropout's numbers."""
-    graph = copy.deepcopy(graph)
+    graph = _copy(graph)
     for module in _modules(graph):
         for node in module.graph.nodes:
             if private.is_checkpoint(node.target):
@@ -59,7 +69,7 @@ def _check(graph: GraphModule, inputs: Sequence[Any]) -> None:
         # An op with neither inputs nor a result changes one of torch's settings.
         changes_a_setting = not node.all_input_nodes and value is None
         is_control_flow = isinstance(target, private.HigherOrderOperator) and not private.is_checkpoint(target)
-        if changes_a_setting or is_control_flow or target in _AUTOGRAD_METHODS:
+        if changes_a_setting or is_control_flow or target in _AUTOGRAD_METHODS or node.op == "call_module":
             raise Refusal(f"it calls {getattr(target, '__name__', target)}{_place([node])}")
 
 
@@ -73,7 +83,7 @@ def _structure(graph: GraphModule) -> list[Any]:
     positions: Any = {node: (Node, position) for position, node in enumerate(graph.graph.nodes)}
 
     def target(node: Node) -> Any:
-        if node.op in ("get_attr", "call_module"):
+        if node.op == "get_attr":
             found = operator.attrgetter(str(node.target))(graph)
             return _structure(found) if isinstance(found, GraphModule) else id(found)
         return None if node.op == "placeholder" else node.target
@@ -106,7 +116,7 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
         target = targets.TARGETS[facts.device_type]
         try:
             with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS):
-                segment.use(target.compile(copy.deepcopy(graph), examples), target.route)
+                segment.use(target.compile(_copy(graph), examples), target.route)
         except Exception as error:
             segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
     return segment
@@ -153,8 +163,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
 def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `torch.compile(backend="hwsel")` calls. A graph that cannot be compiled runs eagerly."""
-    eager = _eager_form(graph)
     try:
         return compile_graph(graph, inputs)
     except Exception:
-        return eager
+        return _eager_form(graph)

@@ -112,8 +112,9 @@ class Backward:
         try:
             with self._modes.restored(), private.outside_batched_backward():
                 torch.clear_autocast_cache()
-                for i in edges:  # One input may come from another, and its gradient must stop here.
-                    inputs[i] = inputs[i].view_as(inputs[i])
+                with torch.enable_grad():
+                    for i in edges:  # One input may come from another, and its gradient must stop here.
+                        inputs[i] = inputs[i].view_as(inputs[i])
                 if self._random:
                     self._random.restore()
                 result = self._eager(*inputs)[facts.result]

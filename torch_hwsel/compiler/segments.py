@@ -93,7 +93,8 @@ class Segment:
         for i in facts.unused:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
             inputs[i] = inputs[i].detach()
         for i in self._copied_inputs:
-            inputs[i] = _Copy.apply(inputs[i])
+            with torch.enable_grad():  # A segment may start inside a `no_grad` block, and leave it.
+                inputs[i] = _Copy.apply(inputs[i])
         statistics = [args[i] for i in facts.statistics if not args[i].is_inference()]
         versions = [*map(private.version, statistics)]
         outputs = [*compiled(*inputs)]
