@@ -16,7 +16,7 @@ from .compiled_steps import CONTENDERS, built, peer_on
 from .conftest import relative_error
 
 # Enough calls for the router to compile, to time the result, and to go back to eager if that is faster.
-SETTLED = routing.COMMON + routing.WARM_UP + routing.TIMED + 2
+SETTLED = routing.COMMON + routing.WARM_UP + 2 * routing.TIMED + 2
 
 
 def gradient_errors(job):
@@ -43,7 +43,8 @@ def test_steps(case, dtype, device, race):
     torch.compiler.reset()
     job = built(case, device, dtype)
     errors = gradient_errors(job)
-    assert errors["hwsel"] <= 1.25 * errors["eager"]
+    # Inductor's CPU code is less accurate than torch's on a net with batch norm: see docs/performance.md.
+    assert errors["hwsel"] <= (2 if device.type == "cpu" else 1.25) * errors["eager"]
     steps = {}
     # torch.compile has no second derivatives.
     for name in ["hwsel", "eager"] + ([] if "second derivative" in case else [peer_on(device)]):

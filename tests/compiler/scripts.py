@@ -19,7 +19,7 @@ STEPS = routing.COMMON + routing.WARM_UP + 2
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
     """Models this small may be slower compiled, and must stay compiled all the same."""
-    monkeypatch.setattr(routing, "SLOWER", math.inf)
+    monkeypatch.setattr(routing, "CLOSE", math.inf)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import itertools
+import math
 import pickle
 import re
 import sys
@@ -179,20 +180,24 @@ def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch
         torch.autograd.grad(total(script.model(script.batch())), script.model.last.weight, create_graph=True)
 
 
-@pytest.mark.parametrize("after, is_deterministic, stays", [(1, False, True), (3, False, False), (3, True, True)])
-def test_timing_only_moves_a_call_down(after, is_deterministic, stays, device, monkeypatch, request):
+@pytest.mark.parametrize(
+    "compiled, is_deterministic, stays, before", [(1, False, True, 6), (5, False, False, 4), (5, True, True, 6)]
+)
+def test_timing_only_moves_a_call_down(compiled, is_deterministic, stays, before, device, monkeypatch, request):
+    """An eager step takes 6 seconds at first, and 4 once the script is warm."""
     clock = types.SimpleNamespace(now=0)
-    monkeypatch.setattr(routing, "SLOWER", 1.03)
+    monkeypatch.setattr(routing, "CLOSE", 0.7)
     monkeypatch.setattr(routing, "_now", lambda device: clock.now)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(is_deterministic)
     script = Script(hw.compile(Net().to(device)), device)
-    for step in range(STEPS + routing.TIMED):
-        script.step()
-        clock.now += 2 if step < routing.COMMON + routing.WARM_UP - 1 else after
+    for step in range(STEPS + 2 * routing.TIMED):
+        is_compiled = script.step()[0].grad_fn.name() == "CompiledFunctionBackward"
+        clock.now += compiled if is_compiled else 6 if step < STEPS else 4
     (kind,) = report(script.model).kinds
-    assert (kind.route != "eager", kind.seconds_before, kind.seconds_after) == (stays, 2, after)
-    assert kind.break_even == (int(kind.compile_seconds) + 1 if after == 1 else None)
+    assert (kind.route != "eager", is_compiled) == (stays, stays)
+    assert (kind.seconds_before, kind.seconds_after) == (before, compiled)
+    assert kind.break_even == (math.ceil(kind.compile_seconds / (before - compiled)) if stays else None)
     assert stays or "slower" in str(kind)
 
 

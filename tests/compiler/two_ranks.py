@@ -16,7 +16,7 @@ from .scripts import STEPS, Net, Script, assert_same, report
 
 def run(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    routing.SLOWER = math.inf
+    routing.CLOSE = math.inf
     torch.manual_seed(0)
     model, seen = Net(), []
     for is_compiled in (False, rank == 0):

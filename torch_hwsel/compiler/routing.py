@@ -19,7 +19,8 @@ COMMON = 3  # Shapes that come this often in the window become a kind of their o
 VARIED = 6  # This many calls in the window with no kind become one kind, which is compiled for any size.
 WARM_UP = 4  # eager calls of a new kind, which are timed
 TIMED = 8  # compiled calls that are timed
-SLOWER = 1.03  # A compiled step that takes this many times as long goes back to eager.
+CLOSE = 0.7  # A script's first steps are slow. So unless compiled ones take less than this share, eager is timed again.
+SLOWER = 1.03  # A compiled step that then takes this many times as long goes back to eager.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
 MOST_SHAPES = 4  # kinds of their own, in a family
 MOST_FAMILIES = 64
@@ -38,16 +39,18 @@ class Kind:
         self.last_run: runs.Run | None = None
         self.before: list[float] = []  # the seconds of eager steps
         self.after: list[float] = []
-        self.keeps_changing = False
+        self.keeps_changing = self._is_retiming = False
+        self._retimed: list[float] = []
         self._compiles = self._hits = self._misses = self._fruitless = 0
         self._is_compiling, self._lock = False, threading.Lock()
 
     def is_timed(self) -> bool:
-        return not self.eager_because and len(self.after) < TIMED and not self.keeps_changing
+        return not (self.eager_because or self.keeps_changing) and (len(self.after) < TIMED or self._is_retiming)
 
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        if self.eager_because or self._is_compiling:  # Another thread does not wait for the compiler.
+        # Another thread does not wait for the compiler.
+        if self.eager_because or self._is_retiming or self._is_compiling:
             return self.tracer.entry(model, *args, **kwargs)
         if self.calls <= WARM_UP:
             return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
@@ -99,12 +102,17 @@ class Kind:
         """The latest call's step took this long."""
         if self.calls <= WARM_UP:
             self.before.append(seconds)
+        elif self._is_retiming:
+            self._retimed.append(seconds)
+            if len(self._retimed) == TIMED:
+                self.before, self._is_retiming = self._retimed, False
+                # Loading data or saving can slow any step, so the best step and the typical one must agree.
+                if all(pick(self.after) > SLOWER * pick(self.before) for pick in (min, statistics.median)):
+                    self.stay_eager("its compiled steps were slower")
         elif self.last_run and not self.last_run.missed:
             self.after.append(seconds)
-        if len(self.after) == TIMED and self.before and not torch.are_deterministic_algorithms_enabled():
-            # Loading data or saving can slow any step, so the best step and the typical one must agree.
-            if all(pick(self.after) > SLOWER * pick(self.before) for pick in (min, statistics.median)):
-                self.stay_eager("its compiled steps were slower")
+            if len(self.after) == TIMED and not torch.are_deterministic_algorithms_enabled():
+                self._is_retiming = not self.before or statistics.median(self.after) > CLOSE * min(self.before)
 
 
 class _Kinds:
