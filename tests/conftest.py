@@ -162,6 +162,11 @@ def launches(request, monkeypatch):
     return names
 
 
+def pytest_collection_modifyitems(items):
+    """These take minutes each. At the end of a parallel run, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name != "test_wgpu.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (torch.version.cuda and torch.cuda.device_count()):
         pytest.skip("needs an NVIDIA GPU")
