@@ -75,7 +75,7 @@ def test_what_the_bridge_needs():
     assert bridge.is_plain() and not bridge.is_plain(torch.ones(1))
     with FlopCounterMode(display=False):
         assert not bridge.is_plain()
-    assert bridge.schema(torch.ops.aten.add.out).arguments[-1].is_out
+    assert private.op_schema(torch.ops.aten.add.out).arguments[-1].is_out
 
 
 def test_tritons_hash():

@@ -192,7 +192,8 @@ def test_timing_only_moves_a_call_down(compiled, is_deterministic, stays, before
     torch.use_deterministic_algorithms(is_deterministic)
     script = Script(hw.compile(Net().to(device)), device)
     for step in range(STEPS + 2 * routing.TIMED):
-        is_compiled = script.step()[0].grad_fn.name() == "CompiledFunctionBackward"
+        out, _ = script.step()  # In torch 2.11, a node has a name only while its tensor lives.
+        is_compiled = out.grad_fn.name() == "CompiledFunctionBackward"
         clock.now += compiled if is_compiled else 6 if step < STEPS else 4
     (kind,) = report(script.model).kinds
     assert (kind.route != "eager", is_compiled) == (stays, stays)

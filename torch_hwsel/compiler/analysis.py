@@ -52,10 +52,10 @@ class _Ops(private.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results, kwargs = op(*args, **(kwargs or {})), kwargs or {}
-        self.count += op.namespace != "prim" and not op.is_view and bool(_tensors(results))
+        self.count += op.namespace != "prim" and not op.is_view and bool(tensors_in(results))
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
         self.communicates |= "c10d" in op.namespace
-        self.devices.update(t.device for t in _tensors((args, results)))
+        self.devices.update(t.device for t in tensors_in((args, results)))
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
         for argument in declared:
@@ -74,16 +74,16 @@ class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if not private.is_checkpoint(target):
             return super().call_function(target, args, kwargs)
-        self.checkpointed += _tensors(args[1:])
+        self.checkpointed += tensors_in(args[1:])
         return _Interpreter(args[0]).run(*args[1:])
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [value for value in private.leaves(tree) if isinstance(value, torch.Tensor)]
 
 
 def _storages(tree: Any) -> set[int]:
-    return set(map(private.storage_id, _tensors(tree)))
+    return set(map(private.storage_id, tensors_in(tree)))
 
 
 def _is_counter(node: torch.fx.Node) -> bool:

@@ -146,10 +146,6 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     return dict(torch._decomp.decomposition_table)
 
 
-def schema(op: OpOverload) -> Any:
-    return op._schema
-
-
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     from torch.utils import _pytree
 

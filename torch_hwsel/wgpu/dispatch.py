@@ -163,7 +163,7 @@ def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> list[Any]:
         torch.tensor(value, dtype=_WIDEST[type(value)], device="cpu").to(_dtype_beside(model, value))
         if model is not None and type(value) in _WIDEST and str(argument.type) == "Tensor"
         else value
-        for argument, value in zip(_private.schema(op).arguments, args, strict=False)
+        for argument, value in zip(private.op_schema(op).arguments, args, strict=False)
     ]
 
 
@@ -182,24 +182,24 @@ def _decompositions() -> dict[OpOverload, Kernel]:
 
 
 def _name(op: OpOverload) -> str:
-    return str(_private.schema(op).name).partition("::")[2]
+    return str(private.op_schema(op).name).partition("::")[2]
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in _private.schema(op).arguments if not a.is_out]
+    return [(a.name, str(a.type)) for a in private.op_schema(op).arguments if not a.is_out]
 
 
 @functools.cache
 def _functional_form(op: OpOverload) -> tuple[OpOverload, tuple[str, ...]]:
     """The overload that returns new tensors, or failing that `op`, and the names of `op`'s outputs."""
-    schema, name = _private.schema(op), _name(op)
+    schema, name = private.op_schema(op), _name(op)
     outs = tuple(a.name for a in schema.arguments if a.is_out)
     in_place = name.endswith("_") and not name.endswith("__") and torch.Tag.inplace_view not in op.tags
     simple = all(str(result.type) == "Tensor" for result in schema.returns) and schema.returns
     if op.namespace == "aten" and simple and (outs or in_place) and hasattr(aten, name.removesuffix("_")):
         packet = getattr(aten, name.removesuffix("_"))
         for other in (getattr(packet, overload) for overload in packet.overloads()):
-            if not _private.schema(other).is_mutable and _inputs(other) == _inputs(op):
+            if not private.op_schema(other).is_mutable and _inputs(other) == _inputs(op):
                 return other, outs
     return op, ()
 
@@ -233,7 +233,7 @@ def on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return originals[id(value)][1] if id(value) in written else value.to(devices[0])
 
     cpu_args, cpu_kwargs = _private.map_leaves(to_cpu, (args, kwargs))
-    declared = _private.schema(op).arguments
+    declared = private.op_schema(op).arguments
     cpu_args = numbers_as_tensors(op, cpu_args)
     results = op(*cpu_args, **cpu_kwargs)  # It comes first, so that bad arguments get torch's own error.
 

@@ -1,7 +1,7 @@
 """What one call of an op, or of a graph, asks of its device, written down as it runs. `schedule` replays it."""
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 PARAMETER_WORDS = 128
@@ -57,6 +57,15 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def recorded(record: LaunchRecord, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, written into `record`. A context manager's exit could be interrupted before it ended that."""
+    try:
+        thread.record = record
+        return function(*args)
+    finally:
+        thread.record = None
 
 
 def mark_not_cacheable() -> None:

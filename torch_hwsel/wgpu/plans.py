@@ -90,11 +90,7 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
         if key is None or key in _recent or launch_record.thread.record:
             return directly(args, kwargs)
         written = LaunchRecord(blocks)
-        try:
-            launch_record.thread.record = written
-            results = directly(args, kwargs)
-        finally:
-            launch_record.thread.record = None
+        results = launch_record.recorded(written, directly, args, kwargs)
         try:
             after: dict[Block, int] = {}
             if not written.is_cacheable or kind_of(values, [], after) != kind or after != blocks:

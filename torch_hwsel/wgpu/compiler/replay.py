@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ... import _torch_private as private
 from ...compiler import cuts
+from ...compiler.analysis import tensors_in
 from .. import _private, launch_record, plans, tensors
 from ..buffers import Block
 from ..launch_record import Launch, LaunchRecord
@@ -135,11 +136,7 @@ class _Replayed:
         return results
 
     def _record(self, key: Hashable, args: list[Any], inputs: list[torch.Tensor], record: LaunchRecord) -> Any:
-        try:
-            launch_record.thread.record = record
-            results = self._op_by_op(args)
-        finally:
-            launch_record.thread.record = None
+        results = launch_record.recorded(record, self._op_by_op, args)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.pop(next(iter(self._plans)), None)
         try:
@@ -177,23 +174,15 @@ class _FirstRun(torch.fx.Interpreter):
     def run_node(self, node: Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
-        given = _tensors([self.env[each] for each in node.all_input_nodes])
+        given = tensors_in([self.env[each] for each in node.all_input_nodes])
         record = LaunchRecord({tensors.block_of(t): None for t in given if not t.is_cpu})
-        try:
-            launch_record.thread.record = record
-            result = super().run_node(node)
-        finally:
-            launch_record.thread.record = None
+        result = launch_record.recorded(record, super().run_node, node)
         unpacks = node.target is operator.getitem
         if (unpacks and node.args[0] in self.on_host) or not record.is_cacheable:
             self.on_host.add(node)
-        elif any(t.is_cpu for t in _tensors(result)) or any(t.is_cpu and t.dim() for t in given):
+        elif any(t.is_cpu for t in tensors_in(result)) or any(t.is_cpu and t.dim() for t in given):
             self.on_host.add(node)
         return result
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [value for value in private.leaves(tree) if isinstance(value, torch.Tensor)]
 
 
 def _around(graph: GraphModule, on_host: set[Node]) -> Callable[[list[Any]], Any]:
