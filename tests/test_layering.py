@@ -14,7 +14,7 @@ from .sources import MODULES
 BASE = ["hwsel_kernels.cache_directory", "errors", "_torch_private", "_version"]
 DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch"))]
 KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
-OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
+OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn", "compiler"]
 WGPU = ["hwsel_kernels.runtime", "compiler", "wgpu"]
 STACKS = [[*BASE, *DEVICES, "pytest_plugin"], [*BASE, *KERNELS, *OPS], [*BASE, *WGPU]]
 # These may import anything.

@@ -219,9 +219,66 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return bool(_c._functorch.is_legacy_batchedtensor(tensor) or _c._functorch.is_functorch_wrapped_tensor(tensor))
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often it was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """How often each was changed in place."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def has_fixed_address(value: Any) -> bool:
+    """As a module's parameters and buffers have, and what `mark_static_address` has marked."""
+    return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size's value in the call that is being compiled. Asking adds no guard."""
+    return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)
+
+
+def concrete(value: Any) -> Any:
+    """A fake tensor or a size, with the present values for its symbols."""
+    if not isinstance(value, torch.Tensor):
+        return size_hint(value) if isinstance(value, torch.SymInt) else value
+    shape, strides = ([*map(size_hint, numbers)] for numbers in (value.shape, value.stride()))
+    with in_mode_of(value):
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+
+
+@contextlib.contextmanager
+def in_mode_of(fake: Any) -> Iterator[None]:
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with enable_python_dispatcher(), fake.fake_mode:
+        yield
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
+    """It does not own the memory."""
+    return _c._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def clone_all(tensors: list[torch.Tensor]) -> Any:
+    """They have one dtype. Many floating ones take a few launches together."""
+    is_batch = len(tensors) > 1 and tensors[0].dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    return torch._foreach_mul(tensors, 1) if is_batch else [tensor.clone() for tensor in tensors]
+
+
+def current_cuda_stream(device: torch.device) -> int:
+    return int(_c._cuda_getCurrentRawStream(device.index))
+
+
+def cudnn_is_deterministic() -> bool:
+    return bool(_c._get_cudnn_deterministic())
+
+
+def clear_cublas_workspaces() -> None:
+    _c._cuda_clearCublasWorkspaces()
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """What `CUDAGraph` leaves undone after a capture that CUDA has refused."""
+    with contextlib.suppress(RuntimeError):  # Newer versions do this much.
+        _c._cuda_endAllocateToPool(device.index, pool)
+    _c._cuda_releasePool(device.index, pool)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -360,6 +417,20 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) ->
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=settings)
+
+
+def inductor_pass(change: Callable[[torch.fx.Graph], None], key: str) -> Any:
+    """Inductor caches what it compiles by `key`, among other things."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            change(graph)
+
+        def uuid(self) -> str:
+            return key
+
+    return Pass()
 
 
 def aot_autograd(

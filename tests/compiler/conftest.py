@@ -4,17 +4,25 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import frames
+from torch_hwsel.compiler import frames, targets
 
-from .scripts import untimed, without_inductor  # noqa: F401
+from . import graphs_on_cpu
+from .scripts import interpreted, untimed, without_inductor  # noqa: F401
 
 # The bridge needs a process of its own: see tests/wgpu/test_wgpu.py.
-DEVICES = ["wgpu:0"] if os.environ.get("HWSEL_TEST_WGPU") else ["cpu", "cuda:0"][: 1 + bool(torch.cuda.device_count())]
+if os.environ.get("HWSEL_TEST_WGPU"):
+    DEVICES = ["wgpu:0"]
+else:
+    DEVICES = ["cpu", "cuda:0" if torch.cuda.device_count() else "cpu-replayed"]
 
 
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     monkeypatch.setenv("HWSEL_WGPU_STRICT", "1")
+    if request.param == "cpu-replayed":
+        target = targets.TARGETS["cpu"]._replace(compile=interpreted, graphs=graphs_on_cpu.Memory)
+        monkeypatch.setitem(targets.TARGETS, "cpu", target)
+        return torch.device("cpu")
     return hw.resolve(request.param) if request.param.startswith("wgpu") else torch.device(request.param)
 
 

@@ -10,28 +10,28 @@ from torch import nn
 
 import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
-from torch_hwsel.compiler import routing, targets
+from torch_hwsel.compiler import replays, routing, targets, timing
 
-# The call that compiles, the one that wgpu records, and a replay.
-STEPS = routing.COMMON + routing.WARM_UP + 2
+# Up to the call that compiles, then the one that is captured, and a replay.
+STEPS = routing.COMMON + routing.WARM_UP + replays.COMMON + 1
 
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
     """Models this small may be slower compiled, and must stay compiled all the same."""
-    monkeypatch.setattr(routing, "CLOSE", math.inf)
+    monkeypatch.setattr(timing, "CLOSE", math.inf)
+
+
+def interpreted(graph, inputs):
+    """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds."""
+    return private.aot_autograd(graph, inputs, lambda aten: lambda args: torch.fx.Interpreter(aten).boxed_run(args))
 
 
 @pytest.fixture
 def without_inductor(monkeypatch, request):
-    """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds. `--inductor` leaves it in."""
-
-    def compile_aten(graph):
-        return lambda args: torch.fx.Interpreter(graph).boxed_run(args)
-
+    """`--inductor` leaves it in."""
     if not request.config.getoption("--inductor"):
-        target = targets.TARGETS["cpu"]._replace(compile=lambda *args: private.aot_autograd(*args, compile_aten))
-        monkeypatch.setitem(targets.TARGETS, "cpu", target)
+        monkeypatch.setitem(targets.TARGETS, "cpu", targets.TARGETS["cpu"]._replace(compile=interpreted))
 
 
 class Net(nn.Module):
@@ -100,8 +100,9 @@ def report(model):
     return hw.acceleration().models[routers.index(router)]
 
 
-def fastest_route(device):
-    return targets.TARGETS[device.type].route
+def fastest_route(device, is_captured=True):
+    target = targets.TARGETS[device.type]
+    return "replayed" if target.graphs and is_captured else target.route
 
 
 def assert_same(ours, expected, tolerance=2e-4):
@@ -115,7 +116,7 @@ def assert_same(ours, expected, tolerance=2e-4):
             assert a == b, number
 
 
-def compare(build, habit, device, warms_up=True, tolerance=2e-4):
+def compare(build, habit, device, warms_up=True, tolerance=2e-4, is_captured=True):
     """Returns the compiled model. What the habit yields is read only at the end, after later steps."""
     torch.manual_seed(0)
     models = [model := build().to(device), hw.compile(copy.deepcopy(model))]
@@ -125,7 +126,7 @@ def compare(build, habit, device, warms_up=True, tolerance=2e-4):
         script = Script(model, device)
         seen.append(script.steps() if warms_up else [])
         if warms_up and model is models[1]:
-            assert report(model).kinds[0].route == fastest_route(device), str(report(model))
+            assert report(model).kinds[0].route == fastest_route(device, is_captured), str(report(model))
         seen[-1] += [[*habit(script)], script.gradients(), [*model.state_dict().items()], torch.rand(1)]
     assert_same(seen[1], seen[0], tolerance)
     return models[1]

@@ -12,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
 
-from .scripts import STEPS, Custom, Net, Script, compare, report, total
+from .scripts import STEPS, Custom, Net, Script, compare, fastest_route, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 
 
-def check(function, habit, device, **more):
-    return compare(lambda: Custom(function, **more), habit, device)
+def check(function, habit, device, **options):
+    return compare(lambda: Custom(function), habit, device, **options)
 
 
 def penalty(s):
@@ -206,7 +206,7 @@ def test_a_forward_and_its_second_derivative(name, device):
         spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
         return Custom(FORWARDS[name], mean=torch.zeros(8), spectral=spectral, head=head, blocks=blocks(3))
 
-    compare(build, penalty, device)
+    compare(build, penalty, device, is_captured=name not in ("teacher", "checkpoint"))
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])
@@ -263,11 +263,15 @@ def test_inputs_that_share_memory(device):
         return m.a(other.sin())
 
     def script(s):
-        for step in range(STEPS + 1):
-            x = s.batch()
-            yield s.model(x, x.view_as(x) if step == STEPS else s.batch()), x
+        x = s.batch()
+        for step in range(STEPS + 2):
+            out = s.model(x.copy_(s.batch()), x.view_as(x) if step == STEPS else s.batch())
+            if step < STEPS:
+                total(out).backward()
+            yield out, x.clone()
 
-    check(forward, script, device)
+    model = check(forward, script, device, warms_up=False)
+    assert report(model).kinds[0].route == fastest_route(device)
 
 
 @pytest.mark.versions

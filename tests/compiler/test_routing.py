@@ -18,12 +18,13 @@ import torch
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import frames, routing, targets
+from torch_hwsel.compiler import frames, routing, targets, timing
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, compare, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
+COMPILED = ("CompiledFunctionBackward", "_ReplayedBackward")  # the names of autograd nodes
 
 
 def warmed(model, device):
@@ -186,14 +187,14 @@ def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch
 def test_timing_only_moves_a_call_down(compiled, is_deterministic, stays, before, device, monkeypatch, request):
     """An eager step takes 6 seconds at first, and 4 once the script is warm."""
     clock = types.SimpleNamespace(now=0)
-    monkeypatch.setattr(routing, "CLOSE", 0.7)
-    monkeypatch.setattr(routing, "_now", lambda device: clock.now)
+    monkeypatch.setattr(timing, "CLOSE", 0.7)
+    monkeypatch.setattr(timing, "now", lambda device: clock.now)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(is_deterministic)
     script = Script(hw.compile(Net().to(device)), device)
-    for step in range(STEPS + 2 * routing.TIMED):
+    for step in range(STEPS + 2 * timing.TIMED):
         out, _ = script.step()  # In torch 2.11, a node has a name only while its tensor lives.
-        is_compiled = out.grad_fn.name() == "CompiledFunctionBackward"
+        is_compiled = out.grad_fn.name() in COMPILED
         clock.now += compiled if is_compiled else 6 if step < STEPS else 4
     (kind,) = report(script.model).kinds
     assert (kind.route != "eager", is_compiled) == (stays, stays)
@@ -268,7 +269,7 @@ def test_the_backend_by_name(device):
     model, x = Custom(lambda m, x: m.b(m.a(x).sin()).cos()).to(device), torch.randn(6, 8, device=device)
     out = torch.compile(model, backend="hwsel")(x)
     torch.testing.assert_close(out.cpu(), model(x).cpu())
-    assert out.grad_fn.name() == "CompiledFunctionBackward"
+    assert out.grad_fn.name() in COMPILED
 
 
 def test_ranks_that_choose_differently_agree_under_ddp(device, tmp_path):

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import routing
+from torch_hwsel.compiler import timing
 
 from .scripts import STEPS, Net, Script, assert_same, report
 
 
 def run(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    routing.CLOSE = math.inf
+    timing.CLOSE = math.inf
     torch.manual_seed(0)
     model, seen = Net(), []
     for is_compiled in (False, rank == 0):

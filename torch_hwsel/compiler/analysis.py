@@ -1,6 +1,8 @@
 """What a segment does in eager mode, found by running it on fake tensors."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from .. import _torch_private as private
 from . import targets
 
 _FEWEST_OPS = 2  # One op gains nothing from a compiler.
+_KNOWN = ("aten", "prim", "prims", "hwsel")  # namespaces whose ops only launch kernels
+_SOLVER = re.compile("linalg_(?!vector_norm|cross)")  # These read an error code from the device.
 
 
 @dataclasses.dataclass
@@ -21,7 +25,8 @@ class Facts:
     devices: set[torch.device]
     is_trivial: bool
     is_random: bool
-    unsupported: str | None = None
+    unsupported: str | None = None  # why it is not compiled
+    not_captured: str | None = None  # why no graph can replay it
     tensors: Sequence[int] = ()
     variables: Sequence[int] = ()  # the tensors among the inputs that are no parameters
     result: int | None = None  # the differentiable output
@@ -34,9 +39,14 @@ class Facts:
     free_outputs: Sequence[int] = ()
     overwritten: Sequence[int] = ()  # the free inputs that another segment of the graph does change
 
+    @functools.cached_property
+    def read_and_written(self) -> list[int]:
+        """The inputs whose old values a recomputation would need."""
+        return [] if self.result is None else [i for i in self.written if i not in self.bookkeeping]
+
     @property
-    def device_type(self) -> str:
-        return next((device.type for device in self.devices if device.type != "cpu"), "cpu")
+    def device(self) -> torch.device:
+        return next((device for device in self.devices if device.type != "cpu"), torch.device("cpu"))
 
 
 class _Ops(private.DispatchMode):
@@ -45,7 +55,8 @@ class _Ops(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
-        self.is_random = self.communicates = False
+        self.is_random = self.communicates = self.makes_constants = self.draws_on_cpu = False
+        self.needs_host: str | None = None  # an op that a graph could not replay
         self.devices: set[torch.device] = set()
         self.written: set[int] = set()
         self.statistics: set[int] = set()
@@ -53,9 +64,15 @@ class _Ops(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results, kwargs = op(*args, **(kwargs or {})), kwargs or {}
         self.count += op.namespace != "prim" and not op.is_view and bool(tensors_in(results))
-        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
         self.communicates |= "c10d" in op.namespace
-        self.devices.update(t.device for t in tensors_in((args, results)))
+        self.makes_constants |= op is torch.ops.aten.lift_fresh.default
+        tensors = [t for t in tensors_in((args, kwargs, results)) if not t.is_meta]
+        self.devices.update(t.device for t in tensors)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.is_random = True
+            self.draws_on_cpu |= all(t.is_cpu for t in tensors)
+        if _needs_host(op, tensors):
+            self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
         for argument in declared:
@@ -64,6 +81,14 @@ class _Ops(private.DispatchMode):
             elif argument.alias_info and argument.alias_info.is_write:
                 self.written |= _storages(given.get(argument.name))
         return results
+
+
+def _needs_host(op: Any, tensors: list[torch.Tensor]) -> bool:
+    """A graph replays kernels, and nothing that the host does. A constant number on the CPU is built into a kernel."""
+    name, on_cpu = op.name(), [t for t in tensors if t.is_cpu]
+    if op.namespace not in _KNOWN or torch.Tag.cudagraph_unsafe in op.tags or _SOLVER.search(name):
+        return True
+    return len(on_cpu) < len(tensors) and any(t.dim() or "copy" in name for t in on_cpu)
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -96,7 +121,7 @@ def edge(tensor: torch.Tensor) -> tuple[Any, int]:
     return found.node, found.output_nr
 
 
-def _reached(result: torch.Tensor, ends: set[tuple[Any, int]]) -> set[tuple[Any, int]]:
+def reached(result: torch.Tensor, ends: set[tuple[Any, int]]) -> set[tuple[Any, int]]:
     """The edges that a backward pass from `result` goes along, if it stops at `ends`."""
     seen, pending = set(), [edge(result)]
     while pending:
@@ -114,47 +139,81 @@ def layout(value: Any) -> str:
 
 def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[Any]]:
     """Also returns the segment's fake outputs."""
-    tensors = {i: value for i, value in enumerate(args) if isinstance(value, torch.Tensor)}
-    edges = {i: edge(t) for i, t in tensors.items() if t.requires_grad}
-    layouts, interpreter = [*map(layout, args)], _Interpreter(graph)
-    saved: list[torch.Tensor] = []
-    with saved_tensors_hooks(saved.append, lambda nothing: nothing), _Ops() as ops:
-        outputs = interpreter.run(*args)
-    facts = Facts(ops.devices, ops.count < _FEWEST_OPS, ops.is_random, tensors=[*tensors])
-    ins = {i: private.storage_id(t) for i, t in tensors.items()}
-    outs = {i: private.storage_id(t) for i, t in enumerate(outputs) if isinstance(t, torch.Tensor)}
-    results = [i for i in outs if outputs[i].requires_grad]
-    facts.variables = [i for i, t in tensors.items() if not isinstance(t, torch.nn.Parameter)]
-    facts.written = [i for i in ins if ins[i] in ops.written | ops.statistics]
-    facts.statistics = [i for i in facts.written if ins[i] not in ops.written]
+    seen = _Observation(graph, args)
+    facts = Facts(seen.ops.devices, seen.ops.count < _FEWEST_OPS, seen.ops.is_random, tensors=[*seen.ins])
+    facts.variables = [i for i in seen.ins if not isinstance(args[i], torch.nn.Parameter)]
+    facts.written = [i for i, storage in seen.ins.items() if storage in seen.ops.written | seen.ops.statistics]
+    facts.statistics = [i for i in facts.written if seen.ins[i] not in seen.ops.written]
     placeholders = graph.graph.find_nodes(op="placeholder")
     facts.bookkeeping = [i for i in facts.written if i in facts.statistics or _is_counter(placeholders[i])]
+    facts.unsupported = seen.unsupported(facts) or targets.unsupported(facts.device.type)
+    facts.not_captured = seen.not_captured(facts)
+    seen.add_gradients(facts)
+    return facts, seen.outputs
 
-    def is_shared(storage: int) -> bool:
-        return [*ins.values(), *outs.values()].count(storage) > 1
 
-    if any(isinstance(value, torch.SymFloat | tuple | list) for value in (*args, *outputs)):
-        facts.unsupported = "it uses a Python number that changes"
-    elif ops.communicates:
-        facts.unsupported = "it communicates with other ranks, which must see the same calls in the same order"
-    elif any(args[i].requires_grad for i in facts.written) or layouts != [*map(layout, args)]:
-        facts.unsupported = "it changes a shape, or a tensor that has a gradient, in place"
-    elif any([*ins.values()].count(ins[i]) > 1 for i in facts.written):
-        facts.unsupported = "it writes to a tensor that shares its memory with another"
-    elif facts.written and interpreter.checkpointed:
-        facts.unsupported = "it checkpoints and updates a buffer, which eager mode would update again in the backward"
-    elif len(results) > 1 or any(is_shared(outs[i]) for i in results):
-        facts.unsupported = "its results share their memory or their gradient"
-    else:
-        facts.unsupported = targets.unsupported(facts.device_type)
+class _Observation:
+    """One run on fake tensors. `ins` and `outs` have the storages of its inputs and outputs."""
 
-    facts.result = results[0] if results else None
-    reached = _reached(outputs[results[0]], set(edges.values())) if results else set()
-    facts.unused = [i for i in edges if edges[i] not in reached]
-    if results:
-        held = _storages((saved, interpreter.checkpointed)) | ops.written & set(ins.values()) | ops.statistics
-        # A weight that is being trained does not change before its backward, and copying each would cost every step.
-        others = [i for i in ins if i in facts.variables or edges.get(i) not in reached]
-        facts.free_inputs = [i for i in others if ins[i] not in held and ins[i] not in outs.values()]
-        facts.free_outputs = [i for i in outs if outs[i] not in held and not is_shared(outs[i])]
-    return facts, outputs
+    def __init__(self, graph: GraphModule, args: Sequence[Any]) -> None:
+        tensors = {i: value for i, value in enumerate(args) if isinstance(value, torch.Tensor)}
+        self._args, self._edges = args, {i: edge(t) for i, t in tensors.items() if t.requires_grad}
+        self._layouts, interpreter = [*map(layout, args)], _Interpreter(graph)
+        self._saved: list[torch.Tensor] = []
+        with saved_tensors_hooks(self._saved.append, lambda nothing: nothing), _Ops() as self.ops:
+            self.outputs = interpreter.run(*args)
+        self._checkpointed = interpreter.checkpointed
+        self.ins = {i: private.storage_id(t) for i, t in tensors.items()}
+        self.outs = {i: private.storage_id(t) for i, t in enumerate(self.outputs) if isinstance(t, torch.Tensor)}
+        self._results = [i for i in self.outs if self.outputs[i].requires_grad]
+
+    def _is_shared(self, storage: int) -> bool:
+        return [*self.ins.values(), *self.outs.values()].count(storage) > 1
+
+    def _has_numbers(self) -> bool:
+        return any(isinstance(value, torch.SymFloat | tuple | list) for value in (*self._args, *self.outputs))
+
+    def _changes_more_than_values(self, facts: Facts) -> bool:
+        return any(self._args[i].requires_grad for i in facts.written) or self._layouts != [*map(layout, self._args)]
+
+    def unsupported(self, facts: Facts) -> str | None:
+        if self._has_numbers():
+            return "it uses a Python number that changes"
+        if self.ops.communicates:
+            return "it communicates with other ranks, which must see the same calls in the same order"
+        if self._changes_more_than_values(facts):
+            return "it changes a shape, or a tensor that has a gradient, in place"
+        if any([*self.ins.values()].count(self.ins[i]) > 1 for i in facts.written):
+            return "it writes to a tensor that shares its memory with another"
+        if facts.written and self._checkpointed:
+            return "it checkpoints and updates a buffer, which eager mode would update again in the backward"
+        if len(self._results) > 1 or any(self._is_shared(self.outs[i]) for i in self._results):
+            return "its results share their memory or their gradient"
+        return None
+
+    def not_captured(self, facts: Facts) -> str | None:
+        """A trivial segment is captured as it runs eagerly, where `torch.tensor` copies from the host."""
+        eager = self._has_numbers() or self._changes_more_than_values(facts) or self.ops.makes_constants
+        if eager if facts.is_trivial else facts.unsupported:
+            return "it runs eagerly"
+        if self.ops.needs_host:
+            return f"it calls {self.ops.needs_host}, which needs the host"
+        devices = {t.device for t in tensors_in((self._args, self.outputs))}
+        devices |= {device for device in facts.devices if device.type != "cpu" or self.ops.draws_on_cpu}
+        if len(devices) > 1:
+            return "it has tensors on several devices"
+        if facts.is_random and self._checkpointed:
+            return "it checkpoints a random op, whose generator a graph cannot set back"
+        return None
+
+    def add_gradients(self, facts: Facts) -> None:
+        ins, outs, edges = self.ins, self.outs, self._edges
+        facts.result = self._results[0] if self._results else None
+        found = set() if facts.result is None else reached(self.outputs[facts.result], set(edges.values()))
+        facts.unused = [i for i in edges if edges[i] not in found]
+        if self._results:
+            held = _storages((self._saved, self._checkpointed)) | {ins[i] for i in facts.written}
+            # A weight that is being trained does not change before its backward, and copies would cost every step.
+            others = [i for i in ins if i in facts.variables or edges.get(i) not in found]
+            facts.free_inputs = [i for i in others if ins[i] not in held and ins[i] not in outs.values()]
+            facts.free_outputs = [i for i in outs if outs[i] not in held and not self._is_shared(outs[i])]

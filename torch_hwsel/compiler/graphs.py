@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, calls, cuts, runs, targets
+from . import analysis, calls, cuts, kernels, runs, spans, targets
 from .modes import Modes
 from .runs import Refusal
 from .segments import Segment
@@ -95,7 +95,7 @@ class _Analyser(torch.fx.Interpreter):
     """Runs the segments on fake tensors, and keeps what compiling each of them needs."""
 
     def __init__(self, whole: GraphModule, fake: Callable[[Any], Any]) -> None:
-        super().__init__(whole)
+        super().__init__(whole, garbage_collect_values=False)
         self._fake = fake
         self.found: dict[str, tuple[analysis.Facts, list[Any], bool]] = {}
 
@@ -113,7 +113,7 @@ class _Analyser(torch.fx.Interpreter):
 def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[Any]) -> Segment:
     segment = Segment(_eager_form(graph), facts, _place([*graph.graph.nodes]))
     if not (facts.is_trivial or facts.unsupported):
-        target = targets.TARGETS[facts.device_type]
+        target = targets.TARGETS[facts.device.type]
         try:
             with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS):
                 segment.use(target.compile(_copy(graph), examples), target.route)
@@ -126,9 +126,11 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
     _check(graph, inputs)
     devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
-    cuts_blocks = all(target.cuts_blocks for name, target in targets.TARGETS.items() if name in devices)
+    present = [target for name, target in targets.TARGETS.items() if name in devices]
+    for module in _modules(graph):
+        kernels.swap_attention(module)
     eager = _eager_form(graph)
-    whole = cuts.split(graph, cuts.segment_numbers(graph, cuts_blocks))
+    whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
         analyser.run(*map(fake, inputs))
@@ -143,6 +145,10 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             with torch.set_grad_enabled(has_gradients):
                 compiled.append((key, segment := _compile_segment(module, facts, examples)))
         cuts.replace_part(whole, name, segment)
+    if any(target.graphs for target in present):
+        placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        fixed = {node for node, value in placeholders if private.has_fixed_address(value)}
+        spans.join(whole, analyser.env, {name: found[0] for name, found in analyser.found.items()}, fixed)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
     def run(*args: Any) -> Any:

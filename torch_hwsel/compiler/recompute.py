@@ -5,7 +5,7 @@ random state of its forward, and put that run's gradients in place of the compil
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -43,42 +43,81 @@ def _distance(ours: Gradients, theirs: Gradients) -> float:
     return float((difference / size) ** 0.5) if size else float(difference > 0)
 
 
-class Backward:
-    """What one call of a segment keeps until its backward."""
+def is_plain(gradient: torch.Tensor, run: runs.Run | None) -> bool:
+    """Whether compiled code can take this backward pass. If not, later calls of the kind are eager."""
+    if not (torch.is_grad_enabled() or private.is_batched(gradient)):
+        return True
+    if run and (stay_eager := run.stay_eager()):
+        stay_eager(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
+    return False
 
-    def __init__(
-        self,
-        eager: Callable[..., Any],
-        facts: analysis.Facts,
-        modes: Modes,
-        random: RandomState | None,
-        old_values: dict[int, torch.Tensor],
-        run: runs.Run | None,
-    ) -> None:
-        self._eager, self._facts, self._modes, self._random, self._run = eager, facts, modes, random, run
-        self._old_values = old_values  # of the inputs that the segment writes to
+
+class Forward:
+    """What one call keeps so that it can be repeated. Make it before the call, and call `keep` after."""
+
+    def __init__(self, function: Callable[..., Any], facts: analysis.Facts, modes: Modes, args: Sequence[Any]) -> None:
+        self._function, self.facts, self._modes = function, facts, modes
+        self.random = RandomState(facts.devices) if facts.is_random else None
+        self._old_values = {i: args[i].clone() for i in facts.read_and_written}
+
+    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor]) -> None:
+        self.inputs, self._saved = inputs, saved
+        self._input_versions = private.versions([inputs[i] for i in self.facts.tensors])
+        self._saved_versions = private.versions(saved)
+
+    def check_saved(self) -> None:
+        """AOTAutograd does not check every tensor that it saves, and a graph checks none."""
+        if self._saved and self._saved_versions != private.versions(self._saved):
+            _refuse("a tensor that the compiled backward needs was modified by an inplace operation after the forward")
+
+    def finish(self) -> None:
+        """At the end of each backward."""
+        if not private.backward_keeps_graph():
+            self.inputs, self._saved, self._old_values = [], [], {}
+
+    def repeat(self) -> tuple[torch.Tensor, list[Any], bool]:
+        """The result, the inputs to differentiate it by, and whether it has drawn random numbers."""
+        facts, inputs = self.facts, [*self.inputs]
+        if not inputs:
+            _refuse("this backward must repeat a compiled forward, whose inputs an earlier backward has freed")
+        versions = zip(facts.tensors, self._input_versions, strict=True)
+        if any(private.versions([inputs[i]]) != [was] for i, was in versions if i not in facts.written):
+            _refuse("this backward must repeat a compiled forward, whose inputs have since been changed in place")
+        present = RandomState(facts.devices)
+        try:
+            with self._modes.restored(), private.outside_batched_backward():
+                torch.clear_autocast_cache()
+                for i in facts.written:
+                    inputs[i] = self._old_values.get(i, inputs[i]).clone()
+                with torch.enable_grad():
+                    for i in facts.tensors:  # One input may come from another, and its gradient must stop here.
+                        inputs[i] = inputs[i].view_as(inputs[i]) if inputs[i].requires_grad else inputs[i]
+                if self.random:
+                    self.random.restore()
+                result = self._function(*inputs)[facts.result]
+                return result, inputs, bool(self.random and not self.random.equals(RandomState(facts.devices)))
+        finally:
+            present.restore()
+
+
+class Hooks:
+    """Those on one call's compiled node."""
+
+    def __init__(self, node: Any, forward: Forward, run: runs.Run | None) -> None:
+        self._forward, self._run = forward, run
         self._gradient: torch.Tensor | None = None  # the result's, if the compiled code cannot take it
         self._is_unused = False
-
-    def attach(self, node: Any, inputs: list[Any], saved: list[torch.Tensor]) -> None:
-        self._inputs, self._saved = inputs, saved
-        self._input_versions = {i: private.version(inputs[i]) for i in self._facts.tensors}
-        self._saved_versions = [*map(private.version, saved)]
         node.register_prehook(self._before)
         node.register_hook(self._after)
 
     @private.hidden_from_dynamo
     def _before(self, gradients: Gradients) -> Gradients | None:
-        # AOTAutograd does not check every tensor that it saves.
-        if self._saved and self._saved_versions != [*map(private.version, self._saved)]:
-            _refuse("a tensor that the compiled backward needs was modified by an inplace operation after the forward")
+        self._forward.check_saved()
         gradient = next((each for each in gradients if each is not None), None)
         self._gradient, self._is_unused = None, gradient is None
-        if gradient is None or not (torch.is_grad_enabled() or private.is_batched(gradient)):
+        if gradient is None or is_plain(gradient, self._run):
             return None
         self._gradient = gradient
-        if self._run and (stay_eager := self._run.stay_eager()):
-            stay_eager(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
         # The compiled backward runs in any case, so it gets a plain gradient.
         if private.is_batched(gradient):
             plain = torch.ones(gradient.shape, dtype=gradient.dtype, device=gradient.device)
@@ -96,31 +135,12 @@ class Backward:
                 return _separate(compiled)
             return self._recompute(gradient, compiled, next(each for each in given if each is not None))
         finally:
-            if not private.backward_keeps_graph():
-                self._inputs, self._saved, self._old_values = [], [], {}
+            self._forward.finish()
 
     def _recompute(self, gradient: torch.Tensor, compiled: Gradients, plain_gradient: torch.Tensor) -> Gradients:
-        facts, inputs, keeps_graph = self._facts, [*self._inputs], torch.is_grad_enabled()
-        if not inputs:
-            _refuse("this backward must repeat a compiled forward, whose inputs an earlier backward has freed")
-        if any(private.version(inputs[i]) != was for i, was in self._input_versions.items() if i not in facts.written):
-            _refuse("this backward must repeat a compiled forward, whose inputs have since been changed in place")
-        for i in facts.written:
-            inputs[i] = self._old_values.get(i, inputs[i]).clone()
-        edges = {i: analysis.edge(inputs[i]) for i in facts.tensors if inputs[i].requires_grad}
-        present = RandomState(facts.devices)
-        try:
-            with self._modes.restored(), private.outside_batched_backward():
-                torch.clear_autocast_cache()
-                with torch.enable_grad():
-                    for i in edges:  # One input may come from another, and its gradient must stop here.
-                        inputs[i] = inputs[i].view_as(inputs[i])
-                if self._random:
-                    self._random.restore()
-                result = self._eager(*inputs)[facts.result]
-                has_drawn = self._random and not self._random.equals(RandomState(facts.devices))
-        finally:
-            present.restore()
+        forward = self._forward
+        result, inputs, has_drawn = forward.repeat()
+        edges = {i: analysis.edge(forward.inputs[i]) for i in forward.facts.tensors if inputs[i].requires_grad}
 
         def backward(gradient: torch.Tensor, create_graph: bool) -> Gradients:
             """In the order of the compiled node's edges."""
@@ -137,4 +157,4 @@ class Backward:
 
         if has_drawn and _distance(backward(plain_gradient, False), compiled) > _AGREEMENT:
             _refuse("this backward must repeat a compiled forward, whose random numbers eager mode draws differently")
-        return backward(gradient, keeps_graph)
+        return backward(gradient, torch.is_grad_enabled())

@@ -68,7 +68,7 @@ def _describe(kind: routing.Kind) -> CallKind:
         if kind.eager_because or not run
         else max(run.routes, key=("compiled", "replayed").index, default="eager")
     )
-    before, after = (statistics.median(times) if times else None for times in (kind.before, kind.after))
+    before, after = (statistics.median(times) if times else None for times in (kind.timing.before, kind.timing.after))
     return CallKind(kind.description, kind.calls, route, tuple(reasons), before, after, kind.tracer.seconds)
 
 

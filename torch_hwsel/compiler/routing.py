@@ -1,9 +1,7 @@
 """Which calls are compiled, and when. Only counts move a call up, so two runs of a script compile at the same steps."""
 
 import collections
-import statistics
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +9,13 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import calls, frames, runs, targets
+from . import calls, frames, replays, runs, targets, timing
 from .calls import Family, Shapes
 
 WINDOW = 12  # Shapes are judged by a family's latest calls.
 COMMON = 3  # Shapes that come this often in the window become a kind of their own.
 VARIED = 6  # This many calls in the window with no kind become one kind, which is compiled for any size.
 WARM_UP = 4  # eager calls of a new kind, which are timed
-TIMED = 8  # compiled calls that are timed
-CLOSE = 0.7  # A script's first steps are slow. So unless compiled ones take less than this share, eager is timed again.
-SLOWER = 1.03  # A compiled step that then takes this many times as long goes back to eager.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
 MOST_SHAPES = 4  # kinds of their own, in a family
 MOST_FAMILIES = 64
@@ -37,25 +32,25 @@ class Kind:
         self.calls = 0
         self.eager_because = targets.unsupported(family.device.type)
         self.last_run: runs.Run | None = None
-        self.before: list[float] = []  # the seconds of eager steps
-        self.after: list[float] = []
-        self.keeps_changing = self._is_retiming = False
-        self._retimed: list[float] = []
+        self.timing, self._replays = timing.Timing(), replays.Replays()
+        self.keeps_changing = False
         self._compiles = self._hits = self._misses = self._fruitless = 0
         self._is_compiling, self._lock = False, threading.Lock()
+        self._stay_eager: weakref.WeakMethod[Callable[[str], None]] = weakref.WeakMethod(self.stay_eager)
 
     def is_timed(self) -> bool:
-        return not (self.eager_because or self.keeps_changing) and (len(self.after) < TIMED or self._is_retiming)
+        return not (self.eager_because or self.keeps_changing or self.timing.is_done())
 
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         # Another thread does not wait for the compiler.
-        if self.eager_because or self._is_retiming or self._is_compiling:
+        if self.eager_because or self.timing.wants_eager or self._is_compiling:
             return self.tracer.entry(model, *args, **kwargs)
         if self.calls <= WARM_UP:
             return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
         with self._lock:
-            run = runs.Run(not self._is_compiling and self._may_compile(), weakref.WeakMethod(self.stay_eager))
+            run = runs.Run(not self._is_compiling and self._may_compile(), self._stay_eager, self._replays.call)
+            self._replays.begin_call()
             if run.may_compile:
                 self._is_compiling = True
         try:
@@ -83,10 +78,11 @@ class Kind:
 
     def stay_eager(self, reason: str) -> None:
         self.eager_because = self.eager_because or reason
+        self._replays.clear()
 
     def _watch_backward(self, result: Any) -> Any:
         """A script that takes second derivatives from the start then pays for no compile."""
-        stay_eager = weakref.WeakMethod(self.stay_eager)
+        stay_eager = self._stay_eager
 
         @private.hidden_from_dynamo
         def before_backward(gradients: Any) -> None:
@@ -100,19 +96,12 @@ class Kind:
 
     def timed(self, seconds: float) -> None:
         """The latest call's step took this long."""
-        if self.calls <= WARM_UP:
-            self.before.append(seconds)
-        elif self._is_retiming:
-            self._retimed.append(seconds)
-            if len(self._retimed) == TIMED:
-                self.before, self._is_retiming = self._retimed, False
-                # Loading data or saving can slow any step, so the best step and the typical one must agree.
-                if all(pick(self.after) > SLOWER * pick(self.before) for pick in (min, statistics.median)):
-                    self.stay_eager("its compiled steps were slower")
+        if self.calls <= WARM_UP or self.timing.wants_eager:
+            self.timing.add_eager(seconds)
+            if self.timing.compiled_is_slower():
+                self.stay_eager("its compiled steps were slower")
         elif self.last_run and not self.last_run.missed:
-            self.after.append(seconds)
-            if len(self.after) == TIMED and not torch.are_deterministic_algorithms_enabled():
-                self._is_retiming = not self.before or statistics.median(self.after) > CLOSE * min(self.before)
+            self.timing.add_compiled(seconds)
 
 
 class _Kinds:
@@ -156,6 +145,7 @@ class Router:
 
     @private.hidden_from_dynamo
     def _route(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runs.note_thread()
         kind = self._find(model, args, kwargs)
         if isinstance(kind, Kind):
             return kind.call(model, args, kwargs)
@@ -170,9 +160,9 @@ class Router:
         if private.has_global_module_hooks():
             return "a hook is registered on all modules"
         if step:
-            timed, device, start, compiles = step
-            if compiles == frames.compiles:
-                timed.timed(_now(device) - start)
+            timed, device, start, stalls = step
+            if stalls == _stalls():
+                timed.timed(timing.now(device) - start)
         family, shapes = calls.classify(model, args, kwargs)
         with self._lock:
             if family not in self._families:
@@ -181,11 +171,10 @@ class Router:
                 self._families[family] = _Kinds(family, self._entry)
             kind = self._families[family].find(shapes)
         if kind and kind.is_timed():
-            self._step = kind, family.device, _now(family.device), frames.compiles
+            self._step = kind, family.device, timing.now(family.device), _stalls()
         return kind or "its shapes were new or rare"
 
 
-def _now(device: torch.device) -> float:
-    """A step lasts from one call to the next, so it includes the backward pass and the optimizer."""
-    torch.get_device_module(device).synchronize(device)
-    return time.perf_counter()
+def _stalls() -> int:
+    """A step in which this changes says nothing of later ones."""
+    return frames.compiles + replays.captures

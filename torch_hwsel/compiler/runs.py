@@ -22,24 +22,38 @@ BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code doe
 class Run:
     may_compile: bool
     stay_eager: weakref.WeakMethod[Callable[[str], None]]  # sends later calls of this kind to eager mode
+    replay: Callable[..., Any]  # `Replays.call`, of this kind
     missed: types.CodeType | None = None  # a function that had no compiled code for this call
     routes: set[str] = dataclasses.field(default_factory=set)  # those of the segments that did not run eagerly
     reasons: dict[str, None] = dataclasses.field(default_factory=dict)  # why it was not faster, in order
 
 
 class Refusal(Exception):
-    """A graph must not be compiled. The message says why, in words for the report."""
+    """A graph must not be compiled, or not be captured. The message says why, in words for the report."""
 
 
 class _Thread(threading.local):
     run: Run | None = None
+    has_called = False
 
 
 _thread = _Thread()
+_callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 def current() -> Run | None:
     return _thread.run
+
+
+def note_thread() -> None:
+    """This one calls a compiled model."""
+    if not _thread.has_called:
+        _thread.has_called = True
+        _callers.add(threading.current_thread())
+
+
+def other_threads_call() -> bool:
+    return any(thread.is_alive() and thread is not threading.current_thread() for thread in [*_callers])
 
 
 @contextlib.contextmanager
@@ -51,9 +65,9 @@ def running(run: Run) -> Iterator[None]:
         _thread.run = None
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, work: str = "compiling") -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, Refusal) else f"compiling failed: {type(error).__name__}: {first_line:.200}"
+    return first_line if isinstance(error, Refusal) else f"{work} failed: {type(error).__name__}: {first_line:.200}"
 
 
 def place(stack: Iterable[tuple[str, Any]]) -> str:

@@ -8,11 +8,11 @@ import torch
 from .. import _torch_private as private
 from . import runs
 from .analysis import Facts
-from .modes import Modes, RandomState
-from .recompute import Backward
+from .modes import Modes
+from .recompute import Forward, Hooks
 
 
-class _Copy(torch.autograd.Function):
+class Copy(torch.autograd.Function):
     """It keeps any strides, since compiled code has them built in. `clone` keeps only those of a dense tensor."""
 
     @staticmethod
@@ -29,10 +29,10 @@ class _Copy(torch.autograd.Function):
 
 class Segment:
     def __init__(self, eager: Callable[..., Any], facts: Facts, place: str) -> None:
-        self._eager, self._facts, self._place = eager, facts, place
+        self._eager, self._facts, self.place = eager, facts, place
         self._compiled: Callable[..., Any] | None = None
         self._route = ""
-        self._reason: str | None = None
+        self._reason: str | None = None  # why it is no faster
         if facts.unsupported and not facts.is_trivial:
             self.give_up(facts.unsupported)
         # Until the first call shows what the compiled code saves for its backward, assume that it saves everything.
@@ -45,7 +45,11 @@ class Segment:
         self._compiled, self._route = compiled, route
 
     def give_up(self, reason: str) -> None:
-        self._compiled, self._reason = None, f"a part runs eagerly{self._place}: {reason}"
+        self._compiled, self._reason = None, f"a part runs eagerly{self.place}: {reason}"
+
+    def not_replayed_because(self, reason: str) -> None:
+        if self._compiled:
+            self._reason = f"a part is not replayed{self.place}: {reason}"
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         compiled, facts, run = self._compiled, self._facts, runs.current()
@@ -53,30 +57,40 @@ class Segment:
             self._explain()
             return self._eager(*args)
         modes = Modes.current()
-        random = RandomState(facts.devices) if facts.is_random else None
-        # The first call may fail halfway. A later one keeps only the old values that a recomputation would read.
-        needed = [] if facts.result is None else [i for i in facts.written if i not in facts.bookkeeping]
-        old = {i: args[i].clone() for i in (needed if self._has_run else facts.written)}
+        forward = Forward(self._eager, facts, modes, args)
+        old = {} if self._has_run else {i: args[i].clone() for i in facts.written}  # The first call may fail halfway.
         try:
-            outputs = self._run(compiled, args, Backward(self._eager, facts, modes, random, old, run))
+            outputs, node, inputs, saved = self._run(compiled, args)
         except Exception as error:
             modes.restore()
             if len(old) < len(facts.written):
                 raise
             failure = None if isinstance(error, torch.OutOfMemoryError) else runs.explain(error)
         else:
+            if node:
+                forward.keep(inputs, saved)
+                Hooks(node, forward, run)
             if run:
                 run.routes.add(self._route)
+                self._explain()
             return outputs
         for i, value in old.items():
             args[i].data.copy_(value)
-        if random:
-            random.restore()
+        if forward.random:
+            forward.random.restore()
         outputs = self._eager(*args)  # If the fault is the script's, this raises torch's own error.
         if failure:
             self.give_up(failure)
             self._explain()
         return outputs
+
+    def for_capture(self, *args: Any) -> Sequence[Any]:
+        """A captured call needs no way back, since none of its kernels runs."""
+        if self._facts.is_trivial:
+            return self._eager(*args)
+        if self._compiled is None or (self._facts.written and self._writes_to_shared_memory(args)):
+            raise runs.Refusal("some of it runs eagerly")
+        return self._run(self._compiled, args)[0]
 
     def _explain(self) -> None:
         if self._reason and (run := runs.current()):
@@ -88,15 +102,16 @@ class Segment:
         others = (private.storage_id(args[i]) for i in self._facts.variables if i not in self._facts.written)
         return len(written) < len(self._facts.written) or not written.isdisjoint(others)
 
-    def _run(self, compiled: Callable[..., Any], args: Sequence[Any], backward: Backward) -> Sequence[Any]:
+    def _run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Any], Any, list[Any], list[Any]]:
+        """The outputs, their autograd node, the inputs as it got them, and those of either that it has saved."""
         facts, inputs = self._facts, [*args]
         for i in facts.unused:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
             inputs[i] = inputs[i].detach()
         for i in self._copied_inputs:
             with torch.enable_grad():  # A segment may start inside a `no_grad` block, and leave it.
-                inputs[i] = _Copy.apply(inputs[i])
+                inputs[i] = Copy.apply(inputs[i])
         statistics = [args[i] for i in facts.statistics if not args[i].is_inference()]
-        versions = [*map(private.version, statistics)]
+        versions, node, saved = private.versions(statistics), None, []
         outputs = [*compiled(*inputs)]
         private.set_versions(statistics, versions)  # An earlier eager call may have saved them.
         if facts.result is not None:
@@ -106,12 +121,11 @@ class Segment:
             saved = [inputs[i] for i in self._saved_inputs]
             for i in self._saved_outputs:
                 if i in facts.free_outputs:
-                    outputs[i] = _Copy.apply(outputs[i])
+                    outputs[i] = Copy.apply(outputs[i])
                 else:
                     saved.append(outputs[i].detach())
-            backward.attach(node, inputs, saved)
         self._has_run = True
-        return outputs
+        return outputs, node, inputs, saved
 
     def _learn(self, node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """A compiler may save a tensor that eager mode leaves free to change. The script then gets a separate copy."""

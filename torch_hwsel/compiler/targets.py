@@ -6,20 +6,31 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch_private as private
+from . import kernels
+from .cuda_graphs import Memory
 
 
 class Target(NamedTuple):
     compile: Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]  # takes a segment and its fake inputs
     route: str  # its name in the report
     cuts_blocks: bool  # whether to compile repeated blocks once, at the price of a call for each
+    graphs: type[Memory] | None = None  # what captures compiled code, where that can be done
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    # With these, random ops draw what they would draw eagerly, and a cast to a half type still rounds.
-    return private.inductor(graph, inputs, fallback_random=True, emulate_precision_casts=True)
+    device = next((t.device for t in inputs if isinstance(t, torch.Tensor) and not t.is_cpu), torch.device("cpu"))
+    choices = kernels.choices(device)
+    return private.inductor(
+        graph,
+        inputs,
+        fallback_random=True,  # Random ops draw what they would draw eagerly.
+        emulate_precision_casts=True,  # A cast to a half type still rounds.
+        joint_custom_pre_pass=choices and private.inductor_pass(kernels.swap_aten, choices),
+    )
 
 
-TARGETS = dict.fromkeys(("cpu", "cuda", "xpu"), Target(_inductor, "compiled", cuts_blocks=True))
+TARGETS = dict.fromkeys(("cpu", "xpu"), Target(_inductor, "compiled", cuts_blocks=True))
+TARGETS["cuda"] = Target(_inductor, "compiled", cuts_blocks=True, graphs=Memory)
 
 
 def unsupported(device_type: str) -> str | None:

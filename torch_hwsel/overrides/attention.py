@@ -30,6 +30,10 @@ def unsupported_size(query: torch.Tensor, key: torch.Tensor, share: float = 1.0)
     return None
 
 
+def _is_torchs_choice() -> bool:
+    return bool(torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.math_sdp_enabled())
+
+
 @override("scaled_dot_product_attention")
 class ScaledDotProductAttention(Override):
     query: torch.Tensor
@@ -46,9 +50,17 @@ class ScaledDotProductAttention(Override):
     def unsupported(self) -> str | None:
         return unsupported_size(self.query, self.key)
 
+    def unsupported_in_a_graph(self) -> str | None:
+        """`hw.compile` puts our op in the place of any of torch's backends, and may draw other numbers for dropout."""
+        if not _is_torchs_choice():
+            return _CHOSEN
+        if self.is_causal and self.attn_mask is not None:
+            return NO_KERNEL
+        return unsupported_op(Attention(**vars(self)), "attention")
+
     def run(self) -> torch.Tensor | str:
         """Which backend torch would choose depends on switches that are no part of the key."""
-        if not (torch.backends.cuda.mem_efficient_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
+        if not _is_torchs_choice():
             return _CHOSEN
         if not private.attention_stores_scores(**vars(self)):
             return _FUSED

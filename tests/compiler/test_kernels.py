@@ -1,0 +1,108 @@
+"""Our kernels inside compiled code, with no switch on."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_hwsel as hw
+from torch_hwsel.compiler import kernels, replays
+
+from ..overrides.conftest import lift_limits, overridden  # noqa: F401
+from .scripts import STEPS, Custom, report
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def device(overridden, lift_limits, monkeypatch):  # noqa: F811
+    lift_limits(matmuls=True)
+    monkeypatch.setattr(kernels, "DEVICE_TYPES", [overridden.type])
+    return overridden
+
+
+def gradients(model, x):
+    torch.manual_seed(0)
+    out = model(x)
+    return out, *torch.autograd.grad(out.square().sum(), [*model.parameters()], materialize_grads=True)
+
+
+def compiled(model, x):
+    """Its gradients then come from the fastest route. A function needs fewer of the interpreter's slow steps."""
+    if x.is_cpu:
+        return torch.compile(model, backend="hwsel")
+    hw.compile(model)
+    for _ in range(STEPS):
+        gradients(model, x)
+    assert report(model).kinds[0].route == "replayed", str(report(model))
+    return model
+
+
+def check(model, x, launches, expected_kernels, tolerance=1e-4):
+    expected = gradients(model, x)
+    found = gradients(compiled(copy.deepcopy(model), x), x)
+    assert expected_kernels <= {*launches}, launches
+    assert not hw.acceleration().groups and not any(calls.taken for calls in hw.acceleration().ops.values())
+    for ours, theirs in zip(found, expected, strict=True):  # A key's bias has a gradient of 0, and so no scale.
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(theirs.abs().max().item(), 0.1))
+
+
+def test_float32_matmuls(device, launches):
+    def forward(m, x):
+        hidden = m.layer(x).sin()
+        return hidden.mT @ hidden
+
+    side = 64 if device.type == "cpu" else 1024
+    model = Custom(forward, layer=nn.Linear(side, side)).to(device)
+    check(model, torch.randn(2, side, side, device=device), launches, {"hwsel_split_matmul"})
+
+
+def test_tf32_is_left_to_torch(device, launches):
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh()).to(device)
+    check(model, torch.randn(64, 64, device=device), launches, set(), 1e-2)
+    assert not launches
+
+
+def test_an_odd_vocabulary_under_autocast(device, launches):
+    def forward(m, x):
+        with torch.autocast(x.device.type, torch.float16):
+            return m.head(x.sin()).float()
+
+    model = Custom(forward, head=nn.Linear(32, 41)).to(device)
+    check(model, torch.randn(24, 32, device=device), launches, set(), 1e-2)
+    assert any("matmul" in name for name in launches)
+
+
+def attention(m, x):
+    q, k, v = (layer(x).view(1, -1, 2, 4).transpose(1, 2) for layer in (m.a, m.b, m.c))
+    out = F.scaled_dot_product_attention(q, k[:, : m.heads], v[:, : m.heads], None, m.p, True, enable_gqa=m.heads < 2)
+    return (out.view(2, -1) if out.is_contiguous() else out.transpose(1, 2).view(-1, 8)).sin()
+
+
+@pytest.mark.parametrize("heads", [1, 2], ids=["grouped", "plain"])
+def test_attention(heads, device, launches):
+    model = Custom(attention, heads=heads, p=0.0).to(device)
+    check(model, torch.randn(32, 8, device=device), launches, {"hwsel_attention", "hwsel_attention_key_gradients"})
+
+
+@pytest.mark.gpu
+def test_replayed_attention_drops_other_scores_each_time_and_a_second_backward_the_same(device, launches):
+    x = torch.randn(32, 8, device=device)
+    model, captures = compiled(Custom(attention, heads=2, p=0.5).to(device), x), replays.captures
+    assert "hwsel_attention" in launches and not torch.equal(model(x), model(x))
+    loss = model(x).sum()
+    replayed, repeated = (torch.autograd.grad(loss, model.a.weight, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(replayed, repeated, rtol=0, atol=0)
+    assert replays.captures <= captures + 1
+
+
+def test_a_depthwise_convolution_in_channels_last(device, launches):
+    def forward(m, x):
+        return m.conv(m.a(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).view(-1).sin()
+
+    model = Custom(forward, conv=nn.Conv2d(8, 8, 7, padding=3, groups=8)).to(device)
+    check(model, torch.randn(2, 7, 7, 8, device=device), launches, set())
+    assert sum("depthwise" in name for name in launches) >= 3

@@ -1,0 +1,96 @@
+"""A graph reads and writes fixed addresses. Tensors are copied to and from those, so that every call has its own.
+
+The objects here do not own the memory at those addresses. Its pool does, and other graphs use it in between.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .runs import Refusal
+
+
+def _end(tensor: torch.Tensor) -> int:
+    """The address after its last element."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _laid_out_as(tensor: torch.Tensor, memory: torch.UntypedStorage, offset: int = 0) -> torch.Tensor:
+    return tensor.new_empty(0).set_(memory, offset, tensor.shape, tensor.stride())
+
+
+def _unowned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        raise Refusal("it has a sparse or a conjugated tensor")
+    start, nbytes = (tensor.data_ptr(), _end(tensor) - tensor.data_ptr()) if tensor.numel() else (0, 0)
+    with torch.inference_mode(False):
+        return _laid_out_as(tensor, private.storage_at(start, tensor.device, nbytes))
+
+
+def view_of(base: torch.Tensor, view: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What takes the same view of a later call's tensor."""
+    if view.requires_grad or view.dtype != base.dtype or view.is_conj() or view.is_neg():
+        raise Refusal("it returns a view of an input")
+    if view is base:
+        return lambda later: later
+    shape, strides, offset = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+    return lambda later: later.detach().as_strided(shape, strides, later.storage_offset() + offset)
+
+
+class Incoming:
+    def __init__(self, buffer: torch.Tensor) -> None:
+        # `copy_` refuses an expanded dimension, so only its first element is copied.
+        first_of_each = tuple(slice(1) if stride == 0 else slice(None) for stride in buffer.stride())
+        self._index = first_of_each if 0 in buffer.stride() else None
+        self._place = _unowned(buffer[first_of_each])
+
+    def fill(self, value: torch.Tensor) -> None:
+        self._place.copy_(value[self._index] if self._index else value)
+
+
+class Outgoing:
+    """A graph's results, which need not be tensors. Their copies have the same strides."""
+
+    def __init__(self, values: Sequence[Any], keeps_aliases: bool) -> None:
+        self._others = [None if isinstance(value, torch.Tensor) else value for value in values]
+        groups: dict[int, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        for i, value in enumerate(values):
+            if isinstance(value, torch.Tensor):
+                groups[private.storage_id(value) if keeps_aliases and value.numel() else i][i] = _unowned(value)
+        batches: dict[torch.dtype, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        self._views: list[_Views] = []
+        for group in groups.values():
+            first, *others = group.values()
+            is_dense = not first.numel() or torch.empty_like(first, device="meta").stride() == first.stride()
+            if not others and (is_dense or not keeps_aliases):
+                batches[first.dtype] |= group
+            else:
+                self._views.append(_Views(group))
+        self._batches = [([*batch], [*batch.values()]) for batch in batches.values()]
+
+    def copies(self) -> list[Any]:
+        values = self._others.copy()
+        for positions, tensors in self._batches:
+            for i, copy in zip(positions, private.clone_all(tensors), strict=True):
+                values[i] = copy
+        for views in self._views:
+            views.copy_into(values)
+        return values
+
+
+class _Views:
+    """Tensors that share their memory, or one that has gaps or repeats."""
+
+    def __init__(self, tensors: dict[int, torch.Tensor]) -> None:
+        self._tensors, first = tensors, next(iter(tensors.values()))
+        self._start = min(t.data_ptr() for t in tensors.values()) // 16 * 16  # Each copy keeps its alignment.
+        self._memory = private.storage_at(self._start, first.device, max(map(_end, tensors.values())) - self._start)
+
+    def copy_into(self, values: list[Any]) -> None:
+        memory = self._memory.clone()
+        for i, t in self._tensors.items():
+            values[i] = _laid_out_as(t, memory, (t.data_ptr() - self._start) // t.itemsize)

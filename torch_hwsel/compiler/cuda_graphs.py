@@ -1,0 +1,103 @@
+"""Capturing CUDA graphs, and the bound on the memory that they keep."""
+
+import collections
+import contextlib
+import ctypes
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .runs import Refusal
+
+_LARGEST_SHARE = 1 / 4  # of a card's memory, for all graphs together
+_HEADROOM = 1.2  # An eager step must fit beside them: this many times the most that the script has ever allocated.
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+
+_ALIVE: "weakref.WeakSet[Memory]" = weakref.WeakSet()
+_spare_streams: dict[torch.device, list[Any]] = collections.defaultdict(list)
+_broken: list[torch.cuda.CUDAGraph] = []  # After a capture that failed, torch's host allocator still points at these.
+
+
+def _own_stream(device: torch.device) -> Any:
+    """`torch.cuda.Stream()` takes turns among 32 streams, so the script might be using the same one.
+
+    cuBLAS keeps a workspace for each stream, which a capture allocates in its pool. So two pools share no stream.
+    """
+    if _spare_streams[device]:
+        private.clear_cublas_workspaces()
+        return _spare_streams[device].pop()
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()  # The driver's call needs this thread to have a context.
+        if code := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+            raise Refusal(f"CUDA gave error {code} for a new stream")
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """It might destroy another graph, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Memory:
+    """A private pool of torch's allocator. It keeps all that its graphs ever allocated, until the last one is gone."""
+
+    current_stream = staticmethod(private.current_cuda_stream)
+
+    def __init__(self, device: torch.device) -> None:
+        if not torch.version.cuda or torch.cuda.get_allocator_backend() != "native":
+            raise Refusal("CUDA graphs need an NVIDIA card and torch's own allocator")
+        self.device, self.nbytes = device, 0
+        self._stream, self._handle = _own_stream(device), torch.cuda.graph_pool_handle()
+        self._first: torch.cuda.CUDAGraph | None = None  # A pool that has lost all its graphs takes no more.
+        weakref.finalize(self, _spare_streams[device].append, self._stream)
+        _ALIVE.add(self)
+
+    def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """What replays the function's kernels, and the function's result. None of those kernels has run yet."""
+        torch.cuda.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
+        self._first = self._first or graph
+        with _without_collector(), torch.cuda.stream(self._stream):
+            self._begin(graph, self._handle)
+            try:
+                result = function()
+            finally:
+                self._end(graph)
+                self.nbytes += torch.cuda.memory_reserved(self.device) - before
+        return graph.replay, result
+
+    def _begin(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
+        with torch.inference_mode(False):  # The generator makes tensors here, which every later graph writes to.
+            graph.capture_begin(handle, "thread_local")  # A data loader's thread may go on pinning memory.
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            try:
+                graph.capture_end()
+            except RuntimeError:  # An op has waited for the device.
+                _broken.append(graph)
+                private.abandon_capture(self.device, self._handle)
+                self._begin(empty := torch.cuda.CUDAGraph(), None)  # Only a capture's end frees the generator.
+                empty.capture_end()
+                raise
+
+    def fits(self) -> bool:
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        kept = sum(memory.nbytes for memory in [*_ALIVE] if memory.device == self.device)
+        beside = min(allowed, free + torch.cuda.memory_reserved(self.device)) - kept
+        return kept <= _LARGEST_SHARE * allowed and beside >= _HEADROOM * torch.cuda.max_memory_allocated(self.device)

@@ -1,0 +1,134 @@
+"""Our kernels in a graph, in place of torch's ops, wherever `accelerate()` would take the call. No switch is moved.
+
+Inductor fuses norms and losses by itself. That leaves it matmuls, attention and depthwise convolutions.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
+
+from .. import _torch_private as private
+from .._dispatch import toolchain
+from .._version import __version__
+from ..overrides import attention, conv, matmul
+from ..overrides.override import Override
+
+_aten, _ours = torch.ops.aten, torch.ops.hwsel
+DEVICE_TYPES = ["cuda"]
+_MATMULS = {
+    getattr(_aten, call.overload).default: call for call in matmul.overrides(True, True) if "." not in call.overload
+}
+
+
+def _call(override: Callable[..., Any], node: Node, key: str) -> Any:
+    """The node's call, on tensors that have the present sizes and no memory. None if it is of another device."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: private.concrete(source.meta.get(key)))
+    first = node.all_input_nodes[0].meta.get(key)
+    if not (isinstance(first, torch.Tensor) and first.device.type in DEVICE_TYPES):
+        return None
+    return override(*args, **kwargs)
+
+
+def _wins(call: Override | None) -> bool:
+    return call is not None and not call.unsupported()
+
+
+def swap_attention(graph: GraphModule) -> None:
+    """In Dynamo's graph, since tracing takes grouped heads apart. Dropout's seed is then a tensor, as replays need."""
+    for node in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        call = _call(attention.ScaledDotProductAttention, node, "example_value")
+        result = node.meta["example_value"]
+        if not (result.dtype is torch.float32 and _wins(call) and not call.unsupported_in_a_graph()):
+            continue
+        node.target, users = _ours.attention.default, [*node.users]
+        # Later ops may be views that need torch's layout: contiguous, or with a position's heads side by side.
+        axes = (1, 2) if private.size_hint(result.stride(1)) < private.size_hint(result.stride(2)) else (1, 1)
+        last = node
+        for method, args in (("transpose", axes), ("contiguous", ()), ("transpose", axes)):
+            with graph.graph.inserting_after(last):
+                last = graph.graph.call_method(method, (last, *args))
+            last.meta = node.meta.copy()
+        for user in users:
+            user.replace_input_with(node, last)
+    graph.recompile()
+
+
+def _new(node: Node, op: Any, *args: Any) -> Node:
+    """It goes before `node`, and is recomputed in a checkpoint if that is."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(op, args)
+    values = torch.fx.map_arg(args, lambda source: source.meta["val"])
+    with private.in_mode_of(values[0]):
+        new.meta = node.meta | {"val": op(*values)}
+    new.meta.pop("tensor_meta", None)
+    return new
+
+
+def _matmul(node: Node) -> Node | None:
+    call = _call(_MATMULS[node.target], node, "val")
+    if node.kwargs or not _wins(call):
+        return None
+    if len(node.args) == 2:
+        return _new(node, _ours.matmul.default, *node.args)
+    if call.a.dim() != 2 or call.bias.shape != call.b.shape[1:]:
+        return None
+    bias, a, b = node.args
+    return _new(node, _ours.linear.default, a, _new(node, _aten.permute.default, b, [1, 0]), bias)
+
+
+def _convolution(node: Node) -> Node | None:
+    """Inductor turns a net to channels-last, where cuDNN is quick. So only one that is in that layout can gain."""
+    call = _call(conv.Convolution, node, "val")
+    if not _wins(call) or call.x.is_contiguous():
+        return None
+    return _new(node, _ours.conv2d.default, *node.args[:6], call.groups)
+
+
+def _convolution_backward(node: Node) -> None:
+    call = _call(conv.ConvolutionBackward, node, "val")
+    if not _wins(call) or call.x.is_contiguous():
+        return
+    for user in [*node.users]:
+        if (position := user.args[1]) == 2:
+            new = _new(node, _aten.sum.dim_IntList, node.args[0], [0, 2, 3])
+        else:
+            new = _new(node, _ours._depthwise_backward.default, *node.args[:3], call.padding, position == 1)
+        _replace(user, new)
+
+
+def _replace(old: Node, new: Node | None) -> None:
+    """Later views depend on the strides."""
+
+    def strides(node: Node) -> list[int]:
+        value = private.concrete(node.meta["val"])
+        return [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1]
+
+    if new and strides(new) == strides(old):
+        old.replace_all_uses_with(new)
+
+
+_SWAPS: dict[Any, Callable[[Node], Node | None]] = {
+    **dict.fromkeys(_MATMULS, _matmul),
+    _aten.convolution.default: _convolution,
+    _aten.convolution_backward.default: _convolution_backward,
+}
+
+
+def swap_aten(graph: Graph) -> None:
+    """In the graph of a forward and its backward, before Inductor pads any matmul for cuBLAS."""
+    for node in [*graph.nodes]:
+        if node.op == "call_function" and node.target in _SWAPS:
+            _replace(node, _SWAPS[node.target](node))
+    graph.eliminate_dead_code()
+
+
+def choices(device: torch.device) -> str | None:
+    """What the swaps depend on besides the graph, for the key of Inductor's cache. None if there are none."""
+    if device.type not in DEVICE_TYPES or not toolchain.covers(torch.empty(0, device=device)):
+        return None
+    source = __version__, Path(__file__).read_bytes()
+    return repr((source, toolchain.tuning_of(device).tuning, toolchain.limits_of(device), private.precision_switches()))

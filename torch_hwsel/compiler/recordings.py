@@ -1,0 +1,221 @@
+"""A span's forward and backward, each captured as a graph, and the calls that replay them.
+
+Graphs share a pool of memory, so each may overwrite what another has saved for its backward. A graph *spares* only the
+recordings that held their saved tensors while it was captured. A call is *pending* from its forward until its first
+backward. A forward is replayed only if it spares every pending call. A backward that finds its saved tensors gone, as a
+second one does, runs the forward again without graphs.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version, saved_tensors_hooks
+
+from .. import _torch_private as private
+from . import analysis, recompute, runs
+from .buffers import Incoming, Outgoing, view_of
+from .cuda_graphs import Memory
+from .modes import Modes
+from .runs import Refusal
+
+_numbers = itertools.count()
+
+
+class Part(NamedTuple):
+    """What is recorded. Inputs are known by their positions."""
+
+    function: Callable[..., Sequence[Any]]  # runs it without graphs
+    for_capture: Callable[..., Sequence[Any]]  # the same, without reading the generator or hooking a node
+    facts: analysis.Facts
+    fixed: Sequence[int]  # the tensors that a graph uses where they are: weights, buffers, and all that it writes to
+    copied: Sequence[int]  # the other tensors
+
+    def addresses(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[i].data_ptr() for i in self.fixed])
+
+
+class Pool:
+    """Recordings and calls are known here by their numbers."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.lock = memory, threading.RLock()
+        self.pending: dict[int, int] = {}  # each recording's call
+        self.holding: set[int] = set()  # the recordings whose backward is still to be captured
+
+
+class _Backward(NamedTuple):
+    replay: Callable[[], None]
+    gradient: Incoming
+    gradients: Outgoing
+    spares: frozenset[int]
+
+
+class Recording:
+    """After its backward's capture it calls `captured(self, error)`, where the error is None if all went well."""
+
+    def __init__(self, part: Part, args: Sequence[Any], pool: Pool, captured: "weakref.WeakMethod[Any]") -> None:
+        self.part, self.pool, self.number, self._captured = part, pool, next(_numbers), captured
+        self.modes, self.addresses, self._spares = Modes.current(), part.addresses(args), frozenset(pool.holding)
+        self.wanted: list[int] = []  # the inputs that get gradients
+        self.saved: list[int] = []  # those that the backward reads
+        self._written = {args[i].untyped_storage().data_ptr() for i in part.facts.written}
+        self._changed = [i for i in part.facts.written if i not in part.facts.statistics]
+        # The captured result and leaves. The autograd graph between them holds the saved tensors.
+        self._tape: tuple[torch.Tensor, list[torch.Tensor]] | None = None
+        self._backward: _Backward | None = None
+        self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
+        with self.modes.restored():
+            self._forward, (self._inputs, self._outputs) = pool.memory.capture(lambda: self._record(args))
+        if self._tape:
+            pool.holding.add(self.number)
+
+    def _record(self, args: Sequence[Any]) -> tuple[dict[int, Incoming], Outgoing]:
+        part, facts, inputs = self.part, self.part.facts, [*args]
+        for i in facts.tensors:  # The script's autograd nodes belong to its own stream, so these are all new leaves.
+            is_copied = i in part.copied
+            inputs[i] = args[i].new_empty_strided(args[i].shape, args[i].stride()) if is_copied else args[i].detach()
+            if facts.result is not None:
+                inputs[i].requires_grad_(args[i].requires_grad)
+        saved: set[int] = set()
+
+        def pack(tensor: torch.Tensor) -> torch.Tensor:
+            saved.add(private.storage_id(tensor))
+            return tensor.detach()
+
+        with saved_tensors_hooks(pack, lambda tensor: tensor):
+            outputs = part.for_capture(*inputs)
+        storages = {i: private.storage_id(inputs[i]) for i in facts.tensors}
+        if Modes.current() != self.modes or (facts.result is not None and not self.modes.has_gradients):
+            raise Refusal("it changes grad mode or autocast")
+        outputs, sources = [*outputs], {storage: i for i, storage in storages.items()}
+        for position, output in enumerate(outputs):
+            if isinstance(output, torch.Tensor) and (i := sources.get(private.storage_id(output))) is not None:
+                self._views.append((position, i, view_of(inputs[i], output)))
+                outputs[position] = None
+        if facts.result is not None:
+            edges = {i: analysis.edge(inputs[i]) for i in facts.tensors if inputs[i].requires_grad}
+            reached = analysis.reached(outputs[facts.result], set(edges.values()))
+            for node, _ in reached:
+                saved.update(map(private.storage_id, private.saved_by_compiled_node(node) or ()))
+            self.wanted = [i for i in edges if edges[i] in reached]
+            self.saved = [i for i in storages if storages[i] in saved and i not in facts.bookkeeping]
+            self._tape = outputs[facts.result], [inputs[i] for i in self.wanted]
+        return {i: Incoming(inputs[i]) for i in part.copied}, Outgoing(outputs, keeps_aliases=True)
+
+    def call(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any] | None:
+        """The outputs, or None if it cannot be replayed now."""
+        if self._written and any(args[i].untyped_storage().data_ptr() in self._written for i in self._inputs):
+            return None  # A copy would not see what the graph writes.
+        with self.pool.lock:
+            if not self.pool.pending.keys() <= self._spares:
+                return None
+            if self.part.facts.result is None:
+                with torch.no_grad():
+                    return self.forward(args)
+            outputs: list[Any] = []
+            _Replayed.apply(_Call(self, args, run), outputs, *[args[i] for i in self.wanted])
+            return outputs
+
+    def forward(self, args: Sequence[Any]) -> list[Any]:
+        for i, incoming in self._inputs.items():
+            incoming.fill(args[i])
+        self._forward()
+        if self._changed:
+            increment_version([args[i] for i in self._changed])
+        outputs = self._outputs.copies()
+        for position, i, view in self._views:
+            outputs[position] = view(args[i])
+        return outputs
+
+    def backward(self, gradient: torch.Tensor) -> list[Any] | None:
+        """Of the pending call. It gives None if the backward cannot be captured."""
+        if self._tape:
+            self._capture_backward()
+        if not self._backward:
+            return None
+        replay, incoming, outgoing, spares = self._backward
+        for number in self.pool.pending.keys() - spares:
+            self.pool.pending.pop(number, None)
+        incoming.fill(gradient)
+        replay()
+        return outgoing.copies()
+
+    def _capture_backward(self) -> None:
+        def record() -> tuple[Incoming, Outgoing]:
+            assert self._tape
+            (result, leaves), self._tape = self._tape, None
+            gradient = torch.empty_like(result)
+            gradients = torch.autograd.grad(result, leaves, gradient, allow_unused=True)
+            return Incoming(gradient), Outgoing(gradients, keeps_aliases=False)
+
+        self.pool.holding.discard(self.number)
+        error = None
+        try:
+            replay, (gradient, gradients) = self.pool.memory.capture(record)
+            self._backward = _Backward(replay, gradient, gradients, frozenset(self.pool.holding))
+        except Exception as caught:
+            self._tape, error = None, caught
+        if captured := self._captured():
+            captured(self, error)
+
+
+class _Call:
+    """What one replayed call keeps until its backward."""
+
+    def __init__(self, recording: Recording, args: Sequence[Any], run: runs.Run) -> None:
+        self._recording, self._args, self._number, self._run = recording, args, next(_numbers), run
+        self._forward = recompute.Forward(recording.part.function, recording.part.facts, recording.modes, args)
+
+    def forward(self, outputs: list[Any]) -> Any:
+        recording, args, self._args = self._recording, self._args, ()
+        outputs += recording.forward(args)
+        recording.pool.pending[recording.number] = self._number
+        self._forward.keep(args, [args[i] for i in recording.saved])
+        return outputs[recording.part.facts.result or 0]
+
+    def backward(self, gradient: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        recording, forward = self._recording, self._forward
+        forward.check_saved()
+        try:
+            with recording.pool.lock:
+                is_intact = self._release()
+                if gradient is None:
+                    return [None] * len(recording.wanted)
+                is_plain = recompute.is_plain(gradient, self._run)
+                # A script may have given a weight other memory since the forward.
+                if is_intact and is_plain and recording.part.addresses(forward.inputs) == recording.addresses:
+                    gradients = recording.backward(gradient)
+                    if gradients is not None:
+                        return gradients
+            result, inputs, _ = forward.repeat()
+            wanted = [inputs[i] for i in recording.wanted]
+            return torch.autograd.grad(
+                result, wanted, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True
+            )
+        finally:
+            forward.finish()
+
+    def _release(self) -> bool:
+        """Whether the pool still had this call's saved tensors."""
+        pending, number = self._recording.pool.pending, self._recording.number
+        return pending.get(number) == self._number and pending.pop(number, None) is not None
+
+    def __del__(self) -> None:
+        self._release()
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, outputs: list[Any], *wanted: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call = call
+        return call.forward(outputs)
+
+    @staticmethod
+    @private.hidden_from_dynamo
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        return None, None, *ctx.call.backward(gradient)
