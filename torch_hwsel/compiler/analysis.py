@@ -68,13 +68,14 @@ class _Ops(private.DispatchMode):
         self.makes_constants |= op is torch.ops.aten.lift_fresh.default
         tensors = [t for t in tensors_in((args, kwargs, results)) if not t.is_meta]
         self.devices.update(t.device for t in tensors)
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            self.is_random = True
-            self.draws_on_cpu |= all(t.is_cpu for t in tensors)
         if _needs_host(op, tensors):
             self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+        has_no_dropout = "attention" in op.name() and not given.get("dropout_p")
+        if torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout:
+            self.is_random = True
+            self.draws_on_cpu |= all(t.is_cpu for t in tensors)
         for argument in declared:
             if argument.name.startswith("running_") and given.get("training"):
                 self.statistics |= _storages(given.get(argument.name))

@@ -93,7 +93,8 @@ class Recording:
             raise Refusal("it changes grad mode or autocast")
         outputs, sources = [*outputs], {storage: i for i, storage in storages.items()}
         for position, output in enumerate(outputs):
-            if isinstance(output, torch.Tensor) and (i := sources.get(private.storage_id(output))) is not None:
+            if isinstance(output, torch.Tensor) and private.storage_id(output) in sources:
+                i = sources[private.storage_id(output)]
                 self._views.append((position, i, view_of(inputs[i], output)))
                 outputs[position] = None
         if facts.result is not None:
