@@ -1,6 +1,7 @@
-"""A new process trains a model: `python -m benchmarks.compiled_steps CONTENDER CASE DEVICE`. It prints the seconds."""
+"""A new process trains a model for 30 steps: `python -m benchmarks.compiled_steps CONTENDER CASE DEVICE`."""
 
 import functools
+import json
 import sys
 
 import torch
@@ -9,7 +10,7 @@ import torch_hwsel as hw
 
 from . import models
 
-MODELS = models.MODELS | models.ON_A_CPU
+MODELS = models.MODELS | models.UNTUNED | models.ON_A_CPU
 CONTENDERS = {
     "hwsel": hw.compile,
     "eager": lambda model: model,
@@ -30,14 +31,17 @@ def built(case: str, device: torch.device, dtype: torch.dtype) -> models.Job:
     return job._replace(loss=torch.autocast(device.type, dtype)(job.loss)) if dtype is torch.bfloat16 else job
 
 
-def main(contender: str, case: str, device: torch.device) -> float:
+def main(contender: str, case: str, device: torch.device) -> dict[str, float]:
     job = built(case, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
     with hw.timer(device) as first:
         step = models.stepper(CONTENDERS[contender](job.model), job.loss, fused=True)
         for _ in range(30):
             step(*job.batch)
-    return first.seconds
+    return {
+        "seconds": first.seconds,
+        "reserved": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0,
+    }
 
 
 if __name__ == "__main__":
-    print(main(sys.argv[1], sys.argv[2], torch.device(sys.argv[3])))
+    print(json.dumps(main(sys.argv[1], sys.argv[2], torch.device(sys.argv[3]))))

@@ -81,7 +81,7 @@ def race(benchmark, device):
     On CUDA, `replay` times them from a CUDA graph as well as call by call. `work` is the bytes or
     tensor-core operations that the job needs, for its share of the device's limit. `under` gives
     a contender a context to run in, which is entered outside its time. The peers in `waiting` wait for
-    the device, so no graph can hold them.
+    the device, so no graph can hold them. A batch takes about `seconds`.
     """
 
     def run(
@@ -96,6 +96,7 @@ def race(benchmark, device):
         work=None,
         replay=True,
         rounds=9,
+        seconds=None,
         under=(),
         waiting=(),
         **info,
@@ -117,7 +118,7 @@ def race(benchmark, device):
 
         sets = timing.rotation(args)
         modes = ["eager", "replayed"] if replay and device.type == "cuda" else ["eager"]
-        seconds = 0.05 if device.type == "cpu" else 0.008
+        seconds = seconds or (0.05 if device.type == "cpu" else 0.008)
         rounds *= 5 if device.type == "cpu" else 1  # page faults make a CPU's times far noisier
         for mode in modes:
             batches = {}

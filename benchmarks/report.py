@@ -19,7 +19,7 @@ from . import readme
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKER = "<!-- benchmarks/report.py writes everything below. -->"
-HEADLINE = re.compile("training step|models|defaults|wgpu")  # the groups of performance.md
+HEADLINE = re.compile("training step|models|defaults|wgpu|hw.compile")  # the groups of performance.md
 Result = dict[str, Any]
 
 
@@ -53,6 +53,8 @@ def means(results: list[Result]) -> dict[str, str]:
 
 
 def row(result: Result) -> dict[str, str]:
+    if "cells" in result:  # It is no race.
+        return {"case": result["case"], **result["cells"]}
     times, eager = result.get("replayed", result["eager"]), ratios(result, "eager")
     cells = {"case": result["case"], "time": duration(times["hwsel"])}
     for peer, ratio in ratios(result).items():
@@ -65,12 +67,14 @@ def row(result: Result) -> dict[str, str]:
         cells["error"] = " / ".join(f"{error:.1e}" for error in errors.values())
     if peaks := result.get("peaks"):
         cells["peak memory"] = f"{peaks['hwsel'] / peaks['torch']:.2f}x"
+    if reserved := result.get("reserved"):
+        cells["reserved memory"] = " / ".join(f"{reserved[name] / reserved['eager']:.2f}x" for name in [*reserved][:2])
     return cells | ({"first call": duration(result["first_call"])} if "first_call" in result else {})
 
 
 def table(results: list[Result]) -> list[str]:
     rows = [row(result) for result in results]
-    if len(rows) > 3 and means(results):
+    if len(rows) > 3 and "eager" in results[0] and means(results):
         rows.append({"case": "geometric mean"} | means(results))
     columns = sorted(
         {name: None for cells in rows for name in cells}, key=lambda n: (n not in ("case", "time"), n[:3] != "vs ")
@@ -111,7 +115,11 @@ def rewrite(page: Path, devices: dict[str, dict[str, list[Result]]], headline: b
         if lines[1:]:
             sections[device] = "\n".join(lines)
         if headline and tables and device == next(iter(sections), None):
-            chart(tables, heading, page.with_suffix(".png"))
+            chart(
+                {group: results for group, results in tables.items() if "eager" in results[0]},
+                heading,
+                page.with_suffix(".png"),
+            )
     parts = [MARKER, *(["![Each case's speed relative to its peer](performance.png)"] if headline else [])]
     page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -221,7 +222,10 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def versions(tensors: list[torch.Tensor]) -> list[int]:
     """How often each was changed in place."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # An inference tensor keeps no count.
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def has_fixed_address(value: Any) -> bool:
@@ -232,6 +236,11 @@ def has_fixed_address(value: Any) -> bool:
 def size_hint(size: Any) -> int:
     """A symbolic size's value in the call that is being compiled. Asking adds no guard."""
     return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)
+
+
+def is_constant(size: torch.SymInt) -> bool:
+    """A guard has fixed it."""
+    return bool(size.node.expr.is_number)
 
 
 def concrete(value: Any) -> Any:
@@ -417,6 +426,32 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) ->
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=settings)
+
+
+def start_inductors_workers() -> None:
+    """They take seconds to start, and until then Inductor compiles one Triton kernel at a time."""
+    from torch._inductor import async_compile
+
+    async_compile.maybe_warm_pool()
+
+
+@contextlib.contextmanager
+def overlapping_compiles() -> Iterator[None]:
+    """Inductor goes on to the next graph while its workers compile the last one's kernels. The block's end waits."""
+    from unittest import mock
+
+    from torch._inductor.async_compile import AsyncCompile
+
+    wait, thread = AsyncCompile.wait, threading.get_ident()
+
+    def later(self: Any, scope: dict[str, Any]) -> None:
+        if threading.get_ident() == thread:
+            waits.callback(wait, self, scope)
+        else:
+            wait(self, scope)
+
+    with contextlib.ExitStack() as waits, mock.patch.object(AsyncCompile, "wait", later):
+        yield
 
 
 def inductor_pass(change: Callable[[torch.fx.Graph], None], key: str) -> Any:

@@ -55,7 +55,7 @@ class _Ops(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
-        self.is_random = self.communicates = self.makes_constants = self.draws_on_cpu = False
+        self.is_random = self.may_draw = self.draws_on_cpu = self.communicates = self.makes_constants = False
         self.needs_host: str | None = None  # an op that a graph could not replay
         self.devices: set[torch.device] = set()
         self.written: set[int] = set()
@@ -72,6 +72,7 @@ class _Ops(private.DispatchMode):
             self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+        self.may_draw |= torch.Tag.nondeterministic_seeded in op.tags
         has_no_dropout = "attention" in op.name() and not given.get("dropout_p")
         if torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout:
             self.is_random = True
@@ -203,8 +204,8 @@ class _Observation:
         devices |= {device for device in facts.devices if device.type != "cpu" or self.ops.draws_on_cpu}
         if len(devices) > 1:
             return "it has tensors on several devices"
-        if facts.is_random and self._checkpointed:
-            return "it checkpoints a random op, whose generator a graph cannot set back"
+        if self.ops.may_draw and self._checkpointed:
+            return "it checkpoints dropout or attention, whose generator a graph cannot set back"
         return None
 
     def add_gradients(self, facts: Facts) -> None:

@@ -62,6 +62,11 @@ def _groups(graph: GraphModule) -> list[list[Node]]:
     return groups
 
 
+def _changes_layout(node: Node) -> bool:
+    """Inductor runs convolutions in channels-last. Each cut would transpose a tensor back, and then again."""
+    return node.target is torch.conv2d and private.concrete(node.meta["example_value"]).is_contiguous()
+
+
 def _blocks(groups: list[list[Node]]) -> list[str | None]:
     """For each op, the innermost member of a list of modules that it is in, among the classes that repeat."""
 
@@ -72,9 +77,8 @@ def _blocks(groups: list[list[Node]]) -> list[str | None]:
     stacks = [members(group[0]) for group in groups]
     sizes = collections.Counter(member for stack in stacks for member in stack)
     repeats = collections.Counter(class_ for (_, class_), size in sizes.items() if size >= _FEWEST_NODES)
-    blocks = {
-        member for member, size in sizes.items() if size >= _FEWEST_NODES and repeats[member[1]] >= _FEWEST_BLOCKS
-    }
+    whole = {m for group, stack in zip(groups, stacks, strict=True) if _changes_layout(group[0]) for m in stack}
+    blocks = {m for m, size in sizes.items() if size >= _FEWEST_NODES and repeats[m[1]] >= _FEWEST_BLOCKS} - whole
     return [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in stacks]
 
 

@@ -52,8 +52,8 @@ _lock = threading.RLock()  # Settings are the whole process's, so one thread at 
 class Tracer:
     """Runs one kind of call under Dynamo."""
 
-    def __init__(self, entry: Callable[..., Any], is_dynamic: bool) -> None:
-        self.entry = entry
+    def __init__(self, entry: Callable[..., Any], is_dynamic: bool, prepare: Callable[[], None]) -> None:
+        self.entry, self._prepare = entry, prepare
         self.seconds = 0.0  # spent compiling
         self.refused: dict[types.CodeType, str] = {}  # functions that run as plain Python, and why
         self.graph_breaks: dict[str, str] = {}  # their causes, by place
@@ -103,6 +103,7 @@ class Tracer:
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")
+                self._prepare()
                 return convert()
         except Exception as error:
             self.refused[code] = runs.explain(getattr(error, "inner_exception", error))

@@ -3,15 +3,15 @@
 import copy
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, calls, cuts, kernels, runs, spans, targets
+from . import analysis, attention, calls, cuts, runs, spans, targets
 from .modes import Modes
 from .runs import Refusal
 from .segments import Segment
@@ -91,13 +91,21 @@ def _structure(graph: GraphModule) -> list[Any]:
     return [(target(n), repr(torch.fx.map_arg((n.args, n.kwargs), positions.get))) for n in graph.graph.nodes]
 
 
+class _Found(NamedTuple):
+    """What compiling a segment needs."""
+
+    facts: analysis.Facts
+    examples: list[Any]
+    has_gradients: bool
+
+
 class _Analyser(torch.fx.Interpreter):
-    """Runs the segments on fake tensors, and keeps what compiling each of them needs."""
+    """Runs the segments on fake tensors."""
 
     def __init__(self, whole: GraphModule, fake: Callable[[Any], Any]) -> None:
         super().__init__(whole, garbage_collect_values=False)
         self._fake = fake
-        self.found: dict[str, tuple[analysis.Facts, list[Any], bool]] = {}
+        self.found: dict[str, _Found] = {}
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         args, has_gradients = [*map(self._fake, args)], torch.is_grad_enabled()
@@ -106,7 +114,7 @@ class _Analyser(torch.fx.Interpreter):
         facts, outputs = analysis.analyse(self.fetch_attr(target), args)
         for i in set(wanted) - set(facts.unused):
             examples[i].requires_grad_()
-        self.found[target] = facts, examples, has_gradients
+        self.found[target] = _Found(facts, examples, has_gradients)
         return outputs
 
 
@@ -122,21 +130,12 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
     return segment
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
-    _check(graph, inputs)
-    devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
-    present = [target for name, target in targets.TARGETS.items() if name in devices]
-    for module in _modules(graph):
-        kernels.swap_attention(module)
-    eager = _eager_form(graph)
-    whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
-    with Modes.current().restored(), private.on_fakes() as fake:
-        analyser = _Analyser(whole, fake)
-        analyser.run(*map(fake, inputs))
+def _segments(found: Mapping[str, _Found], whole: GraphModule) -> dict[str, Segment]:
+    """Those that are alike, as repeated blocks are, share their code."""
+    written = {private.storage_id(examples[i]) for facts, examples, _ in found.values() for i in facts.written}
     compiled: list[tuple[Any, Segment]] = []
-    written = {private.storage_id(examples[i]) for facts, examples, _ in analyser.found.values() for i in facts.written}
-    for name, (facts, examples, has_gradients) in analyser.found.items():
+    segments = {}
+    for name, (facts, examples, has_gradients) in found.items():
         facts.overwritten = [i for i in facts.free_inputs if private.storage_id(examples[i]) in written]
         module = getattr(whole, name)
         layouts = [(analysis.layout(value), getattr(value, "requires_grad", None)) for value in examples]
@@ -144,11 +143,28 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
         if not (segment := next((segment for other, segment in compiled if other == key), None)):
             with torch.set_grad_enabled(has_gradients):
                 compiled.append((key, segment := _compile_segment(module, facts, examples)))
-        cuts.replace_part(whole, name, segment)
+        segments[name] = segment
+    return segments
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
+    _check(graph, inputs)
+    devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
+    present = [target for name, target in targets.TARGETS.items() if name in devices]
+    attention.improve(graph)
+    eager = _eager_form(graph)
+    whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
+    with Modes.current().restored(), private.on_fakes() as fake:
+        analyser = _Analyser(whole, fake)
+        analyser.run(*map(fake, inputs))
+    with private.overlapping_compiles():
+        for name, segment in _segments(analyser.found, whole).items():
+            cuts.replace_part(whole, name, segment)
     if any(target.graphs for target in present):
         placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
         fixed = {node for node, value in placeholders if private.has_fixed_address(value)}
-        spans.join(whole, analyser.env, {name: found[0] for name, found in analyser.found.items()}, fixed)
+        spans.join(whole, analyser.env, {name: found.facts for name, found in analyser.found.items()}, fixed)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
     def run(*args: Any) -> Any:

@@ -1,6 +1,6 @@
 """Our kernels in a graph, in place of torch's ops, wherever `accelerate()` would take the call. No switch is moved.
 
-Inductor fuses norms and losses by itself. That leaves it matmuls, attention and depthwise convolutions.
+Inductor fuses norms and losses by itself. That leaves matmuls and depthwise convolutions, and what `attention` does.
 """
 
 from collections.abc import Callable
@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from .. import _torch_private as private
 from .._dispatch import toolchain
 from .._version import __version__
-from ..overrides import attention, conv, matmul
-from ..overrides.override import Override
+from ..overrides import conv, matmul
 
 _aten, _ours = torch.ops.aten, torch.ops.hwsel
 DEVICE_TYPES = ["cuda"]
@@ -24,37 +22,11 @@ _MATMULS = {
 }
 
 
-def _call(override: Callable[..., Any], node: Node, key: str) -> Any:
-    """The node's call, on tensors that have the present sizes and no memory. None if it is of another device."""
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: private.concrete(source.meta.get(key)))
-    first = node.all_input_nodes[0].meta.get(key)
-    if not (isinstance(first, torch.Tensor) and first.device.type in DEVICE_TYPES):
-        return None
-    return override(*args, **kwargs)
-
-
-def _wins(call: Override | None) -> bool:
-    return call is not None and not call.unsupported()
-
-
-def swap_attention(graph: GraphModule) -> None:
-    """In Dynamo's graph, since tracing takes grouped heads apart. Dropout's seed is then a tensor, as replays need."""
-    for node in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        call = _call(attention.ScaledDotProductAttention, node, "example_value")
-        result = node.meta["example_value"]
-        if not (result.dtype is torch.float32 and _wins(call) and not call.unsupported_in_a_graph()):
-            continue
-        node.target, users = _ours.attention.default, [*node.users]
-        # Later ops may be views that need torch's layout: contiguous, or with a position's heads side by side.
-        axes = (1, 2) if private.size_hint(result.stride(1)) < private.size_hint(result.stride(2)) else (1, 1)
-        last = node
-        for method, args in (("transpose", axes), ("contiguous", ()), ("transpose", axes)):
-            with graph.graph.inserting_after(last):
-                last = graph.graph.call_method(method, (last, *args))
-            last.meta = node.meta.copy()
-        for user in users:
-            user.replace_input_with(node, last)
-    graph.recompile()
+def _winning(override: Callable[..., Any], node: Node) -> Any:
+    """The node's call, on tensors that have the present sizes and no memory. None if ours would not win it."""
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: private.concrete(source.meta["val"]))
+    call = override(*args, **kwargs)
+    return call if node.all_input_nodes[0].meta["val"].device.type in DEVICE_TYPES and not call.unsupported() else None
 
 
 def _new(node: Node, op: Any, *args: Any) -> Node:
@@ -69,8 +41,10 @@ def _new(node: Node, op: Any, *args: Any) -> Node:
 
 
 def _matmul(node: Node) -> Node | None:
-    call = _call(_MATMULS[node.target], node, "val")
-    if node.kwargs or not _wins(call):
+    """In a half type, that leaves a result with odd rows. Inductor pads an odd operand, once for all of its uses."""
+    if node.kwargs or not (call := _winning(_MATMULS[node.target], node)):
+        return None
+    if call.a.itemsize == 2 and any(max(operand.stride()) % 8 for operand in (call.a, call.b)):
         return None
     if len(node.args) == 2:
         return _new(node, _ours.matmul.default, *node.args)
@@ -82,15 +56,13 @@ def _matmul(node: Node) -> Node | None:
 
 def _convolution(node: Node) -> Node | None:
     """Inductor turns a net to channels-last, where cuDNN is quick. So only one that is in that layout can gain."""
-    call = _call(conv.Convolution, node, "val")
-    if not _wins(call) or call.x.is_contiguous():
+    if not (call := _winning(conv.Convolution, node)) or call.x.is_contiguous():
         return None
     return _new(node, _ours.conv2d.default, *node.args[:6], call.groups)
 
 
 def _convolution_backward(node: Node) -> None:
-    call = _call(conv.ConvolutionBackward, node, "val")
-    if not _wins(call) or call.x.is_contiguous():
+    if not (call := _winning(conv.ConvolutionBackward, node)) or call.x.is_contiguous():
         return
     for user in [*node.users]:
         if (position := user.args[1]) == 2:

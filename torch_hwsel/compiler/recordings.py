@@ -118,7 +118,7 @@ class Recording:
                 with torch.no_grad():
                     return self.forward(args)
             outputs: list[Any] = []
-            _Replayed.apply(_Call(self, args, run), outputs, *[args[i] for i in self.wanted])
+            _apply(_Call(self, args, run), outputs, *[args[i] for i in self.wanted])
             return outputs
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
@@ -220,3 +220,7 @@ class _Replayed(torch.autograd.Function):
     @private.hidden_from_dynamo
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         return None, None, *ctx.call.backward(gradient)
+
+
+# `Function.apply` first looks at each argument for `torch.func`, under which nothing is replayed.
+_apply = super(torch.autograd.Function, _Replayed).apply

@@ -1,6 +1,7 @@
 """Which calls are compiled, and when. Only counts move a call up, so two runs of a script compile at the same steps."""
 
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class Kind:
 
     def __init__(self, family: Family, shapes: Shapes | None, entry: Callable[..., Any]) -> None:
         self.description = family.describe(shapes)
-        self.tracer = frames.Tracer(entry, is_dynamic=shapes is None)
+        self.tracer = frames.Tracer(entry, shapes is None, functools.partial(targets.prepare, family.device.type))
         self.calls = 0
         self.eager_because = targets.unsupported(family.device.type)
         self.last_run: runs.Run | None = None
@@ -145,7 +146,6 @@ class Router:
 
     @private.hidden_from_dynamo
     def _route(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runs.note_thread()
         kind = self._find(model, args, kwargs)
         if isinstance(kind, Kind):
             return kind.call(model, args, kwargs)
@@ -157,6 +157,7 @@ class Router:
         step, self._step = self._step, None
         if reason := calls.watcher():
             return reason
+        runs.note_thread()
         if private.has_global_module_hooks():
             return "a hook is registered on all modules"
         if step:

@@ -33,5 +33,11 @@ TARGETS = dict.fromkeys(("cpu", "xpu"), Target(_inductor, "compiled", cuts_block
 TARGETS["cuda"] = Target(_inductor, "compiled", cuts_blocks=True, graphs=Memory)
 
 
+def prepare(device_type: str) -> None:
+    """Before Dynamo traces a function."""
+    if device_type in ("cuda", "xpu"):
+        private.start_inductors_workers()
+
+
 def unsupported(device_type: str) -> str | None:
     return None if device_type in TARGETS else f"there is no compiler for {device_type}"
