@@ -20,8 +20,11 @@ POINTWISE = {"add 8192x8192": 2, "mul 8192x8192": 2, "relu 8192x8192": 1, "sigmo
 ATTENTION = "causal attention 4x12x1024x64, forward and backward"
 LLAMA, MOBILENET = "Llama step, width 1024, 4 layers, 2 x 1024", "MobileNetV2 step, batch 32"
 STEPS = (RESNET, GPT2, LLAMA, MOBILENET)
+STATIC = "GPT-2 small, 32 tokens with a static cache"
+COMPILED = (MOBILENET, GPT2, RESNET, STATIC, LLAMA)
 CASES = (RESNET, GPT2, GENERATION, SMALL, LLAMA, MOBILENET, ATTENTION, MATMUL, *POINTWISE)
-_batches: dict[str, timing.Batch] = {}  # by device
+_batches: dict[tuple[str, bool], timing.Batch] = {}  # by device, and by whether the model is compiled
+SETTLED = 30  # calls, after which hw.compile has chosen its route
 
 
 def stepper(model: torch.nn.Module, loss: Callable[[], torch.Tensor], optimizer: Any) -> Callable[[], torch.Tensor]:
@@ -43,31 +46,39 @@ def _classifier(case: str) -> torch.nn.Module:
     return transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=1000))
 
 
-def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
+def workload(case: str, device: torch.device, is_compiled: bool = False) -> Callable[[], torch.Tensor]:
     """The same values on every device."""
     torch.manual_seed(0)
+
+    def placed(model: Any) -> Any:
+        return hw.compile(model.to(device), is_compiled)
+
     if case in (RESNET, MOBILENET):
-        model, count = _classifier(case).to(device), 64 if case == RESNET else 32
+        model, count = placed(_classifier(case)), 64 if case == RESNET else 32
         images, labels = torch.randn(count, 3, 224, 224).to(device), torch.randint(1000, (count,)).to(device)
         rate = 0.01 if case == RESNET else 1e-6  # MobileNet's first gradient is so steep that a longer step is chaotic
         return stepper(model, lambda: model(images, labels=labels).loss, torch.optim.SGD(model.parameters(), rate, 0.9))
     if case == LLAMA:
         sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4)).to(device)
+        model = placed(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4)))
         tokens = torch.randint(32000, (2, 1024)).to(device)
         return stepper(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW(model.parameters()))
     if case == ATTENTION:
         leaves = [torch.randn(4, 12, 1024, 64).to(device).requires_grad_() for _ in "qkv"]
         attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
         return lambda: torch.stack(torch.autograd.grad(out := attend(*leaves), leaves, out))
-    if case in (GPT2, GENERATION):
+    if case in (GPT2, GENERATION, STATIC):
         config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)  # so that results can be compared
-        gpt2, tokens = transformers.GPT2LMHeadModel(config).to(device), torch.randint(50257, (4, 512)).to(device)
+        gpt2, tokens = placed(transformers.GPT2LMHeadModel(config)), torch.randint(50257, (4, 512)).to(device)
         if case == GPT2:
             return stepper(gpt2, lambda: gpt2(tokens, labels=tokens).loss, torch.optim.AdamW(gpt2.parameters()))
         options = {"do_sample": True, "min_new_tokens": 16, "max_new_tokens": 16, "pad_token_id": 0}
         options |= {"output_logits": True, "return_dict_in_generate": True}
         gpt2.eval()
+        if case == STATIC:  # transformers would call torch.compile itself.
+            options |= {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
+            options |= {"min_new_tokens": 32, "max_new_tokens": 32}
+            return lambda: gpt2.generate(tokens[:1, :8], **options).logits[-1]
         return lambda: gpt2.generate(tokens[:1, :8], **options).logits[0]  # later ones follow each device's own draws
     name, side = case.split()[0], {MATMUL: 4096, SMALL: 8}.get(case, 8192)
     args = [torch.randn(side, side).to(device) for _ in range(POINTWISE.get(case, 2))]
@@ -75,11 +86,11 @@ def workload(case: str, device: torch.device) -> Callable[[], torch.Tensor]:
     return lambda: getattr(torch, name)(*args)
 
 
-def prepare(case: str, name: str) -> dict[str, Any]:
+def prepare(case: str, name: str, is_compiled: bool = False) -> dict[str, Any]:
     """Make `case` the one that `turn` times. Returns a sample of its result, and how much a step lowers the loss."""
-    _batches.pop(name, None)
+    _batches.pop((name, is_compiled), None)
     hw.empty_cache(device := torch.device(name))
-    function, start = workload(case, device), time.perf_counter()
+    function, start = workload(case, device, is_compiled), time.perf_counter()
     result = function().flatten()
     timing.synchronize(device)
     found: dict[str, Any] = {"first_call": time.perf_counter() - start}
@@ -87,14 +98,27 @@ def prepare(case: str, name: str) -> dict[str, Any]:
     found["sample"] = result[torch.tensor(places, device=device)].tolist()
     if case in STEPS:
         found["progress"] = found["sample"][0] - function().item()
-    _batches[name] = timing.batch(function, [()], device, 0.1, graph=False)
+    if is_compiled:
+        for _ in range(SETTLED if case in STEPS else 2):
+            function()
+        found["route"] = max(hw.acceleration().models[-1].kinds, key=lambda kind: kind.calls).route
+    _batches[name, is_compiled] = timing.batch(function, [()], device, 0.1, graph=False)
     return found
 
 
-def turn(name: str) -> tuple[float, float]:
+def compiled_error(case: str, name: str) -> float:
+    """How far a compiled model's result is from an eager one's, after as many calls as it takes to replay."""
+    results = []
+    for is_compiled in (True, False):
+        function = workload(case, torch.device(name), is_compiled)
+        results.append([function() for _ in range(10 if case in STEPS else 1)][-1].cpu())
+    return float((results[0] - results[1]).norm() / results[1].norm())
+
+
+def turn(name: str, is_compiled: bool = False) -> tuple[float, float]:
     """A call's seconds, and those of this thread, which leave out waiting for wgpu."""
-    start = time.thread_time()
-    return _batches[name].seconds(), (time.thread_time() - start) / _batches[name].calls
+    batch, start = _batches[name, is_compiled], time.thread_time()
+    return batch.seconds(), (time.thread_time() - start) / batch.calls
 
 
 def memory_over_steps(name: str) -> list[list[int]]:

@@ -76,3 +76,28 @@ def test_wgpu(case, card, worker, benchmark):
         host=host,
         eager={"hwsel": seconds} | {name.upper(): statistics.median(times) for name, times in peers.items()},
     )
+
+
+@pytest.mark.parametrize("case", bridge.COMPILED)
+def test_compiled(case, card, worker, benchmark):
+    """Beside the same call in eager mode, on the bridge and on CUDA."""
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.benchmark = False
+    assert worker.submit(bridge.compiled_error, case, ADAPTER).result() <= 1e-3
+    ours, _ = (worker.submit(bridge.prepare, case, ADAPTER, is_compiled).result() for is_compiled in (True, False))
+    sides = {
+        "hwsel": lambda: worker.submit(bridge.turn, ADAPTER, True).result(),
+        "eager wgpu": lambda: worker.submit(bridge.turn, ADAPTER).result(),
+    }
+    if torch.cuda.device_count():
+        bridge.prepare(case, "cuda")
+        sides["CUDA"] = lambda: bridge.turn("cuda")
+    turns = []
+    benchmark.pedantic(lambda: turns.append({name: turn() for name, turn in sides.items()}), rounds=5)
+    benchmark.extra_info.update(
+        device=card,
+        group="wgpu, float32, compiled",
+        case=f"{case} ({ours['route']})",
+        host=statistics.median(each["hwsel"][1] for each in turns),
+        eager={name: statistics.median(each[name][0] for each in turns) for name in sides},
+    )

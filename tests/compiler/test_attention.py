@@ -34,7 +34,7 @@ def causal(x):
 
 def changed_in_place(x):
     mask = causal(x)
-    mask[2].logical_and_(x[0, :3] > -9)[1] = False
+    mask[2].logical_and_(x[0, :3] > -1)
     return mask
 
 

@@ -206,7 +206,9 @@ def test_a_forward_and_its_second_derivative(name, device):
         spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
         return Custom(FORWARDS[name], mean=torch.zeros(8), spectral=spectral, head=head, blocks=blocks(3))
 
-    compare(build, penalty, device, is_captured=name not in ("teacher", "checkpoint"))
+    # torch's own attention has no second derivative on a GPU.
+    habit = (lambda s: s.steps(1)) if (name, device.type) == ("attention", "cuda") else penalty
+    compare(build, habit, device, is_captured=name not in ("teacher", "checkpoint"))
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])

@@ -21,7 +21,7 @@ import torch_hwsel as hw
 from torch_hwsel.compiler import frames, routing, targets, timing
 
 from ..children import python
-from .scripts import STEPS, Custom, Net, Script, compare, report, total
+from .scripts import STEPS, Custom, Net, Script, compare, fastest_route, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 COMPILED = ("CompiledFunctionBackward", "_ReplayedBackward")  # the names of autograd nodes
@@ -273,6 +273,7 @@ def test_the_backend_by_name(device):
 
 
 def test_ranks_that_choose_differently_agree_under_ddp(device, tmp_path):
-    if device.type != "cpu":
+    if device.type == "wgpu":
         pytest.skip("it runs over Gloo")
-    assert python("-m", "tests.compiler.two_ranks", tmp_path / "store").stdout.count("agrees") == 2
+    arguments = tmp_path / "store", device, fastest_route(device)
+    assert python("-m", "tests.compiler.two_ranks", *arguments).stdout.count("agrees") == 2

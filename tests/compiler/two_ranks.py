@@ -9,29 +9,33 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import timing
+from torch_hwsel.compiler import targets, timing
 
-from .scripts import STEPS, Net, Script, assert_same, report
+from . import graphs_on_cpu
+from .scripts import STEPS, Net, Script, assert_same, interpreted, report
 
 
-def run(rank, store):
+def run(rank, store, device, route):
+    if device == "cpu":
+        graphs = graphs_on_cpu.Memory if route == "replayed" else None
+        targets.TARGETS["cpu"] = targets.TARGETS["cpu"]._replace(compile=interpreted, graphs=graphs)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     timing.CLOSE = math.inf
     torch.manual_seed(0)
-    model, seen = Net(), []
+    model, seen = Net().to(device), []
     for is_compiled in (False, rank == 0):
         torch.manual_seed(rank)
         wrapped = hw.compile(DistributedDataParallel(copy.deepcopy(model)), enabled=is_compiled)
-        script = Script(wrapped, torch.device("cpu"))
+        script = Script(wrapped, torch.device(device))
         seen.append(script.steps(STEPS))
         with wrapped.no_sync():
             wrapped(script.batch()).sum().backward()
         seen[-1].append(script.step())
     assert_same(*seen)
-    assert rank or report(wrapped.module).kinds[0].route == "compiled"
+    assert rank or report(wrapped.module).kinds[0].route == route
     print("agrees", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run, (sys.argv[1],), 2, start_method="fork")
+    torch.multiprocessing.start_processes(run, sys.argv[1:], 2, start_method="fork")
