@@ -174,6 +174,7 @@ def cuda_has_context(index: int) -> bool:
 CALL_ATTRIBUTE = "_compiled_call_impl"  # A module that has this attribute is called through it.
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 SET_GRAD_ENABLED, LOG_API_USAGE = _c._set_grad_enabled, _c._log_api_usage_once
+PAD = _c._nn.pad  # Dynamo puts this in the place of `F.pad`.
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves

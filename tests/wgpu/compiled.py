@@ -207,3 +207,24 @@ def test_a_model_under_torch_compile(build, device, launches):
     assert launches(step, models[0]) <= launches(step, models[1], is_replay=False)
     ours, expected = ([t.cpu() for t in (*m.buffers(), *(p.grad for p in m.parameters()))] for m in models)
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "sides, value, merges", [((2, 2, 1, 1), 0.0, True), ((0, 1, 0, 1), 0.0, False), ((1, 1, 1, 1), 0.5, False)]
+)
+def test_even_zero_padding_joins_the_convolution(sides, value, merges, device, launches):
+    def forward(x, weight):
+        return F.conv2d(F.pad(x, sides, "constant", value), weight, None, (1, 2), (1, 0), (1, 1), 1)
+
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 6, 7), (4, 3, 3, 3))]
+    compiled = warm(forward, *inputs)
+    assert (launches(compiled, *inputs) < launches(forward, *inputs, is_replay=False)) == merges
+    results = [[out := f(*inputs), *torch.autograd.grad(out, inputs, out)] for f in (compiled, forward)]
+    torch.testing.assert_close(*([t.cpu() for t in side] for side in results))
+
+
+def test_batch_norm_and_its_activation_take_three_launches_and_one_for_the_counter(device, launches):
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.ReLU()).to(device)
+    compiled = warm(model, x := torch.randn(4, 3, 5, 5, device=device))
+    assert launches(compiled, x) == 4 and model[0].num_batches_tracked == CALLS + 1
+    torch.testing.assert_close(model[0].running_mean.cpu(), x.mean((0, 2, 3)).cpu() * (1 - 0.9 ** (CALLS + 1)))

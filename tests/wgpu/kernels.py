@@ -393,3 +393,29 @@ def test_isin(count, device):
     x, among = torch.cat([EDGES, torch.arange(50.0)]), torch.cat([torch.arange(count - 1) * 2.0, EDGES[-1:]])
     for pair in ((x, among), (x[10:].long().view(5, 10), among[:-1].int()), (x[12], among + 0.5)):
         same(torch.isin(*(t.to(device) for t in pair)), torch.isin(*pair))
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 8), (5, 70, 3, 3), (4, 2, 32, 32), (3, 2, 4099), (2, 2, 5, 90, 47), (9, 4), (6, 3, 2)], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_batch_norm_across_chunks(shape, dtype, device):
+    """The mean is far from zero, and moves from one sample to the next."""
+    x = (torch.randn(shape) + torch.arange(shape[0]).view(-1, *[1] * (len(shape) - 1)) + 30).to(dtype)
+    grad, norm = torch.randn(shape).to(dtype), torch.nn.BatchNorm1d(shape[1])
+    torch.nn.init.normal_(norm.weight)
+
+    def run(x, grad, norm):
+        out = functional.batch_norm(x.requires_grad_(), *list(norm.buffers())[:2], *norm.parameters(), training=True)
+        return out, *torch.autograd.grad(out, (x, *norm.parameters()), grad), norm.running_mean, norm.running_var
+
+    exact = run(x.double(), grad.double(), copy.deepcopy(norm).double())
+    for ours, expected in zip(run(x.to(device), grad.to(device), norm.to(device)), exact, strict=True):
+        bound = 1e-2 if ours.dtype is torch.bfloat16 else 2e-5
+        assert (ours.cpu().double() - expected).norm() <= bound * expected.norm()
+
+
+def test_batch_norm_keeps_an_infinity_in_its_own_channel(device):
+    x = torch.randn(2, 3, 3000)
+    x[0, 0, 0] = x[1, 1, -1] = torch.inf
+    same(*(functional.batch_norm(t, None, None, training=True) for t in (x.to(device), x)))

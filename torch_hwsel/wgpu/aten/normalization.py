@@ -1,7 +1,6 @@
-"""Softmax, and layer, group and batch norm. Their decompositions would pass over the data three times as often."""
+"""Softmax, layer norm and group norm. Their decompositions would pass over the data three times as often."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -137,81 +136,3 @@ def group_norm(
     out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), grouped, centre, scale, *affine)
     saved = (t.view(count, groups).to(given[0].dtype if given else x.dtype) for t in (centre, scale))
     return out.reshape(x.shape), *saved
-
-
-def _by_channel(x: torch.Tensor, values: Optional, default: float = 0.0) -> torch.Tensor | float:
-    return default if values is None else values.view(x.shape[1], *[1] * (x.dim() - 2))
-
-
-@kernel(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def batch_norm(
-    x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    training: bool,
-    momentum: float,
-    eps: float,
-    *,
-    updated: Sequence[Optional] = (),
-) -> tuple[torch.Tensor, ...]:
-    if (
-        not x.numel()
-        or not x.is_floating_point()
-        or not (training or (running_mean is not None and running_var is not None))
-    ):
-        raise Unsupported
-    dims = [0, *range(2, x.dim())]
-    variance, centre = (t.flatten() for t in moments(x, dims)) if training else (running_var, running_mean)
-    scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), variance, eps)
-    inputs = (_by_channel(x, centre), _by_channel(x, scale), _by_channel(x, weight, 1.0), _by_channel(x, bias))
-    out = pointwise.new(x.dtype, Formula("(a - b) * c * d + e", "fffff", "f"), x, *inputs)
-    if not training:
-        return out, x.new_empty(0), x.new_empty(0)
-    unbiased = terms(x, dims) / (terms(x, dims) - 1) if terms(x, dims) > 1 else float("nan")
-    terms_of_updates = ((running_mean, centre, 1.0), (running_var, variance, unbiased))
-    for target, (running, value, factor) in zip(updated or (running_mean, running_var), terms_of_updates, strict=True):
-        if target is not None:
-            average = Formula("a * c + b * d", "ffff", "f")
-            pointwise.into(target, average, running, value, 1 - momentum, momentum * factor)
-    assert centre is not None
-    return out, centre, scale
-
-
-@kernel(aten._native_batch_norm_legit_functional.default)
-def batch_norm_in_a_graph(*args: Any) -> tuple[torch.Tensor, ...]:
-    """It returns the new running statistics, and leaves the old ones alone."""
-    running, training = args[3:5], args[5]
-    updated = [torch.empty_like(t) if training else t.clone() for t in running]
-    return *batch_norm(*args, updated=updated), *updated
-
-
-@kernel(aten.native_batch_norm_backward.default)
-def batch_norm_backward(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    weight: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    saved_mean: Optional,
-    saved_scale: Optional,
-    training: bool,
-    eps: float,
-    needed: Sequence[bool],
-) -> tuple[Optional, ...]:
-    if not training:
-        saved_mean = running_mean
-        saved_scale = pointwise.new(torch.float32, Formula("1.0 / root(a + b)", "ff", "f"), running_var, eps)
-    dims, centre, scale = [0, *range(2, x.dim())], _by_channel(x, saved_mean), _by_channel(x, saved_scale)
-    grad_bias = reduce("sum", dims, torch.float32, Formula("a", "f", "f"), grad)
-    grad_weight = reduce("sum", dims, torch.float32, Formula("a * (b - c) * d", "ffff", "f"), grad, x, centre, scale)
-    grad_x = None
-    if needed[0]:
-        code = "(a - (f + (b - c) * d * g) * h) * d * e" if training else "a * d * e"
-        inputs = (centre, scale, _by_channel(x, weight, 1.0), grad_bias, grad_weight, 1 / max(terms(x, dims), 1))
-        grad_x = pointwise.new(x.dtype, Formula(code, "f" * 8, "f"), grad, x, *inputs)
-    dtype = x.dtype if weight is None else weight.dtype
-    return grad_x, *(
-        g.flatten().to(dtype) if flag else None for g, flag in zip((grad_weight, grad_bias), needed[1:], strict=True)
-    )

@@ -15,5 +15,6 @@ from .replay import Graph
 
 
 def compile_segment(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    passes.pad_in_convolutions(graph)
     with attention.kept_whole():
         return private.aot_autograd(graph, inputs, lambda aten: Graph(passes.adapted(aten)), passes.prepared_joint)

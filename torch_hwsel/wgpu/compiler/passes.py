@@ -1,4 +1,4 @@
-"""Changes to an ATen graph before it runs on wgpu."""
+"""Changes to a graph before it runs on wgpu."""
 
 import operator
 from typing import Any
@@ -14,6 +14,7 @@ from ... import _torch_private as private
 from ...compiler.runs import Refusal
 from ..dispatch import aten
 
+_PADS = (torch.nn.functional.pad, private.PAD)
 _IN_PLACE = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
@@ -54,10 +55,47 @@ def _update_in_place(copy: Node) -> None:
             copy.graph.erase_node(copy)
 
 
+def _update_statistics_in_place(norm: Node) -> None:
+    """Batch norm was traced as if it made new running statistics, which are then copied back."""
+    new = {user.args[1]: user for user in norm.users if user.args[1] in (3, 4)}
+    copies = [copy for item in new.values() for copy in item.users]
+    for position in (3, 4):
+        old: Any = norm.args[position]
+        copy = next((each for each in copies if each.args == (old, new.get(position))), None)
+        if not (copy and copy.target is aten.copy_.default and set(old.users) == {norm, copy} and not copy.users):
+            return
+    if len(copies) == 2:
+        norm.target = aten._native_batch_norm_legit.default
+        for node in (*copies, *new.values()):
+            node.graph.erase_node(node)
+
+
 def _reaches_output(node: Node) -> bool:
     """Whether it is the output, or may be a view on the way there, which a later update would then change."""
     is_view = getattr(node.target, "is_view", True)  # Only ATen's ops say that they are none.
     return node.op == "output" or (is_view and any(map(_reaches_output, node.users)))
+
+
+def pad_in_convolutions(graph: GraphModule) -> None:
+    """In Dynamo's graph. Zeros that are added evenly, just before a convolution, become its own padding."""
+    for conv in graph.graph.find_nodes(op="call_function", target=torch.conv2d):
+        pad = conv.prev
+        if (
+            len(conv.args) != 7
+            or conv.args[0] is not pad
+            or pad.target not in _PADS
+            or len(pad.users) > 1
+            or pad.kwargs
+        ):
+            continue
+        (source, sides, *filling), own = pad.args, conv.args[4]
+        if filling not in ([], ["constant"], ["constant", 0], ["constant", None]) or not isinstance(own, tuple | list):
+            continue
+        is_plain = (len(sides), len(own)) == (4, 2) and all(type(n) is int and n >= 0 for n in (*sides, *own))
+        if is_plain and sides[0] == sides[1] and sides[2] == sides[3]:
+            conv.args = (source, *conv.args[1:4], (own[0] + sides[2], own[1] + sides[0]), *conv.args[5:])
+            graph.graph.erase_node(pad)
+    graph.recompile()
 
 
 def prepared_joint(graph: GraphModule) -> GraphModule:
@@ -76,5 +114,7 @@ def adapted(graph: GraphModule) -> GraphModule:
         _assume_no_strides(node)
     for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default):
         _update_in_place(node)
+    for node in graph.graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_functional.default):
+        _update_statistics_in_place(node)
     graph.recompile()
     return graph

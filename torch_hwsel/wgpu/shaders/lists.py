@@ -28,8 +28,8 @@ class _Operand(NamedTuple):
 
 class _Member(NamedTuple):
     elements: int
-    words: list[int]
-    blocks: list[Block]
+    words: Sequence[int]
+    blocks: Sequence[Block]
 
 
 class _Form(NamedTuple):
@@ -88,13 +88,15 @@ def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bo
         raise Unsupported
     if not isinstance(members[0], torch.Tensor):
         return _Operand(name, None, listed, False, False)
-    dtype, device = members[0].dtype, leaders[0].device
-    whole = listed and all(t.shape == leader.shape for t, leader in zip(members, leaders, strict=True))
-    if shader.letter(dtype) != "f" or any(t.dtype != dtype or t.device != device for t in members):
+    dtype = members[0].dtype
+    if shader.letter(dtype) != "f" or {(t.dtype, t.device) for t in members} != {(dtype, leaders[0].device)}:
         raise Unsupported
+    if members is leaders:
+        return _Operand(name, dtype, True, True, written)
+    whole = listed and [t.shape for t in members] == [t.shape for t in leaders]
     if whole:
         pairs = zip(members, leaders, strict=True)
-        fits = all(a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()) for a, b in pairs)
+        fits = all((a.is_contiguous() and b.is_contiguous()) or a.stride() == b.stride() for a, b in pairs)
     else:
         fits = not written and all(t.numel() == 1 for t in members)
     if not fits:
@@ -102,14 +104,26 @@ def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bo
     return _Operand(name, dtype, listed, whole, written)
 
 
-def _member(elements: int, values: Sequence[Any]) -> _Member:
-    words = [int(v.storage_offset()) if isinstance(v, torch.Tensor) else shader.scalar_words(v, "f")[0] for v in values]
-    found = [v for v in values if isinstance(v, torch.Tensor)]
-    blocks = [tensors.block_of(t) for t in found]
-    for a, b in itertools.combinations(found, 2) if len(set(blocks)) < len(blocks) else ():
+def _words(values: Sequence[Any]) -> list[int]:
+    if isinstance(values[0], torch.Tensor):
+        return [t.storage_offset() for t in values]
+    words = {value: shader.scalar_words(value, "f")[0] for value in set(values) if value}  # A set has only one zero.
+    return [words.get(value) or shader.scalar_words(value, "f")[0] for value in values]
+
+
+def _members(lists: Sequence[Sequence[Any]]) -> list[_Member]:
+    """An optimizer step spends its time here, so each list is read in one go."""
+    found = [each for each in lists if isinstance(each[0], torch.Tensor)]
+    blocks = [*zip(*([*map(tensors.block_of, each)] for each in found), strict=True)]
+    for number in (number for number, own in enumerate(blocks) if len(set(own)) < len(own)):
+        _check_overlaps([each[number] for each in found])
+    return [*map(_Member, map(torch.numel, lists[0]), zip(*map(_words, lists), strict=True), blocks)]
+
+
+def _check_overlaps(found: Sequence[torch.Tensor]) -> None:
+    for a, b in itertools.combinations(found, 2):
         if 0 < abs(a.data_ptr() - b.data_ptr()) < max(a.nbytes, b.nbytes):  # One thread would write what another reads.
             raise Unsupported
-    return _Member(elements, words, blocks)
 
 
 def _batches(members: list[_Member], width: int) -> Iterator[list[_Member]]:
@@ -142,13 +156,14 @@ def each(code: str, writes: str, **operands: Any) -> None:
     if room < 1:
         raise Unsupported
 
-    common = _member(0, shared)
+    _check_overlaps(found := [value for value in shared if isinstance(value, torch.Tensor)])
+    common = _Member(0, [_words([value])[0] for value in shared], [*map(tensors.block_of, found)])
     width = min(room, _MOST_MEMBERS, layout.power_of_two(len(leaders)))
     form, launches = _Form(code, described, width), []
-    for batch in _batches([_member(row[0].numel(), row) for row in zip(*listed, strict=True)], width):
+    for batch in _batches(_members(listed), width):
         words, blocks, groups = [*common.words], [*common.blocks], 0
         for member in batch + [batch[0]._replace(elements=0)] * (width - len(batch)):
-            groups += layout.cdiv(member.elements, THREADS * _EACH)
+            groups += -(-member.elements // (THREADS * _EACH))
             words += (groups, member.elements, *member.words)
             blocks += member.blocks
         if groups:

@@ -32,6 +32,7 @@ class Form(NamedTuple):
     folded_rank: int
     team: Team
     finish: str
+    run: int  # terms that a thread loads together, so that their waits for memory overlap
 
 
 def generate(form: Form, writable: tuple[bool, ...]) -> str:
@@ -49,6 +50,14 @@ def generate(form: Form, writable: tuple[bool, ...]) -> str:
     text += "".join(shader.source(slot, *entry, writable[slot]) for slot, entry in enumerate(strided, 1))
     text += team.memory(1, formula.gives)
     values = pointwise.arguments(inputs, formula.takes, numbers, lambda name: f"load_{name}({name}_at)")
+    step = "".join(
+        f"""{{ let i = min(next + {j * lanes}u, end - 1u);
+          {"".join(f"var {name}_at = {name}_start;" for name in names)}
+          {shader.walk("i", folded_axes, form.folded_rank, [f"{name}_at" for name in names])}
+          total = select(total, {shader.JOINS[join][of_integers].format("total", f"formula(i{values})")},
+                         next + {j * lanes}u < end); }}"""
+        for j in range(form.run)
+    )
     return shader.program(
         text,
         f"""let blocks = ({outputs} + {results - 1}u) / {results}u;
@@ -60,11 +69,7 @@ def generate(form: Form, writable: tuple[bool, ...]) -> str:
         {shader.walk("kept", kept_axes, form.kept_rank, [f"{name}_start" for name in names])}
         var total: {TYPES[formula.gives]} = {starts[of_integers]};
         let end = select(0u, min({terms}, (part + 1u) * {steps} * {lanes}u), live);
-        for (var i = part * {steps} * {lanes}u + lane; i < end; i += {lanes}u) {{
-          {"".join(f"var {name}_at = {name}_start;" for name in names)}
-          {shader.walk("i", folded_axes, form.folded_rank, [f"{name}_at" for name in names])}
-          total = {shader.JOINS[join][of_integers].format("total", f"formula(i{values})")};
-        }}
+        for (var next = part * {steps} * {lanes}u + lane; next < end; next += {form.run * lanes}u) {{ {step} }}
         {team.fold(["total"], join, formula.gives)}
         if live && lane == 0u {{ let a = total; store_out(part * {outputs} + kept, {form.finish}); }}""",
     )
@@ -109,8 +114,12 @@ def reduce(
 
     kept_words, folded_words = (layout.columns(axes, len(found)) for axes in (kept, folded))
     ranks, team = (len(kept_words[0]), len(folded_words[0])), Team.on(out, lanes, along_kept)
-    form = Form(fold, formula, (out.dtype, *dtypes), *ranks, team, finish if parts == 1 else "a")
-    words = [outputs, terms, layout.cdiv(terms, lanes * parts), parts, *(int(t.storage_offset()) for t in found)]
+    steps = layout.cdiv(terms, lanes * parts)
+    run = (
+        1 if steps < (_MOST_STEPS // 2 if tensors.block_of(out).runtime.is_software else 3) else 4 if steps <= 16 else 8
+    )
+    form = Form(fold, formula, (out.dtype, *dtypes), *ranks, team, finish if parts == 1 else "a", run)
+    words = [outputs, terms, steps, parts, *(int(t.storage_offset()) for t in found)]
     words += [n for column in (*kept_words, *folded_words) for n in column] + numbers
     shader.run(generate, form, [out], found, words, parts * layout.cdiv(outputs, team.seats))
     if parts == 1:
