@@ -63,7 +63,7 @@ def test_schemas_and_transforms():
 def test_what_the_bridge_needs():
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as setup
 
-    assert list(inspect.signature(setup).parameters)[:2] == ["rename", "backend_module"]
+    assert list(inspect.signature(setup).parameters)[:4] == ["rename", "backend_module", "hook", "device_guard"]
     assert list(inspect.signature(torch._tensor_str._tensor_str).parameters)[1] == "indent"
     assert bridge.slot_owner() is None
     assert torch.ops.aten.native_layer_norm_backward.default in bridge.decompositions()

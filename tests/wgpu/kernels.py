@@ -332,15 +332,17 @@ def test_eye(shape, device):
     assert torch.eye(*shape, device=device).cpu().equal(torch.eye(*shape))
 
 
-def test_the_larger_tiles_that_only_hardware_gets(device, monkeypatch):
+@pytest.mark.parametrize("depth, channels, outputs", [(530, 40, 64), (784, 16, 130)], ids=["odd K", "whole steps of K"])
+def test_the_larger_tiles_that_only_hardware_gets(depth, channels, outputs, device, monkeypatch):
+    """With 784, K's three parts differ in length. A NaN in the last row must stay there."""
     from torch_hwsel.wgpu.runtime import of
 
     monkeypatch.setattr(of(0), "is_software", False)
-    check_with_gradients(functional.linear, [(515, 530), (501, 530), 501], device, slack=8)
-    x, weight = torch.randn(3, 40, 45, 45), torch.randn(64, 40, 3, 3)
-    assert_near(
-        functional.conv2d(x.to(device), weight.to(device)), functional.conv2d(x.double(), weight.double()), slack=8
-    )
+    check_with_gradients(functional.linear, [(515, depth), (501, depth), 501], device, slack=8)
+    x, weight = torch.randn(4, channels, 45, 45), torch.randn(outputs, channels, 3, 3)
+    x[-1, -1, -1, -1] = torch.nan
+    found = functional.conv2d(x.to(device), weight.to(device), padding=1)
+    assert_near(found, functional.conv2d(x.double(), weight.double(), padding=1), slack=8)
 
 
 @pytest.mark.parametrize("has_subgroups", [False, True])

@@ -32,6 +32,7 @@ _SETTINGS = {
     "capture_dynamic_output_shape_ops": False,
     "optimize_ddp": False,  # Our own cuts let DDP reduce one block's gradients during the next one's backward.
     "suppress_errors": False,
+    "record_runtime_overhead": False,  # It marks each call for a profiler, even when none is running.
     # The router bounds compiles. Dynamo's own count is shared by all instances of a class.
     "recompile_limit": 256,
 }
@@ -67,12 +68,11 @@ class Tracer:
             code = self.entry.__code__.replace(co_name=f"kind_{next(_numbers)}")
             own = types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
             self._traced = private.with_dynamo(own, graphs.compile_graph, self._on_miss)
-        with runs.running(run):
-            if not run.may_compile:
-                return self._traced(model, *args, **kwargs)
-            self._compiled_in_call.clear()
-            with _progress(f"hwsel is compiling {getattr(model, '__name__', type(model).__name__)}"):
-                return self._traced(model, *args, **kwargs)
+        if not run.may_compile:
+            return runs.during(run, self._traced, model, args, kwargs)
+        self._compiled_in_call.clear()
+        with _progress(f"hwsel is compiling {getattr(model, '__name__', type(model).__name__)}"):
+            return runs.during(run, self._traced, model, args, kwargs)
 
     def _on_miss(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         global compiles

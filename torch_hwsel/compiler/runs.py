@@ -1,13 +1,12 @@
 """One call under Dynamo. Its graphs note here what they did, for the router and the report."""
 
-import contextlib
 import dataclasses
 import os
 import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +55,10 @@ def other_threads_call() -> bool:
     return any(thread.is_alive() and thread is not threading.current_thread() for thread in [*_callers])
 
 
-@contextlib.contextmanager
-def running(run: Run) -> Iterator[None]:
+def during(run: Run, function: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         _thread.run = run
-        yield
+        return function(model, *args, **kwargs)
     finally:
         _thread.run = None
 

@@ -128,7 +128,10 @@ def claim_slot(module: object) -> None:
     class Guard(_c._acc.DeviceGuard):
         type_ = device_guard.answering(_c._autograd.DeviceType.PrivateUse1)
 
-    backend_registration._setup_privateuseone_for_python_backend("wgpu", module, device_guard=Guard())
+    class Hooks(_c._acc.PrivateUse1Hooks):  # An interrupt while torch asks these would leak the caller's frames.
+        is_available = is_built = has_primary_context = device_guard.answering(True)
+
+    backend_registration._setup_privateuseone_for_python_backend("wgpu", module, Hooks(), Guard())
     replace(torch.autograd, "_engine_run_backward", device_guard.raising)
     device_guard.wrap_signal_handlers()
 

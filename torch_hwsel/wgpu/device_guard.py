@@ -55,14 +55,14 @@ def _in_turn(*steps: Iterator[Any]) -> Callable[..., Any]:
     return functools.partial(next, map(operator.itemgetter(-1), zip(*steps, strict=False)))
 
 
-def answering(device_type: Any) -> property:
-    """The guard's `type_`."""
+def answering(answer: Any) -> property:
+    """A method such as the guard's `type_`. It ignores its one argument, if it has one."""
     sent_again = map(map, repeat(_thread.interrupt_main), _calls(getattr, _state, "signals"))
     call = _in_turn(
         map(collections.deque, sent_again),
         map(list.clear, _calls(getattr, _state, "signals")),
         _calls(setattr, _state, "is_asked", False),
-        repeat(device_type),
+        repeat(answer),
     )
     lookup = _in_turn(
         _calls(ctypes.pythonapi["PyErr_Fetch"], *map(ctypes.byref, _pending)),

@@ -19,6 +19,8 @@ from .commands import BATCH, Command, Commands, Exchange, Upload
 from .launch_record import SLOT_BYTES, Launch
 
 _SMALL, _WEIGHT = 64, 4  # a launch of more workgroups counts as this many, so that the GPU does not wait for work
+# After a read the GPU is idle, and gets work soon. Then submissions grow, since each one waits for the worker thread.
+_GROWTH, _HEAVIEST = 1.25, BATCH * _WEIGHT
 _MOST_QUEUED_BYTES = 1 << 16  # A larger upload goes to the driver at once.
 _address = operator.attrgetter("address")
 
@@ -48,7 +50,7 @@ class Runtime:
         self._commands = Commands(self._device, self.pools, self.most_bindings)
         self.refusal: str | None = None  # why the device can no longer be used
         self._pipelines: dict[Hashable, tuple[Any, Any]] = {}
-        self._weight = 0
+        self._weight, self._enough = 0, float(BATCH)
         self.pools.add(256)
         self._fault_word = self.take(256)  # the main thread's
 
@@ -170,7 +172,7 @@ class Runtime:
             key += (self._fault_word.address,)
         self._commands.pending.append((launch, key))
         self._weight += 1 if launch.across <= _SMALL else _WEIGHT
-        if self._weight >= BATCH:
+        if self._weight >= self._enough:
             self._submit()
 
     def launch_together(self, launches: Sequence[tuple[Launch, Sequence[Block]]]) -> None:
@@ -179,7 +181,7 @@ class Runtime:
         launch_record.mark_not_cacheable()
         self._commands.pending += [(launch, (launch.layout, *map(_address, blocks))) for launch, blocks in launches]
         self._weight += _WEIGHT * len(launches)
-        if self._weight >= BATCH:
+        if self._weight >= self._enough:
             self._submit()
 
     def _launch_and_check(self, launch: Launch, key: tuple[Any, ...]) -> None:
@@ -192,13 +194,14 @@ class Runtime:
             raise faults.error(code, f"in an op on wgpu:{self.index}")
 
     def _submit(self) -> None:
-        self._weight = 0
+        self._weight, self._enough = 0, min(self._enough * _GROWTH, _HEAVIEST)
         self._on_worker("starting its work", self._commands.submit)
 
     def read(self, block: Block, offset: int, size: int) -> memoryview:
         """`offset` and `size` are multiples of 4. The main thread hears of its faults here."""
         launch_record.mark_not_cacheable()
-        commands, word, self._weight = self._commands, self._fault_word.address if _is_main_thread() else None, 0
+        commands, word = self._commands, self._fault_word.address if _is_main_thread() else None
+        self._weight, self._enough = 0, BATCH
         data = self._on_worker(f"reading {size} bytes", commands.read, block.address, offset, size, word)
         if word and commands.fault:
             error = faults.error(commands.fault, f"in an op on wgpu:{self.index} since the last read from it")
@@ -216,7 +219,7 @@ class Runtime:
         upload = Upload(data, is_awaited=len(data) > _MOST_QUEUED_BYTES)
         self._commands.pending.append((upload, (None, block.address)))
         self._weight += 1
-        if upload.is_awaited or self._weight >= BATCH:
+        if upload.is_awaited or self._weight >= self._enough:
             self._submit()
         if upload.error:
             self._explain(upload.error, f"uploading {len(data)} bytes")

@@ -55,6 +55,7 @@ def _of_floats(
         a.stride(-1) == 1,
         b.stride(-2) == 1,
         "z * bias_z + m * bias_m + n * bias_n",
+        gathers=False,
     )
     names = ("height", "width", "a_z", "a_row", "a_k", "b_z", "b_k", "b_row", "bias_z", "bias_m", "bias_n")
     values = [*shape[-2:], *(step for t in (a, b, bias) if t is not None for step in (0, *t.stride())[-3:])]

@@ -24,11 +24,12 @@ class Access(NamedTuple):
     b_along_k: bool
     bias: str = ""  # the offset of what to add to (`m`, `n`), if a bias is given
     fixed_k: bool = False  # whether K takes so few values that a kernel may be compiled for each
+    gathers: bool = True  # whether the statements do more than multiply by strides
 
     def transposed(self) -> "Access":
         """For the product of B and A, in that order. So the statements must not name M or N."""
         swap = "let other = m; let m = n; let n = other;"
-        return Access(self.b, self.a, f"{swap} {self.out}", self.b_along_k, self.a_along_k, self.bias, self.fixed_k)
+        return Access(self.b, self.a, f"{swap} {self.out}", self.b_along_k, self.a_along_k, *self[5:])
 
 
 class Form(NamedTuple):
@@ -48,16 +49,18 @@ class Form(NamedTuple):
           let layer = i32(group) / down / across; let z = layer % matrices; let part = layer / matrices;
           if part >= parts {{ return; }}"""
 
-    def functions(self, writable: tuple[bool, ...]) -> str:
+    def functions(self, writable: tuple[bool, ...], is_within_k: bool = False) -> str:
         """`get_a(z, row, k)` and `get_b`, whose results `used` turns into numbers, and `put(part, z, m, n, value)`.
 
         Only using a value waits for memory, so a kernel can do other work in between. Outside the matrix it is zero.
+        If every `k` `is_within_k`, a row outside repeats the last one instead, whose results `put` then drops.
         """
         text, bias = _FETCHED + shader.sink(0, "out", self.dtypes[0], "f"), ""
         for slot, (name, code, rows) in enumerate((("a", self.access.a, "M"), ("b", self.access.b, "N")), 1):
             text += shader.source(slot, name, self.dtypes[slot], "f", writable[slot])
-            text += f"""fn get_{name}(z: i32, row: i32, k: i32) -> Fetched {{
-              {self.settings()} var inside = (row < {rows}) & (k < K); var at = 0; {code}
+            row, inside = (f"min(asked, {rows} - 1)", "true") if is_within_k else ("asked", f"(row < {rows}) & (k < K)")
+            text += f"""fn get_{name}(z: i32, asked: i32, k: i32) -> Fetched {{
+              {self.settings()} let row = {row}; var inside = {inside}; var at = 0; {code}
               return Fetched(load_{name}(u32({name}_start + select(0, at, inside))), inside);
             }}\n"""
         if len(self.dtypes) > 3:

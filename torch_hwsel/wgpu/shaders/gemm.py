@@ -19,7 +19,8 @@ from .thin import Strip
 from .tiled import Tile
 
 # Along K, in one workgroup. Short runs keep sums accurate, and software adapters cut long loops off.
-_MOST_STEPS, _MOST_RUNS = 512, 48
+_LONGEST, _MOST_RUNS = 8192, 48
+_SHORTEST = 256  # part of K that is worth a workgroup of its own
 _FEW, _RUN, _MOST_UNROLLED = 8, 4, 80  # a strip's rows, its run, and its multiply-adds if it has no loop
 _ENOUGH = 512  # workgroups, to fill a GPU
 
@@ -32,13 +33,16 @@ class _Cut(NamedTuple):
     parts: int
 
 
-def _in_tiles(owner: Runtime, matrices: int, m: int, n: int, k: int) -> _Cut:
+def _in_tiles(access: Access, owner: Runtime, matrices: int, m: int, n: int, k: int) -> _Cut:
     large = not owner.is_software and matrices * m * n * k >= 2**27
     large &= Tile(128, 128).shared_bytes <= owner.shared_bytes
-    tile = Tile(*(128 if large and size >= 128 else 64 for size in (m, n)))
-    tiles, steps = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n), layout.cdiv(k, tiled.DEPTH)
-    parts = max(layout.cdiv(steps, _MOST_STEPS), min((4 if owner.is_software else _ENOUGH) // tiles, steps // 16))
-    return _Cut(tiled.generate, tile, tiles, steps, parts)
+    sides = [128 if large and size >= 128 else 64 for size in (m, n)]
+    divides_k = large and k % tiled.DEPTH == 0
+    tile = Tile(sides[0], sides[1], 2 if min(sides) == 128 and (access.gathers or not divides_k) else 1, divides_k)
+    tiles, steps = matrices * layout.cdiv(m, tile.m) * layout.cdiv(n, tile.n), layout.cdiv(k, tile.depth)
+    parts = max(layout.cdiv(k, _LONGEST), min((4 if owner.is_software else _ENOUGH) // tiles, k // _SHORTEST))
+    # No part may start past the end of K.
+    return _Cut(tiled.generate, tile, tiles, steps, layout.cdiv(steps, layout.cdiv(steps, parts)))
 
 
 def _in_strips(access: Access, b: torch.Tensor, matrices: int, m: int, n: int, k: int) -> _Cut:
@@ -86,7 +90,7 @@ def matmul(
     if is_thin and (m < n if is_small else n < m):
         access, a, b, m, n = access.transposed(), b, a, n, m
     owner = tensors.block_of(a).runtime
-    cut = _in_strips(access, b, matrices, m, n, k) if is_thin else _in_tiles(owner, matrices, m, n, k)
+    cut = _in_strips(access, b, matrices, m, n, k) if is_thin else _in_tiles(access, owner, matrices, m, n, k)
     whole = cut.parts == 1
     out = tensors.empty(a.device, *((shape, dtype) if whole else ((cut.parts, *shape), torch.float32)))
     read = [a, b] if bias is None else [a, b, bias]

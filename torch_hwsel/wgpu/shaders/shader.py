@@ -173,13 +173,14 @@ def shared_sink(slot: int, name: str, dtype: torch.dtype, kind: str, join: str) 
     return binding(slot, name, True, "atomic<u32>") + f"fn store_{name}(at: u32, value: {TYPES[kind]}) {{ {body} }}\n"
 
 
-def grid(name: str, rows: int, fours: int) -> str:
+def grid(name: str, rows: int, fours: int, copies: int = 1) -> str:
     """Rows of vectors in shared memory.
 
     wgpu clamps every index that is not a constant, so a flat array would cost three instructions at each access. The
     spare vector keeps threads that go down a column in separate memory banks.
     """
-    return f"var<workgroup> {name}: array<array<vec4<f32>, {fours + 1}>, {rows}>;\n"
+    one = f"array<array<vec4<f32>, {fours + 1}>, {rows}>"
+    return f"var<workgroup> {name}: {one if copies == 1 else f'array<{one}, {copies}>'};\n"
 
 
 def walk(index: str, first_word: int, rank: int, places: Sequence[str]) -> str:
