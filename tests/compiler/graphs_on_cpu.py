@@ -55,14 +55,16 @@ class _Capture(TorchDispatchMode):
 
 
 class Memory:
-    most = 1 << 30  # bytes
-
     def __init__(self, device):
         self._blocks, self._free = [], []
 
     @staticmethod
     def current_stream(device):
         return 0
+
+    @staticmethod
+    def empty_cache():
+        """The blocks go with the pool."""
 
     def _allocate(self, like):
         if not (nbytes := like.untyped_storage().nbytes()):
@@ -81,5 +83,9 @@ class Memory:
         with _Capture(self._allocate) as capture:
             return capture.replay, function()
 
+    @property
+    def nbytes(self):
+        return sum(map(len, self._blocks))
+
     def fits(self):
-        return sum(map(len, self._blocks)) <= self.most
+        return True

@@ -173,6 +173,31 @@ def test_graphs_that_do_not_fit_are_let_go(allowed, device, memory, monkeypatch,
     assert "too much of the card's memory" in str(report(model)) and captures() == 1 and not pools()
 
 
+def test_graphs_make_room_for_an_eager_step_but_not_for_each(device, captures, monkeypatch):
+    monkeypatch.setattr(replays, "LARGE", 1)
+
+    def script(s):
+        yield s.step(2)  # Every earlier output is still alive.
+        assert not pools()
+        yield s.steps(2), s.step(3), s.step()
+
+    assert report(compare(Net, script, device)).kinds[0].route == "replayed" and captures() == 2
+
+
+@pytest.mark.gpu
+def test_reserved_memory_stays_near_eagers_with_a_short_last_batch(device):
+    def peak(wrap):
+        model = wrap(nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU()))).to(device))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for size in [200_000] * 12 + [190_000] + [200_000] * 3:
+            model(torch.randn(size, 64, device=device)).sum().backward()
+        return torch.cuda.max_memory_reserved(), model
+
+    (eager, _), (ours, model) = peak(lambda model: model), peak(hw.compile)
+    assert ours <= 1.3 * eager and report(model).kinds[0].route == "replayed"
+
+
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_a_capture_that_fails_costs_nothing_but_speed(where, device, memory, monkeypatch):
     """Reading a value is an error that CUDA itself reports, and that leaves torch's generator capturing."""

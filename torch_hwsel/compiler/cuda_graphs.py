@@ -55,6 +55,7 @@ class Memory:
     """A private pool of torch's allocator. It keeps all that its graphs ever allocated, until the last one is gone."""
 
     current_stream = staticmethod(private.current_cuda_stream)
+    empty_cache = staticmethod(torch.cuda.empty_cache)  # Pools that have died keep their memory until then.
 
     def __init__(self, device: torch.device) -> None:
         if not torch.version.cuda or torch.cuda.get_allocator_backend() != "native":
@@ -67,7 +68,7 @@ class Memory:
 
     def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """What replays the function's kernels, and the function's result. None of those kernels has run yet."""
-        torch.cuda.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
+        self.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
         with _without_collector(), torch.cuda.stream(self._stream):

@@ -43,12 +43,12 @@ def _distance(ours: Gradients, theirs: Gradients) -> float:
     return float((difference / size) ** 0.5) if size else float(difference > 0)
 
 
-def is_plain(gradient: torch.Tensor, run: runs.Run | None) -> bool:
+def is_plain(gradient: torch.Tensor, stay_eager: runs.StayEager | None) -> bool:
     """Whether compiled code can take this backward pass. If not, later calls of the kind are eager."""
     if not (torch.is_grad_enabled() or private.is_batched(gradient)):
         return True
-    if run and (stay_eager := run.stay_eager()):
-        stay_eager(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
+    if stay_eager and (method := stay_eager()):
+        method(runs.SECOND_DERIVATIVES if torch.is_grad_enabled() else runs.BATCHED_GRADIENTS)
     return False
 
 
@@ -103,8 +103,8 @@ class Forward:
 class Hooks:
     """Those on one call's compiled node."""
 
-    def __init__(self, node: Any, forward: Forward, run: runs.Run | None) -> None:
-        self._forward, self._run = forward, run
+    def __init__(self, node: Any, forward: Forward, stay_eager: runs.StayEager | None) -> None:
+        self._forward, self._stay_eager = forward, stay_eager
         self._gradient: torch.Tensor | None = None  # the result's, if the compiled code cannot take it
         self._is_unused = False
         node.register_prehook(self._before)
@@ -115,7 +115,7 @@ class Hooks:
         self._forward.check_saved()
         gradient = next((each for each in gradients if each is not None), None)
         self._gradient, self._is_unused = None, gradient is None
-        if gradient is None or is_plain(gradient, self._run):
+        if gradient is None or is_plain(gradient, self._stay_eager):
             return None
         self._gradient = gradient
         # The compiled backward runs in any case, so it gets a plain gradient.

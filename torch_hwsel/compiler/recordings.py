@@ -118,7 +118,7 @@ class Recording:
                 with torch.no_grad():
                     return self.forward(args)
             outputs: list[Any] = []
-            _apply(_Call(self, args, run), outputs, *[args[i] for i in self.wanted])
+            _apply(_Call(self, args, run), args, outputs, *[args[i] for i in self.wanted])
             return outputs
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
@@ -165,45 +165,51 @@ class Recording:
 
 
 class _Call:
-    """What one replayed call keeps until its backward."""
+    """What one replayed call keeps for its backward. After the first one, that no longer includes the graphs."""
 
     def __init__(self, recording: Recording, args: Sequence[Any], run: runs.Run) -> None:
-        self._recording, self._args, self._number, self._run = recording, args, next(_numbers), run
+        self._recording: Recording | None = recording
+        self._wanted, self._number, self._stay_eager = recording.wanted, next(_numbers), run.stay_eager
         self._forward = recompute.Forward(recording.part.function, recording.part.facts, recording.modes, args)
 
-    def forward(self, outputs: list[Any]) -> Any:
-        recording, args, self._args = self._recording, self._args, ()
+    def forward(self, args: Sequence[Any], outputs: list[Any]) -> Any:
+        recording = self._recording
+        assert recording
         outputs += recording.forward(args)
-        recording.pool.pending[recording.number] = self._number
         self._forward.keep(args, [args[i] for i in recording.saved])
+        recording.pool.pending[recording.number] = self._number
         return outputs[recording.part.facts.result or 0]
 
     def backward(self, gradient: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-        recording, forward = self._recording, self._forward
-        forward.check_saved()
+        self._forward.check_saved()
         try:
-            with recording.pool.lock:
-                is_intact = self._release()
-                if gradient is None:
-                    return [None] * len(recording.wanted)
-                is_plain = recompute.is_plain(gradient, self._run)
-                # A script may have given a weight other memory since the forward.
-                if is_intact and is_plain and recording.part.addresses(forward.inputs) == recording.addresses:
-                    gradients = recording.backward(gradient)
-                    if gradients is not None:
-                        return gradients
-            result, inputs, _ = forward.repeat()
-            wanted = [inputs[i] for i in recording.wanted]
+            if gradient is None:
+                return [None] * len(self._wanted)
+            if recompute.is_plain(gradient, self._stay_eager) and (gradients := self._replay(gradient)) is not None:
+                return gradients
+            result, inputs, _ = self._forward.repeat()
+            wanted = [inputs[i] for i in self._wanted]
             return torch.autograd.grad(
                 result, wanted, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True
             )
         finally:
-            forward.finish()
+            self._release()
+            self._forward.finish()
+
+    def _replay(self, gradient: torch.Tensor) -> list[Any] | None:
+        if not (recording := self._recording):
+            return None
+        with recording.pool.lock:
+            # A script may have given a weight other memory since the forward.
+            is_intact = self._release() and recording.part.addresses(self._forward.inputs) == recording.addresses
+            return recording.backward(gradient) if is_intact else None
 
     def _release(self) -> bool:
         """Whether the pool still had this call's saved tensors."""
-        pending, number = self._recording.pool.pending, self._recording.number
-        return pending.get(number) == self._number and pending.pop(number, None) is not None
+        recording, self._recording = self._recording, None
+        if not recording or recording.pool.pending.get(recording.number) != self._number:
+            return False
+        return recording.pool.pending.pop(recording.number, None) is not None
 
     def __del__(self) -> None:
         self._release()
@@ -211,15 +217,15 @@ class _Call:
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, outputs: list[Any], *wanted: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: _Call, args: Sequence[Any], outputs: list[Any], *wanted: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.call = call
-        return call.forward(outputs)
+        return call.forward(args, outputs)
 
     @staticmethod
     @private.hidden_from_dynamo
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        return None, None, *ctx.call.backward(gradient)
+        return None, None, None, *ctx.call.backward(gradient)
 
 
 # `Function.apply` first looks at each argument for `torch.func`, under which nothing is replayed.

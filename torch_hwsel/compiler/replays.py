@@ -19,6 +19,7 @@ WINDOW = 12  # A span's arguments are judged by a kind's latest calls.
 COMMON = 2  # They are captured once this many of those have had them, and have run their backward.
 MOST_RECORDINGS = 128  # of a kind
 MOST_POOLS = 4  # of a stream
+LARGE = 256 << 20  # bytes of graphs
 _TOO_LARGE = "its graphs would keep too much of the card's memory"
 
 captures = 0  # in the whole process
@@ -40,6 +41,9 @@ class Replays:
 
     def clear(self) -> None:
         self._recordings = {}
+
+    def memories(self) -> set[Memory]:
+        return {recording.pool.memory for found in [*self._recordings.values()] for recording in found}
 
     def call(self, span: Span, args: Sequence[Any], run: runs.Run) -> Sequence[Any]:
         key, seen = span.key(args), self._window[-1]
@@ -114,6 +118,18 @@ class Replays:
     def _drop(self, pool: Pool) -> None:
         items = [*self._recordings.items()]
         self._recordings = {key: kept for key, found in items if (kept := [r for r in found if r.pool is not pool])}
+
+
+def make_room(each_kinds: Sequence[Replays]) -> bool:
+    """An eager step cannot use the graphs' memory, and needs as much again. So large graphs go, to be captured anew."""
+    sizes = {id(memory): (type(memory), memory.nbytes) for replays in each_kinds for memory in replays.memories()}
+    if sum(nbytes for _, nbytes in sizes.values()) < LARGE:
+        return False
+    for replays in each_kinds:
+        replays.clear()
+    for memory, _ in sizes.values():
+        memory.empty_cache()
+    return True
 
 
 def _pool_for(span: Span) -> Pool | None:

@@ -20,6 +20,7 @@ WARM_UP = 4  # eager calls of a new kind, which are timed
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
 MOST_SHAPES = 4  # kinds of their own, in a family
 MOST_FAMILIES = 64
+RECAPTURE = 100  # the fewest calls between two times that a model's graphs make room for an eager step
 
 ROUTERS: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
 
@@ -33,11 +34,15 @@ class Kind:
         self.calls = 0
         self.eager_because = targets.unsupported(family.device.type)
         self.last_run: runs.Run | None = None
-        self.timing, self._replays = timing.Timing(), replays.Replays()
+        self.timing, self.replays = timing.Timing(), replays.Replays()
         self.keeps_changing = False
         self._compiles = self._hits = self._misses = self._fruitless = 0
         self._is_compiling, self._lock = False, threading.Lock()
-        self._stay_eager: weakref.WeakMethod[Callable[[str], None]] = weakref.WeakMethod(self.stay_eager)
+        self._stay_eager: runs.StayEager = weakref.WeakMethod(self.stay_eager)
+
+    def runs_eagerly(self) -> bool:
+        """Whether the next call will."""
+        return bool(self.eager_because or self.timing.wants_eager or self.calls < WARM_UP)
 
     def is_timed(self) -> bool:
         return not (self.eager_because or self.keeps_changing or self.timing.is_done())
@@ -50,8 +55,8 @@ class Kind:
         if self.calls <= WARM_UP:
             return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
         with self._lock:
-            run = runs.Run(not self._is_compiling and self._may_compile(), self._stay_eager, self._replays.call)
-            self._replays.begin_call()
+            run = runs.Run(not self._is_compiling and self._may_compile(), self._stay_eager, self.replays.call)
+            self.replays.begin_call()
             if run.may_compile:
                 self._is_compiling = True
         try:
@@ -79,7 +84,7 @@ class Kind:
 
     def stay_eager(self, reason: str) -> None:
         self.eager_because = self.eager_because or reason
-        self._replays.clear()
+        self.replays.clear()
 
     def _watch_backward(self, result: Any) -> Any:
         """A script that takes second derivatives from the start then pays for no compile."""
@@ -133,6 +138,7 @@ class Router:
         self._families: dict[Family, _Kinds] = {}
         self.eager_calls: collections.Counter[str] = collections.Counter()  # those that no kind counts, by reason
         self._step: tuple[Kind, torch.device, float, int] | None = None  # the one that is being timed
+        self._calls = self._keeps_graphs_until = 0
         self._lock = threading.Lock()
         ROUTERS[id(self)] = self
 
@@ -171,6 +177,10 @@ class Router:
                     return f"the model has been called in more than {MOST_FAMILIES} ways"
                 self._families[family] = _Kinds(family, self._entry)
             kind = self._families[family].find(shapes)
+        self._calls += 1
+        if (not kind or kind.runs_eagerly()) and family.has_gradients and self._calls >= self._keeps_graphs_until:
+            if replays.make_room([each.replays for each in self.kinds()]):
+                self._keeps_graphs_until = self._calls + RECAPTURE
         if kind and kind.is_timed():
             self._step = kind, family.device, timing.now(family.device), _stalls()
         return kind or "its shapes were new or rare"

@@ -15,12 +15,13 @@ import torch
 _OURS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 SECOND_DERIVATIVES = "the script takes second derivatives, which compiled code does not have"
 BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code does not have"
+StayEager = weakref.WeakMethod[Callable[[str], None]]  # sends a kind's later calls to eager mode
 
 
 @dataclasses.dataclass
 class Run:
     may_compile: bool
-    stay_eager: weakref.WeakMethod[Callable[[str], None]]  # sends later calls of this kind to eager mode
+    stay_eager: StayEager
     replay: Callable[..., Any]  # `Replays.call`, of this kind
     missed: types.CodeType | None = None  # a function that had no compiled code for this call
     routes: set[str] = dataclasses.field(default_factory=set)  # those of the segments that did not run eagerly

@@ -69,7 +69,7 @@ class Segment:
         else:
             if node:
                 forward.keep(inputs, saved)
-                Hooks(node, forward, run)
+                Hooks(node, forward, run.stay_eager if run else None)
             if run:
                 run.routes.add(self._route)
                 self._explain()

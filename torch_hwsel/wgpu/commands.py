@@ -4,17 +4,18 @@ A command leaves the queue only once the driver has accepted it, so no error los
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import wgpu
 
-from . import native
+from . import native, worker
 from .buffers import Pools
 from .launch_record import SLOT_BYTES, Launch
 
-BATCH = 256  # launches in a submission, which costs as much as ten of them
-_MOST_IN_FLIGHT = 64  # submissions that the host may run ahead by
+BATCH = 1024  # the most launches in a submission
+_MOST_IN_FLIGHT = 32  # submissions that the host may run ahead by
 _MOST_STAGED = 32 << 20  # bytes of uploads that the driver may hold a copy of
 _MOST_BIND_GROUPS = 16384
 _PULSE = 1.0  # seconds between checks, during a wait, that the device is still there
@@ -47,11 +48,23 @@ class Commands:
         self._binder = native.Binder(device, self._parameters, SLOT_BYTES, most_bindings)
         self._slots = native.offsets(BATCH, SLOT_BYTES)
         self._in_flight = self._staged = 0
+        self._late_error: Exception | None = None  # of a submission whose caller had gone on
 
-    def submit(self) -> None:
-        self._submit()
+    def submit(self, waits: bool) -> None:
+        """Half of this is the driver's work, without Python's lock. Unless it `waits`, the caller goes on then."""
         if self._in_flight >= _MOST_IN_FLIGHT:
             self._wait()
+        finish = self._encode_pending()
+        if waits:
+            return finish()
+
+        def finish_later() -> None:
+            try:
+                finish()
+            except Exception as error:
+                self._late_error = error
+
+        worker.after_reply(finish_later)
 
     def read(self, address: int, offset: int, size: int, fault_word: int | None) -> memoryview:
         """Finish all the work, and return those bytes. The code in `fault_word`, if any, moves to `fault`."""
@@ -80,11 +93,18 @@ class Commands:
 
     def _submit(self, ending: _Ending = None) -> None:
         """Give the driver all that is pending now, and then `ending`."""
+        self._encode_pending(ending)()
+
+    def _encode_pending(self, ending: _Ending = None) -> Callable[[], None]:
+        """It returns what sends the last submission."""
+        error, self._late_error = self._late_error, None
+        if error:
+            raise error
         run: list[tuple[Launch, Any]] = []
         keys: list[tuple[Any, ...]] = []  # of the commands that the next submission completes
 
-        def send(ending: _Ending = None) -> None:
-            self._send(run, ending)
+        def send(encoder: Any = None) -> None:
+            self._send(encoder or self._encode(run, None))
             del self.pending[: len(keys)], run[:], keys[:]
 
         for command, key in self.pending[:]:
@@ -104,9 +124,9 @@ class Commands:
                 buffers[a], buffers[b] = buffers[b], buffers[a]
                 self._bind_groups.clear()
                 del self.pending[0]
-        send(ending)
+        return functools.partial(send, self._encode(run, ending))
 
-    def _send(self, run: list[tuple[Launch, Any]], ending: _Ending) -> None:
+    def _encode(self, run: list[tuple[Launch, Any]], ending: _Ending) -> Any:
         encoder = self._device.create_command_encoder()
         if run:
             self._device.queue.write_buffer(self._parameters, 0, b"".join([launch.parameters for launch, _ in run]))
@@ -114,6 +134,9 @@ class Commands:
             compute.end()
         if ending:
             ending(encoder)
+        return encoder
+
+    def _send(self, encoder: Any) -> None:
         self._device.queue.submit([encoder.finish()])
         self._in_flight += 1
 
@@ -144,7 +167,7 @@ class Commands:
     def _wait(self) -> None:
         """Until the driver has finished what it was given."""
         landing = self._landing(0)
-        self._send([], lambda encoder: encoder.clear_buffer(landing))
+        self._send(self._encode([], lambda encoder: encoder.clear_buffer(landing)))
         self._mapped(landing)
 
     def _mapped(self, landing: Any) -> memoryview:

@@ -20,7 +20,7 @@ from .launch_record import SLOT_BYTES, Launch
 
 _SMALL, _WEIGHT = 64, 4  # a launch of more workgroups counts as this many, so that the GPU does not wait for work
 # After a read the GPU is idle, and gets work soon. Then submissions grow, since each one waits for the worker thread.
-_GROWTH, _HEAVIEST = 1.25, BATCH * _WEIGHT
+_LIGHTEST, _GROWTH = 256, 1.25
 _MOST_QUEUED_BYTES = 1 << 16  # A larger upload goes to the driver at once.
 _address = operator.attrgetter("address")
 
@@ -50,7 +50,7 @@ class Runtime:
         self._commands = Commands(self._device, self.pools, self.most_bindings)
         self.refusal: str | None = None  # why the device can no longer be used
         self._pipelines: dict[Hashable, tuple[Any, Any]] = {}
-        self._weight, self._enough = 0, float(BATCH)
+        self._weight, self._enough = 0, float(_LIGHTEST)
         self.pools.add(256)
         self._fault_word = self.take(256)  # the main thread's
 
@@ -193,15 +193,15 @@ class Runtime:
         if code := self._on_worker("checking an op", self._commands.read, word.address, 0, 4, None)[0]:
             raise faults.error(code, f"in an op on wgpu:{self.index}")
 
-    def _submit(self) -> None:
-        self._weight, self._enough = 0, min(self._enough * _GROWTH, _HEAVIEST)
-        self._on_worker("starting its work", self._commands.submit)
+    def _submit(self, waits: bool = False) -> None:
+        self._weight, self._enough = 0, min(self._enough * _GROWTH, BATCH)
+        self._on_worker("starting its work", self._commands.submit, waits)
 
     def read(self, block: Block, offset: int, size: int) -> memoryview:
         """`offset` and `size` are multiples of 4. The main thread hears of its faults here."""
         launch_record.mark_not_cacheable()
         commands, word = self._commands, self._fault_word.address if _is_main_thread() else None
-        self._weight, self._enough = 0, BATCH
+        self._weight, self._enough = 0, _LIGHTEST
         data = self._on_worker(f"reading {size} bytes", commands.read, block.address, offset, size, word)
         if word and commands.fault:
             error = faults.error(commands.fault, f"in an op on wgpu:{self.index} since the last read from it")
@@ -220,7 +220,7 @@ class Runtime:
         self._commands.pending.append((upload, (None, block.address)))
         self._weight += 1
         if upload.is_awaited or self._weight >= self._enough:
-            self._submit()
+            self._submit(upload.is_awaited)
         if upload.error:
             self._explain(upload.error, f"uploading {len(data)} bytes")
 

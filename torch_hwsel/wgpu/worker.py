@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 _Reply = SimpleQueue[tuple[Any, BaseException | None]]
 _jobs: SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...], _Reply]]
 _thread: threading.Thread
+_after_reply: list[Callable[[], None]] = []
 _user: int | None = None  # the process that has given it a job
 
 
@@ -34,6 +35,16 @@ def _run(function: Callable[..., Any], args: tuple[Any, ...], reply: _Reply) -> 
 def _serve() -> None:
     while True:
         _run(*_jobs.get())
+        while _after_reply:
+            _after_reply.pop()()
+
+
+def after_reply(function: Callable[[], None]) -> None:
+    """From a job: run this, which must not raise, once the caller has its result and before the next job."""
+    if threading.get_ident() == _thread.ident:
+        _after_reply.append(function)
+    else:
+        function()
 
 
 def is_forked() -> bool:

@@ -41,13 +41,13 @@ def _foreach(op: Any, name: str, in_place: bool, members: Tensors, *args: Any, *
             if isinstance(value, torch.Tensor) and value.dim():
                 raise Unsupported
             if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
-                if [(t.shape, t.dtype) for t in value] != [(t.shape, t.dtype) for t in members]:
+                if not members or value[0].dtype != members[0].dtype:
                     raise Unsupported
         if in_place:
-            lists.each(f"x = {code};", "x", x=members, **operands)
+            lists.each(f"x = {code};", "x", False, x=members, **operands)
             return None
         results = [torch.empty_like(t) for t in members]
-        lists.each(f"y = {code};", "y", x=members, y=results, **operands)
+        lists.each(f"y = {code};", "y", False, x=members, y=results, **operands)
         return results
     except Unsupported:
         return _private.by_the_cpus_kernel(op, members, *args, **kwargs)

@@ -81,7 +81,7 @@ def is_dense(x: torch.Tensor) -> bool:
     return x.is_contiguous() or x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
 
 
-def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bool) -> _Operand:
+def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bool, broadcasts: bool) -> _Operand:
     listed = isinstance(value, list)
     members = value if listed else [value]
     if listed and len(members) != len(leaders):
@@ -98,7 +98,7 @@ def _operand(name: str, value: Any, leaders: Sequence[torch.Tensor], written: bo
         pairs = zip(members, leaders, strict=True)
         fits = all((a.is_contiguous() and b.is_contiguous()) or a.stride() == b.stride() for a, b in pairs)
     else:
-        fits = not written and all(t.numel() == 1 for t in members)
+        fits = not written and (broadcasts or not listed) and all(t.numel() == 1 for t in members)
     if not fits:
         raise Unsupported
     return _Operand(name, dtype, listed, whole, written)
@@ -139,16 +139,18 @@ def _batches(members: list[_Member], width: int) -> Iterator[list[_Member]]:
     yield batch
 
 
-def each(code: str, writes: str, **operands: Any) -> None:
+def each(code: str, writes: str, broadcasts: bool = True, /, **operands: Any) -> None:
     """Run `code` on every element, with each operand as a variable, and store those named in `writes`.
 
-    The first operand is a list of dense tensors. Another may be a list laid out like it, a list of numbers or of
-    one-element tensors, or a single one of those. Nothing has been written if this raises `Unsupported`.
+    The first operand is a list of dense tensors. Another may be a list laid out like it, a list of numbers, a
+    number, a one-element tensor or, if it `broadcasts`, a list of those. If it raises `Unsupported`, it wrote nothing.
     """
     leaders = next(iter(operands.values()))
     if not leaders or leaders[0].is_cpu or not all(map(is_dense, leaders)):
         raise Unsupported
-    described = tuple(_operand(name, value, leaders, name in writes.split()) for name, value in operands.items())
+    described = tuple(
+        _operand(name, value, leaders, name in writes.split(), broadcasts) for name, value in operands.items()
+    )
     shared, listed = ([operands[o.name] for o in described if o.listed == side] for side in (False, True))
     bound = [sum(o.dtype is not None and o.listed == side for o in described) for side in (False, True)]
     owner = tensors.block_of(leaders[0]).runtime
