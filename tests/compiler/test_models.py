@@ -324,3 +324,28 @@ def test_a_whole_training_step_as_a_function(device):
     (step, ours), (_, expected) = run(hw.compile), run(lambda function: function)
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=0)
     assert report(step).kinds[0].route != "eager"
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+UNCOMPILED = {
+    "a tensor subclass": lambda m, x: m.a(x.as_subclass(Tagged)).sin().as_subclass(torch.Tensor),
+    "a sparse tensor": lambda m, x: torch.sparse.mm(torch.eye(6, device=x.device).to_sparse(), m.a(x).sin()).cos(),
+    "torch.cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.a(x).tanh(),)),
+}
+
+
+@pytest.mark.parametrize("name", UNCOMPILED)
+def test_what_is_not_compiled_still_runs(name, device):
+    if device.type == "wgpu":
+        name = "a tensor subclass"  # It has no sparse tensors, and torch.cond would compile itself.
+    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False)
+
+
+def test_anomaly_detection_names_torchs_own_op(device):
+    script = Script(hw.compile(Custom(lambda m, x: (m.a(x).sin() * x.abs()).abs().sqrt()).to(device)), device)
+    script.steps()
+    with pytest.warns(UserWarning), torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="AbsBackward"):
+        script.model(script.batch() * 0).sum().backward()

@@ -187,7 +187,7 @@ def test_graphs_make_room_for_an_eager_step_but_not_for_each(device, captures, m
 @pytest.mark.gpu
 def test_reserved_memory_stays_near_eagers_with_a_short_last_batch(device):
     def peak(wrap):
-        model = wrap(nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU()))).to(device))
+        model = wrap(nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(64, 64), nn.GELU()))).to(device))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         for size in [200_000] * 12 + [190_000] + [200_000] * 3:

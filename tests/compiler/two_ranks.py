@@ -12,7 +12,12 @@ import torch_hwsel as hw
 from torch_hwsel.compiler import targets, timing
 
 from . import graphs_on_cpu
-from .scripts import STEPS, Net, Script, assert_same, interpreted, report
+from .scripts import STEPS, Custom, Net, Script, assert_same, interpreted, report
+
+
+def summed(m, x):
+    dist.all_reduce(total := x.sum() * 1)
+    return m.a(x).sin(), total
 
 
 def run(rank, store, device, route):
@@ -33,6 +38,9 @@ def run(rank, store, device, route):
         seen[-1].append(script.step())
     assert_same(*seen)
     assert rank or report(wrapped.module).kinds[0].route == route
+    communicating = hw.compile(Custom(summed).to(device), enabled=rank == 0)
+    sums = [float(communicating(torch.full((8,), float(rank), device=device))[1]) for _ in range(STEPS)]
+    assert sums == [8.0] * STEPS
     print("agrees", flush=True)
     dist.destroy_process_group()
 

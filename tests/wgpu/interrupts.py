@@ -177,6 +177,23 @@ def test_a_submission_that_fails_is_made_again(call, device, monkeypatch):
     assert x.tolist() == [2] * 4
 
 
+def test_a_submission_that_fails_after_its_op_returned_raises_later_and_loses_nothing(device, monkeypatch):
+    import wgpu
+
+    from torch_hwsel.wgpu import runtime
+
+    def refuse(*args):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+
+    x, returned = torch.zeros(4).to(device), 0
+    torch.wgpu.synchronize()
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(runtime.of(0)._device.queue, "submit", refuse)
+        for returned in range(5000):  # noqa: B007
+            x.add_(1)
+    assert x.tolist() == [returned + 1] * 4  # The op that raised was queued too.
+
+
 def test_an_error_reaches_the_thread_that_caused_it(device):
     x, good, bad = torch.ones(3, device=device), *(torch.tensor([n], device=device) for n in (1, 7))
 

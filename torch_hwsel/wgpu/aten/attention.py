@@ -48,12 +48,12 @@ def _inputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, s
 
 
 @plans.planned
-def _forward(given: list[Any], for_backward: bool, *options: Any) -> Sequence[torch.Tensor]:
+def forward(given: list[Any], for_backward: bool, *options: Any) -> Sequence[torch.Tensor]:
     return attention.forward(Options(*options), for_backward, **_inputs(*given))
 
 
 @plans.planned
-def _backward(
+def backward(
     grad: torch.Tensor, out: torch.Tensor, stats: torch.Tensor, given: list[Any], needs: list[bool], *options: Any
 ) -> Sequence[Optional]:
     mean = reduce("sum", [3], torch.float32, Formula("a * b", "ff", "f"), out, grad)
@@ -98,7 +98,7 @@ def _composed(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Options, *given: Optional) -> torch.Tensor:
-        out, *kept = _forward([*given], True, *options)
+        out, *kept = forward([*given], True, *options)
         ctx.options = options
         ctx.save_for_backward(*kept, *given)
         return out
@@ -107,7 +107,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
         (out, stats, *given), needs = ctx.saved_tensors, ctx.needs_input_grad[1:4]
         if not torch.is_grad_enabled() and _private.is_plain(grad):
-            return None, *_backward(grad, out, stats, given, [*needs], *ctx.options), None, None
+            return None, *backward(grad, out, stats, given, [*needs], *ctx.options), None, None
         again = torch.is_grad_enabled()
         with torch.enable_grad(), _private.without_autocast():
             given[:3] = [t.view_as(t) for t in given[:3]]  # One tensor may be several of them.
@@ -116,90 +116,29 @@ class _Attention(torch.autograd.Function):
         return None, *(next(found) if needed else None for needed in needs), None, None
 
 
-def _infer(
+def infer(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, seed: Optional, options: Options
 ) -> torch.Tensor:
     if q.shape[2] <= _FEW and not (options.causal or options.dropout):
         return _for_few_queries(q, k, v, mask, options.scale)
-    return _forward([q, k, v, mask, seed], False, *options)[0]
-
-
-# A compiled graph keeps the fused kernels as these ops. Any other tracer sees torch's composition.
-
-
-@torch.library.custom_op("hwsel_wgpu::seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
-def _seed_op(like: torch.Tensor) -> torch.Tensor:
-    return random.new_seed(like.device)
-
-
-@torch.library.custom_op("hwsel_wgpu::attention", mutates_args=())
-def _forward_op(
-    given: list[torch.Tensor | None], tracks: bool, scale: float, causal: bool, dropout: float
-) -> list[torch.Tensor]:
-    inputs: list[Any] = [*given, Options(scale, causal, dropout)]
-    return [*_forward(given, True, scale, causal, dropout)] if tracks else [_infer(*inputs)]
-
-
-@torch.library.custom_op("hwsel_wgpu::attention_backward", mutates_args=())
-def _backward_op(
-    grad: torch.Tensor,
-    kept: list[torch.Tensor],
-    given: list[torch.Tensor | None],
-    needs: list[bool],
-    scale: float,
-    causal: bool,
-    dropout: float,
-) -> list[torch.Tensor]:
-    found = _backward(grad, *kept, given, needs, scale, causal, dropout)
-    return [t for t, needed in zip(found, needs, strict=True) if needed]
-
-
-@_forward_op.register_fake
-def _forward_shapes(given: list[Any], tracks: bool, *options: Any) -> list[torch.Tensor]:
-    q, width = given[0], given[2].shape[3]
-    kept = [q.new_empty(*q.shape[:3], last, dtype=torch.float32) for last in (width, 2)] if tracks else []
-    return [q.new_empty(*q.shape[:3], width), *kept]
-
-
-@_backward_op.register_fake
-def _backward_shapes(grad: Any, kept: Any, given: list[Any], needs: list[bool], *options: Any) -> list[torch.Tensor]:
-    return [t.new_empty(t.shape) for t, needed in zip(given, needs, strict=False) if needed]
-
-
-_seed_op.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
-
-
-class _AttentionInGraph(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, options: Options, tracks: bool, *inputs: Any) -> torch.Tensor:
-        given = [*inputs, _seed_op(inputs[0]) if options.dropout else None]
-        out, *kept = _forward_op(given, tracks, *options)
-        ctx.options = options
-        ctx.save_for_backward(*kept, *given)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
-        (out, stats, *given), needs = ctx.saved_tensors, [*ctx.needs_input_grad[2:5]]
-        found = iter(_backward_op(grad, [out, stats], given, needs, *ctx.options))
-        return None, None, *(next(found) if needed else None for needed in needs), None
+    return forward([q, k, v, mask, seed], False, *options)[0]
 
 
 class _Thread(threading.local):
-    is_compiling = False
+    in_graph: Any = None  # the autograd.Function that our compiler traces
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def kept_whole() -> Iterator[None]:
+def kept_whole(function: Any) -> Iterator[None]:
     """For our own compiler, while it traces."""
     try:
-        _thread.is_compiling = True
+        _thread.in_graph = function
         yield
     finally:
-        _thread.is_compiling = False
+        _thread.in_graph = None
 
 
 def scaled_dot_product_attention(
@@ -214,14 +153,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     is_plain = _private.is_plain(*((q, k, v) if mask is None else (q, k, v, mask)))
-    if not (is_plain or _thread.is_compiling) or not _is_fused(q, k, v, mask, dropout, causal, enable_gqa):
+    if not (is_plain or _thread.in_graph) or not _is_fused(q, k, v, mask, dropout, causal, enable_gqa):
         return _private.composed(_OP, q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     options = Options(1 / math.sqrt(q.shape[3]) if scale is None else float(scale), causal, float(dropout))
     tracks = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if not is_plain:
-        return _AttentionInGraph.apply(options, tracks, q, k, v, mask)
+        return _thread.in_graph.apply(options, tracks, q, k, v, mask)
     seed = random.new_seed(q.device) if dropout else None
-    return _Attention.apply(options, q, k, v, mask, seed) if tracks else _infer(q, k, v, mask, seed, options)
+    return _Attention.apply(options, q, k, v, mask, seed) if tracks else infer(q, k, v, mask, seed, options)
 
 
 COMPOSITES[_OP] = scaled_dot_product_attention

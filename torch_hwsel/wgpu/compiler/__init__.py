@@ -11,10 +11,11 @@ import torch
 from ... import _torch_private as private
 from ..aten import attention
 from . import passes
+from .attention import Attention
 from .replay import Graph
 
 
 def compile_segment(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     passes.pad_in_convolutions(graph)
-    with attention.kept_whole():
+    with attention.kept_whole(Attention):
         return private.aot_autograd(graph, inputs, lambda aten: Graph(passes.adapted(aten)), passes.prepared_joint)
