@@ -269,6 +269,15 @@ def test_threads_share_graphs_and_capture_none(device, captures):
 
 
 @pytest.mark.gpu
+def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone(device, memory, monkeypatch):
+    """Each graph first idles, so that one span's dropout would still be to come when the next one's capture starts."""
+    monkeypatch.setattr(spans, "_MOST_GRADIENTS", 1000)
+    capture = memory.capture
+    monkeypatch.setattr(memory, "capture", lambda self, f: capture(self, lambda: (torch.cuda._sleep(10**8), f())[1]))
+    compare(deep, lambda s: s.steps(1), device)
+
+
+@pytest.mark.gpu
 def test_each_stream_has_its_own_graphs(device):
     def script(s):
         side = torch.cuda.Stream()

@@ -204,7 +204,7 @@ def test_a_model_under_torch_compile(build, device, launches):
 
     for _ in range(CALLS):
         step(models[0]), step(models[1])
-    assert launches(step, models[0]) <= launches(step, models[1], is_replay=False)
+    assert launches(step, models[0]) < launches(step, models[1], is_replay=False)
     ours, expected = ([t.cpu() for t in (*m.buffers(), *(p.grad for p in m.parameters()))] for m in models)
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
 

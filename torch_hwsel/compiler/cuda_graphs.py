@@ -71,7 +71,7 @@ class Memory:
         self.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
-        with _without_collector(), torch.cuda.stream(self._stream):
+        with _without_collector(), torch.cuda.stream(self._stream), self._alone():
             self._begin(graph, self._handle)
             try:
                 result = function()
@@ -79,6 +79,15 @@ class Memory:
                 self._end(graph)
                 self.nbytes += torch.cuda.memory_reserved(self.device) - before
         return graph.replay, result
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """A capture starts by resetting the generator's offset on the device, which every graph's random ops read."""
+        torch.cuda.synchronize(self.device)
+        try:
+            yield
+        finally:
+            self._stream.synchronize()
 
     def _begin(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
         with torch.inference_mode(False):  # The generator makes tensors here, which every later graph writes to.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from ..aten import attention
+from ..aten.attention import kept_whole
 from . import passes
 from .attention import Attention
 from .replay import Graph
@@ -17,5 +17,5 @@ from .replay import Graph
 
 def compile_segment(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     passes.pad_in_convolutions(graph)
-    with attention.kept_whole(Attention):
+    with kept_whole(Attention):
         return private.aot_autograd(graph, inputs, lambda aten: Graph(passes.adapted(aten)), passes.prepared_joint)
