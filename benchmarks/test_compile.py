@@ -11,6 +11,7 @@ import torch
 
 import torch_hwsel as hw
 from tests.children import python
+from torch_hwsel._dispatch import cpp
 from torch_hwsel.compiler import replays, routing, timing
 
 from . import compiled_steps, models
@@ -49,15 +50,25 @@ def main_kind():
 @pytest.mark.parametrize("case", compiled_steps.MODELS)
 def test_steps(case, dtype, device, race):
     job, steps, under = job_for(case, device, dtype), {}, {}
-    # torch.compile has no second derivatives.
-    for name in ["hwsel", "eager"] + ([] if "second derivative" in case else [peer_on(device)]):
+
+    def warm(name, calls):
         model = CONTENDERS[name](copy.deepcopy(job.model))
         steps[name] = functools.partial(models.stepper(model, job.loss, fused=True), *job.batch)
-        for _ in range(SETTLED if name == "hwsel" else 4):
+        for _ in range(calls):
             steps[name]()
         hw.empty_cache(device)
+
+    warm("eager", 4)
+    if "second derivative" not in case:  # torch.compile has none.
+        warm(peer_on(device), 4)
+    if device.type == "cuda":
+        cpp.load(waits=True)  # as any run but a machine's first would have it
     if dtype is torch.float32 and device.type == "cuda":
         steps["accelerate()"], under["accelerate()"] = steps["eager"], hw.accelerate
+        with hw.accelerate():
+            steps["eager"]()
+        hw.empty_cache(device)
+    warm("hwsel", SETTLED)
     kind = main_kind()
     assert kind.compile_seconds or "second derivative" in case, str(kind)
     sort = "models that were not tuned on" if case in models.UNTUNED else "training step"
