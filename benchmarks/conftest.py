@@ -26,7 +26,9 @@ def _devices():
 @pytest.fixture(scope="session", autouse=True)
 def _empty_kernel_cache(tmp_path_factory):
     """So that a first call includes compiling. With a cache that the user names, first calls are not recorded."""
-    os.environ.setdefault("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+    if _STARTS_COLD:
+        os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
 
 
 @pytest.fixture(params=_devices(), ids=str)
@@ -148,8 +150,8 @@ def race(benchmark, device):
             info["share"] = max(amount / best / limits[unit] for unit, amount in work.items())
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else hw.device_info(device).name
         benchmark.group = f"{group} on {device}"
-        first_call = info.pop("first_call", first_call)
-        info |= {"first_call": first_call} if _STARTS_COLD and first_call else {}
+        compiling = {"first_call": info.pop("first_call", first_call), "stall": info.pop("stall", None)}
+        info |= {key: seconds for key, seconds in compiling.items() if seconds and _STARTS_COLD}
         benchmark.extra_info.update(
             info, group=group, case=case, device=f"{name} ({device.type})", torch=torch.__version__
         )

@@ -1,8 +1,9 @@
-"""Turn pytest-benchmark's JSON into the tables of docs/performance.md and docs/results.md, the chart, and the README.
+"""Turn pytest-benchmark's JSON into the tables of docs/performance.md and docs/results.md, and their summaries.
 
     python -m benchmarks.report results/*.json
 
-A later file's result for a device and case replaces an earlier one's. Devices with no result keep their section.
+A later file's result for a device and case replaces an earlier one's. Tables with no result stay as they are,
+unless torch's version has changed for their device.
 """
 
 import argparse
@@ -15,10 +16,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from . import readme
+from . import pages, summaries
 
 DOCS = Path(__file__).parent.parent / "docs"
-MARKER = "<!-- benchmarks/report.py writes everything below. -->"
 HEADLINE = re.compile("training step|models|defaults|wgpu|hw.compile")  # the groups of performance.md
 Result = dict[str, Any]
 
@@ -59,6 +59,8 @@ def row(result: Result) -> dict[str, str]:
     cells = {"case": result["case"], "time": duration(times["hwsel"])}
     for peer, ratio in ratios(result).items():
         cells[f"vs {peer}"] = f"{ratio:.2f}x" + (f" ({eager[peer]:.2f}x)" if "replayed" in result else "")
+    if "stall" in result:
+        cells["stall"] = f"{result['stall']:.0f} s"
     if "host" in result:
         cells["host time"] = duration(result["host"])
     if "share" in result:
@@ -79,49 +81,53 @@ def table(results: list[Result]) -> list[str]:
     columns = sorted(
         {name: None for cells in rows for name in cells}, key=lambda n: (n not in ("case", "time"), n[:3] != "vs ")
     )
-    lines = [columns, ["---"] * len(columns), *([cells.get(name, "") for name in columns] for cells in rows)]
-    return ["| " + " | ".join(line) + " |" for line in lines]
+    return pages.markdown(rows, columns)
 
 
-def chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
-    """Each case as a dot: its ratio to the group's first peer."""
-    figure = Figure(figsize=(10, 0.36 * len(groups) + 1.2), layout="constrained")
-    axes, labels = figure.subplots(), []
-    for height, (group, results) in enumerate(reversed(groups.items())):
-        peer, values = (next(iter(ratios(results[0]))), [next(iter(ratios(result).values())) for result in results])
+def chart(docs: Path) -> None:
+    """The first device's cases, from both pages. Each is a dot: its ratio to its table's first peer."""
+    device, section = next(iter(pages.read(docs / "performance.md")[1].items()))
+    series = {
+        f"{heading} ({peer})": [pages.numbers(row[peer])[0] for row in rows if row.get(peer)]
+        for name, heading, rows in pages.tables(docs)
+        if name == device and (peer := next((column for column in rows[0] if column.startswith("vs ")), None))
+    }
+    figure = Figure(figsize=(11, 0.36 * len(series) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for height, values in enumerate(reversed(series.values())):
         axes.scatter(values, [height] * len(values), c=["#1b6ca8" if v >= 1 else "#c8553d" for v in values], zorder=2)
-        labels.append(f"{group} (vs {peer})")
     axes.axvline(1, color="0.3", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x" if x >= 1 else f"1/{1 / x:g}x")
-    axes.set_yticks(range(len(labels)), labels)
-    axes.set(title=title, xlabel="speed relative to the peer; one dot a case")
+    axes.set_yticks(range(len(series)), [*reversed(series)])
+    axes.set(title=section.heading, xlabel="speed relative to the peer; one dot a case")
     axes.grid(color="0.9")
-    figure.savefig(path, dpi=110)
+    figure.savefig(docs / "performance.png", dpi=110)
+
+
+def with_notes(lines: list[str], results: list[Result]) -> list[str]:
+    """A note takes the place of the one that has the same words."""
+    notes = [*lines, *(f"- {result['note']}" for result in results)]
+    return [*{re.sub(r"[\d.,+-]+", "", note): note for note in notes}.values()]
 
 
 def rewrite(page: Path, devices: dict[str, dict[str, list[Result]]], headline: bool) -> None:
-    """A device keeps its place on the page. The chart is the first one's, and has its groups from both pages."""
-    head, _, written = page.read_text("utf-8").partition(MARKER)
-    sections = {text.splitlines()[0].partition(", torch ")[0]: text.rstrip() for text in written.split("\n## ")[1:]}
+    """A device keeps its place on the page, and so does a table."""
+    head, sections = pages.read(page)
     for device, groups in sorted(devices.items(), key=lambda item: -len(item[1])):
-        tables = {group: results for group, results in groups.items() if group != "notes"}
-        versions = {result["torch"] for results in tables.values() for result in results if "torch" in result}
-        lines = [heading := ", torch ".join([device, *sorted(versions)])]
-        for group, results in tables.items():
-            lines += ["", f"### {group}", "", *table(results)] if bool(HEADLINE.search(group)) == headline else []
-        if headline and "notes" in groups:
-            lines += ["", "### Other figures", "", *(f"- {result['note']}" for result in groups["notes"])]
-        if lines[1:]:
-            sections[device] = "\n".join(lines)
-        if headline and tables and device == next(iter(sections), None):
-            chart(
-                {group: results for group, results in tables.items() if "eager" in results[0]},
-                heading,
-                page.with_suffix(".png"),
-            )
-    parts = [MARKER, *(["![Each case's speed relative to its peer](performance.png)"] if headline else [])]
-    page.write_text(head + "\n\n".join([*parts, *(f"## {text}" for text in sections.values())]) + "\n", "utf-8")
+        versions = {result["torch"] for results in groups.values() for result in results if "torch" in result}
+        section = sections.get(device, pages.Section(device))
+        if versions and (heading := ", torch ".join([device, *sorted(versions)])) != section.heading:
+            section = pages.Section(heading)
+        for group, results in groups.items():
+            if group == pages.NOTES and headline:
+                section.parts[group] = with_notes(section.parts.get(group, []), results)
+            elif group != pages.NOTES and bool(HEADLINE.search(group)) == headline:
+                section.parts[group] = table(results)
+        if section.parts:
+            sections[device] = section
+    parts = [pages.MARKER, *(["![Each case's speed relative to its peer](performance.png)"] if headline else [])]
+    page.write_text(head + "\n\n".join([*parts, *map(str, sections.values())]) + "\n", "utf-8")
 
 
 def main() -> None:
@@ -137,12 +143,12 @@ def main() -> None:
     }
     devices: dict[str, dict[str, list[Result]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for (device, _), result in latest.items():
-        devices[device][result.get("group", "notes")].append(result)
+        devices[device][result.get("group", pages.NOTES)].append(result)
 
     rewrite(options.docs / "performance.md", devices, headline=True)
     rewrite(options.docs / "results.md", devices, headline=False)
-    if (front_page := options.docs.parent / "README.md").exists():
-        readme.rewrite(front_page, options.docs)
+    chart(options.docs)
+    summaries.rewrite(options.docs)
 
 
 if __name__ == "__main__":

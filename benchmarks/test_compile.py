@@ -17,6 +17,7 @@ from torch_hwsel.compiler import replays, routing, timing
 from . import compiled_steps, models
 from .compiled_steps import CONTENDERS, built, peer_on
 from .conftest import relative_error
+from .summaries import FIRST_STEPS
 
 REPLAYED = routing.COMMON + routing.WARM_UP + replays.COMMON + 1  # calls
 SETTLED = REPLAYED + 2 * timing.TIMED  # The router has timed the result, and gone back to eager if that is faster.
@@ -24,11 +25,15 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=[
 LARGE = [*models.MODELS][:6]
 
 
-def job_for(case, device, dtype):
+def skip_unless_it_suits(case, device, dtype):
     if case not in (models.ON_A_CPU if device.type == "cpu" else models.MODELS | models.UNTUNED):
         pytest.skip("it is sized for another device")
     if dtype is torch.bfloat16 and device.type == "cpu":
         pytest.skip("few CPUs are faster in bfloat16")
+
+
+def job_for(case, device, dtype):
+    skip_unless_it_suits(case, device, dtype)
     torch.compiler.reset()
     return built(case, device, dtype)
 
@@ -111,23 +116,36 @@ def test_gradient_error(case, dtype, device, benchmark):
     assert ours <= (2 if device.type == "cpu" else 1.25) * eager
 
 
+@DTYPES
 @pytest.mark.parametrize("case", [*LARGE, "BERT, width 256, 12 layers, 8x64"])
-def test_first_steps(case, device, benchmark, tmp_path):
+def test_first_steps(case, dtype, device, benchmark, tmp_path):
     """Each side has a new process and empty caches."""
-    if (case in LARGE) != (device.type == "cuda"):
-        pytest.skip("it is sized for another device")
+    skip_unless_it_suits(case, device, dtype)
 
     def run(name):
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), tmp_path / name)
         (tmp_path / name).mkdir()
-        return json.loads(python("-m", "benchmarks.compiled_steps", name, case, device, timeout=1800, **caches).stdout)
+        arguments = name, case, device, name_of(dtype)
+        return json.loads(python("-m", "benchmarks.compiled_steps", *arguments, timeout=1800, **caches).stdout)
 
     found = benchmark.pedantic(lambda: {name: run(name) for name in ("hwsel", peer_on(device), "eager")})
     seconds, reserved = ({name: each[key] for name, each in found.items()} for key in ("seconds", "reserved"))
-    more = {"reserved": reserved} if device.type == "cuda" else {}
-    record(
-        benchmark, device, group="hw.compile, the first 30 steps from empty caches", case=case, eager=seconds, **more
-    )
+    info = {"eager": seconds, "stall": found["hwsel"]["stall"]} | ({"reserved": reserved} if reserved["eager"] else {})
+    record(benchmark, device, group=FIRST_STEPS, case=f"{case}, {name_of(dtype)}", **info)
+
+
+@DTYPES
+@pytest.mark.parametrize("case", ["BERT base, 32x128", "ResNet-50, batch 64"])
+def test_inference(case, dtype, cuda, race):
+    job, calls = job_for(case, cuda, dtype), {}
+    for name in ("hwsel", "eager", peer_on(cuda)):
+        model = CONTENDERS[name](copy.deepcopy(job.model).eval())
+        calls[name] = torch.no_grad()(functools.partial(job.loss, model, *job.batch))
+        for _ in range(SETTLED if name == "hwsel" else 4):
+            calls[name]()
+    torch.testing.assert_close(calls["hwsel"](), calls["eager"](), rtol=3e-2 if dtype.itemsize == 2 else 3e-3, atol=0)
+    info = {"replay": False, "rounds": 5, "seconds": 0.05, "first_call": None, "stall": compiled_steps.stall()}
+    race("hw.compile, inference", f"{case}, {name_of(dtype)} ({main_kind().route})", calls.pop("hwsel"), calls, **info)
 
 
 def seconds_of(function, *args):
@@ -175,7 +193,8 @@ def test_generate(cache, cuda, race):
     for _ in range(2):
         assert torch.equal(ours(), eager())
     case = f"GPT-2 small, float32, 64 tokens of generate, {cache} cache ({main_kind().route})"
-    race("hw.compile, generation", case, ours, {"eager": eager}, replay=False, rounds=3, first_call=None)
+    info = {"replay": False, "rounds": 3, "first_call": None, "stall": compiled_steps.stall()}
+    race("hw.compile, generation", case, ours, {"eager": eager}, **info)
 
 
 def test_loss_curve(cuda, benchmark, monkeypatch):

@@ -1,6 +1,7 @@
 """The recipes run as printed, and signatures are as shown."""
 
 import inspect
+import json
 import re
 import runpy
 import shutil
@@ -62,9 +63,30 @@ def test_signatures_in_the_docs_mark_keyword_only_arguments():
         assert not [p for p in before_the_star if p and p.kind is p.KEYWORD_ONLY], name
 
 
-def test_the_readmes_figures_are_the_reports():
-    from benchmarks import readme
+def test_the_summaries_figures_are_the_reports():
+    from benchmarks import summaries
 
-    table = readme.table(ROOT / "docs")
-    assert table in (ROOT / "README.md").read_text("utf-8")
-    assert table.count("\n") == len(readme.HEADLINES) + 1
+    gains, overview = summaries.gains(ROOT / "docs"), summaries.overview(ROOT / "docs")
+    assert gains in (ROOT / "README.md").read_text("utf-8")
+    assert overview in (ROOT / "docs" / "performance.md").read_text("utf-8")
+    assert (gains.count("\n"), overview.count("\n")) == (len(summaries.GAINS) + 1, len(summaries.HEADLINES) + 1)
+
+
+@pytest.mark.slow
+def test_a_partial_run_of_the_benchmarks_keeps_the_other_figures(tmp_path):
+    from benchmarks import pages
+
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    (device, section), before = next(iter(pages.read(docs / "performance.md")[1].items())), [*pages.tables(docs)]
+    note, version = section.parts[pages.NOTES][0], section.heading.partition(", torch ")[2]
+    results = [
+        {"group": before[0].heading, "case": "one", "eager": {"hwsel": 1.0, "eager": 7.0}},
+        {"note": re.sub(r"\d", "9", note[2:])},
+    ]
+    runs = [{"fullname": str(info), "extra_info": info | {"device": device, "torch": version}} for info in results]
+    (tmp_path / "run.json").write_text(json.dumps({"benchmarks": runs}))
+    python("-m", "benchmarks.report", tmp_path / "run.json", "--docs", docs)
+    first, *others = pages.tables(docs)
+    assert first.rows == [{"case": "one", "time": "1.0 s", "vs eager": "7.00x"}] and others == before[1:]
+    notes = pages.read(docs / "performance.md")[1][device].parts[pages.NOTES]
+    assert notes == [re.sub(r"\d", "9", note), *section.parts[pages.NOTES][1:]]

@@ -60,6 +60,49 @@ def test_schemas_and_transforms():
     assert torch.func.grad(reads_a_new_tensor)(torch.zeros(())) == 1
 
 
+def test_what_graphs_need_of_memory():
+    x = torch.arange(4.0)
+    alias = torch.empty(0).set_(private.storage_at(x.data_ptr() + 4, x.device, 8), 0, (2,), (1,))
+    x.add_(1)
+    assert alias.tolist() == [2, 3] and private.versions([x, alias.clone()]) == [1, 0]
+    odd = torch.tensor([-0.0, torch.inf, 1e-45])
+    for original, copy in zip([x, odd], private.clone_all([x, odd]), strict=True):
+        assert copy.data_ptr() != original.data_ptr() and copy.view(torch.int32).equal(original.view(torch.int32))
+    torch._dynamo.mark_static_address(x)
+    assert private.has_fixed_address(x) and not private.has_fixed_address(odd)
+    assert private.cudnn_is_deterministic() is torch.backends.cudnn.deterministic
+
+
+def test_symbolic_sizes_are_read_without_a_guard():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    sizes = ShapeEnv()
+    fake = FakeTensorMode(shape_env=sizes).from_tensor(torch.ones(5, 3).T, static_shapes=False)
+    concrete = private.concrete(fake)
+    assert [type(n) for n in concrete.shape] == [int, int] and (concrete.shape, concrete.stride()) == ((3, 5), (1, 3))
+    assert not sizes.guards and not private.is_constant(fake.shape[0])
+    assert fake.shape[0] == 3 and private.is_constant(fake.shape[0])
+
+
+def test_inductors_waits_are_put_off(monkeypatch):
+    from torch._inductor import async_compile
+
+    waited = []
+    assert list(inspect.signature(async_compile.AsyncCompile.wait).parameters) == ["self", "scope"]
+    monkeypatch.setattr(async_compile.AsyncCompile, "wait", lambda self, scope: waited.append(scope))
+    with private.overlapping_compiles():
+        async_compile.AsyncCompile().wait("first")
+        assert not waited
+    assert waited == ["first"] and callable(async_compile.maybe_warm_pool)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build, though no GPU")
+def test_what_captures_need_of_cuda():
+    for name in ("getCurrentRawStream", "clearCublasWorkspaces", "endAllocateToPool", "releasePool"):
+        assert callable(getattr(torch._C, f"_cuda_{name}"))
+
+
 def test_what_the_bridge_needs():
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend as setup
 

@@ -1,0 +1,117 @@
+"""Write the README's table of gains and the performance page's overview, from the tables of the two pages."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from . import pages
+
+START, END = "<!-- benchmarks/report.py writes this table. -->", "<!-- End of the table. -->"
+COMPILE, ACCELERATE = "`hw.compile(model)`", "`hw.accelerate()`"
+FIRST_STEPS = "hw.compile, the first 30 steps from empty caches"
+
+
+class Gain(NamedTuple):
+    dtype: str
+    work: str
+    line: str
+    group: str  # the heading of its table
+    case: str = ""  # a regular expression for the rows that count
+
+
+GAINS = [
+    Gain("bfloat16", "training", COMPILE, "hw.compile, bfloat16 training step"),
+    Gain("bfloat16", "inference", COMPILE, "hw.compile, inference", "bfloat16"),
+    Gain("float32", "training", COMPILE, "hw.compile, float32 training step"),
+    Gain("float32", "training", ACCELERATE, "float32 training step with accelerate"),
+    Gain("float32", "inference", COMPILE, "hw.compile, inference", "float32"),
+    Gain("float32", "`generate` with a static cache", COMPILE, "hw.compile, generation", "static"),
+]
+
+
+class Headline(NamedTuple):
+    work: str
+    group: str
+    peer: str  # as that table's column names it
+    case: str = ""
+
+
+HEADLINES = [
+    Headline("bfloat16 training step, `hw.compile`", "hw.compile, bfloat16 training step", "reduce-overhead"),
+    Headline("the same, not tuned on", "hw.compile, bfloat16 models that were not tuned on", "reduce-overhead"),
+    Headline("float32 training step, `hw.compile`", "hw.compile, float32 training step", "reduce-overhead"),
+    Headline("the same", "hw.compile, float32 training step", "accelerate()"),
+    Headline("float32 training step, `hw.accelerate()`", "float32 training step with accelerate", "torch"),
+    Headline("the same", "float32 training step with accelerate", "TF32"),
+    Headline("the same, with checkpointing", "checkpointed float32 training step with accelerate", "torch"),
+    Headline("the same, under bfloat16 autocast", "bfloat16 autocast training step with accelerate", "torch"),
+    Headline("programs that the host bounds, `hw.accelerate()`", "host-bound models with accelerate", "torch"),
+    Headline("linear and convolution layers, both ways", "layers at torch's defaults, forward and backward", "eager"),
+    Headline("float32 matmul, 4096³", "float32 matmul", "cuBLAS", "4096"),
+    Headline(
+        "float32 attention, both ways", "float32 attention with accelerate, seeded shapes, fastest plans", "torch"
+    ),
+    Headline("norms and cross entropy, both ways", "norms and the loss, forward and backward", "torch"),
+    Headline("bfloat16 matmul", "bfloat16 matmul, seeded shapes", "cuBLAS"),
+    Headline("the same, in odd multiples of 8", "bfloat16 matmul, sides that are odd multiples of 8", "cuBLAS"),
+    Headline("bfloat16 linear + bias + gelu", "bfloat16 linear + bias + gelu, seeded shapes", "cuBLASLt"),
+    Headline("float16 conv + bias + relu", "float16 channels-last conv + bias + relu", "cuDNN fused"),
+    Headline("EML loss and gradient", "EML, full trees of depth 4", "torch.compile", "gradient"),
+    Headline("wgpu through Vulkan, float32 training step", "wgpu, float32", "CUDA", "step"),
+    Headline("the same, compiled", "wgpu, float32, compiled", "CUDA", "step"),
+]
+
+
+def _find(docs: Path, group: str, case: str) -> tuple[str, list[pages.Row]]:
+    """The first device that has that table, and its rows. Without one, there are none."""
+    for device, heading, rows in pages.tables(docs):
+        if heading == group:
+            card = device.partition(" (")[0].removeprefix("NVIDIA ")
+            return card, [row for row in rows if re.search(case, row["case"])]
+    return "", []
+
+
+def _summary(ratios: list[float]) -> str:
+    mean = f"**{statistics.geometric_mean(ratios):.2f}x**"
+    return mean if len(ratios) == 1 else f"{mean} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _stall(docs: Path, gain: Gain, rows: list[pages.Row]) -> str:
+    if gain.line == ACCELERATE:
+        cells = re.findall(r"`accelerate` adds ([\d.]+) s from empty", (docs / "performance.md").read_text("utf-8"))
+    else:
+        rows = _find(docs, FIRST_STEPS, f", {gain.dtype}")[1] if gain.work == "training" else rows
+        cells = [row["stall"] for row in rows if row.get("stall")]
+    if not (seconds := [round(pages.numbers(cell)[0]) for cell in cells]):
+        return ""
+    return f"{min(seconds)} to {max(seconds)} s" if len(set(seconds)) > 1 else f"{seconds[0]} s"
+
+
+def gains(docs: Path) -> str:
+    lines = []
+    for gain in GAINS:
+        card, rows = _find(docs, gain.group, gain.case)
+        if ratios := [pages.numbers(row.get("vs eager") or row["vs torch"])[-1] for row in rows]:
+            cells = {"precision": gain.dtype, "work": gain.work, "add this line": gain.line, "speed": _summary(ratios)}
+            lines.append(cells | {"first stall": _stall(docs, gain, rows), "models": str(len(rows)), "card": card})
+    columns = ["precision", "work", "add this line", "speed", "first stall", "models", "card"]
+    return "\n".join(pages.markdown(lines, columns))
+
+
+def overview(docs: Path) -> str:
+    lines = []
+    for work, group, peer, case in HEADLINES:
+        card, rows = _find(docs, group, case)
+        if ratios := [pages.numbers(row[f"vs {peer}"]) for row in rows if row.get(f"vs {peer}")]:
+            gpu = _summary([pair[0] for pair in ratios]) if len(ratios[0]) == 2 else ""
+            cells = {"work": work, "cases": str(len(ratios)), "peer": peer, "GPU time": gpu, "card": card}
+            lines.append(cells | {"wall time": _summary([pair[-1] for pair in ratios])})
+    return "\n".join(pages.markdown(lines, ["work", "cases", "peer", "wall time", "GPU time", "card"]))
+
+
+def rewrite(docs: Path) -> None:
+    for page, table in ((docs.parent / "README.md", gains(docs)), (docs / "performance.md", overview(docs))):
+        if page.exists() and START in (text := page.read_text("utf-8")):
+            head, _, rest = text.partition(START)
+            page.write_text(f"{head}{START}\n\n{table}\n\n{END}{rest.partition(END)[2]}", "utf-8")
