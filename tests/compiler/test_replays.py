@@ -4,6 +4,7 @@ import gc
 import random
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -275,6 +276,24 @@ def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone(device, m
     capture = memory.capture
     monkeypatch.setattr(memory, "capture", lambda self, f: capture(self, lambda: (torch.cuda._sleep(10**8), f())[1]))
     compare(deep, lambda s: s.steps(1), device)
+
+
+@pytest.mark.gpu
+def test_another_thread_loads_batches_during_a_capture(device):
+    done, sums = threading.Event(), []
+
+    def load():
+        while not done.wait(1e-3):
+            sums.append(torch.ones(1 + len(sums)).pin_memory().to(device, non_blocking=True).sum().item())
+
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(load)
+        try:
+            model = compare(Net, lambda s: s.steps(2), device)
+        finally:
+            done.set()
+        loading.result()
+    assert report(model).kinds[0].route == "replayed" and sums == [*range(1, len(sums) + 1)] and sums
 
 
 @pytest.mark.gpu
