@@ -19,6 +19,7 @@ else:
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     monkeypatch.setenv("HWSEL_WGPU_STRICT", "1")
+    torch.compiler.reset()  # Dynamo keeps code by function, and would serve what another test's target has compiled.
     if request.param == "cpu-replayed":
         target = targets.TARGETS["cpu"]._replace(compile=interpreted, graphs=graphs_on_cpu.Memory)
         monkeypatch.setitem(targets.TARGETS, "cpu", target)

@@ -97,7 +97,7 @@ def check(name, place, *args, kernel=None, **kwargs):
     with torch.no_grad():
         assert_near(getattr(torch.ops.hwsel, name)(*args, **kwargs), expected, coarsest, floor=1)
 
-    grad = torch.randn(actual.shape).to(actual.dtype)
+    grad = torch.randn(actual.shape, generator=torch.Generator().manual_seed(0)).to(actual.dtype)
     actual.backward(grad.to(actual.device))
     expected.backward(grad.double())
     for a, b in tensors:

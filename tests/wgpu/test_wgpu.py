@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import signal
 
 import pytest
 
@@ -30,6 +31,12 @@ def _needs_an_adapter():
     needs(
         adapters(), "a wgpu adapter: install the wgpu extra and a Vulkan driver, such as Debian's mesa-vulkan-drivers"
     )
+
+
+@pytest.fixture(autouse=True)
+def _children_hear_ctrl_c():
+    """A shell's background job ignores SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def outcomes(*arguments, **variables):
