@@ -355,7 +355,7 @@ def uncompiled_frame(with_callees: bool) -> Any:
 
 
 def dynamo_settings(**settings: Any) -> Any:
-    """A context manager, like the next three."""
+    """A context manager, like the next four."""
     return torch._dynamo.config.patch(settings)
 
 
@@ -391,6 +391,10 @@ def aot_settings(**settings: Any) -> Any:
     from torch._functorch import config
 
     return config.patch(settings)
+
+
+def cache_tag(tag: str) -> Any:
+    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

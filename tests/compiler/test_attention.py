@@ -1,17 +1,19 @@
-"""Masks that a graph can do without, and those that only look so."""
+"""Masks that a graph can do without, those that only look so, and the script's choice of backends."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import attention
+from torch_hwsel.compiler import analysis, attention, targets
 
-from .scripts import STEPS, Custom, compare, report
+from .scripts import STEPS, Custom, compare, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
+WITH_INDUCTOR = targets.TARGETS["cpu"]
 
 
 @pytest.fixture
@@ -81,6 +83,45 @@ def test_transformers_mask_is_found_causal(device, calls):
         found = hw.compile(model)(tokens).last_hidden_state
     torch.testing.assert_close(found.cpu(), expected.cpu())
     assert calls == [(False, True)] and report(model).kinds[0].route != "eager"
+
+
+def attends(m, x):
+    q, k, v = (layer(x).view(1, 3, 2, 8).transpose(1, 2) for layer in (m.a, m.b, m.c))
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.25 * x.is_cuda).sin()
+
+
+def attends_in_a_layer(m, x):
+    return m.b(m.layer(m.a(x), x, x, need_weights=False)[0])
+
+
+@pytest.mark.parametrize("forward", [attends, attends_in_a_layer])
+def test_a_script_turns_to_the_math_backend_for_a_second_derivative(forward, device):
+    def script(s):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = total(s.model(s.batch()))
+            assert "Compiled" not in (names := str(analysis.reached(loss, set()))) and "Replayed" not in names
+        (slope,) = torch.autograd.grad(loss, s.model.a.weight, create_graph=True)
+        yield torch.autograd.grad(total(slope), s.model.b.weight)
+
+    compare(lambda: Custom(forward, layer=torch.nn.MultiheadAttention(8, 1)), script, device)
+
+
+def test_inductors_cache_keeps_the_backends_apart(monkeypatch):
+    monkeypatch.setitem(targets.TARGETS, "cpu", WITH_INDUCTOR)
+    x = torch.randn(1, 2, 3, 8)
+
+    def runs_flash(backend):
+        torch.compiler.reset()
+        compiled = hw.compile(lambda x: F.scaled_dot_product_attention(x, x, x) @ x.mT)
+        with sdpa_kernel(backend):
+            for _ in range(STEPS):
+                compiled(x)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                compiled(x)
+        assert report(compiled).kinds[0].route == "compiled"
+        return any("flash" in event.name for event in profile.events())
+
+    assert runs_flash(SDPBackend.FLASH_ATTENTION) and not runs_flash(SDPBackend.MATH)
 
 
 @pytest.mark.gpu

@@ -12,12 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
 from . import analysis, attention, calls, cuts, runs, spans, targets
-from .modes import Modes
+from .modes import Modes, attention_backends
 from .runs import Refusal
 from .segments import Segment
 
 _MODE_CHANGES = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST, private.SET_GRAD_ENABLED)
 _AUTOGRAD_METHODS = ("backward", "detach_", "register_hook", "requires_grad_", "retain_grad")
+_ATTENDS = re.compile("scaled_dot_product_attention|multi_head_attention")
 _AOT_SETTINGS = {
     "donated_buffer": False,  # A second backward needs the saved tensors again.
     "backward_pass_autocast": "off",  # Scripts call `backward` outside of autocast.
@@ -122,8 +123,10 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
     segment = Segment(_eager_form(graph), facts, _place([*graph.graph.nodes]))
     if not (facts.is_trivial or facts.unsupported):
         target = targets.TARGETS[facts.device.type]
+        # Tracing builds the choice of attention into the code, and torch's cache leaves that out of its key.
+        tag = f"{torch.compiler.config.cache_key_tag} {Modes.current()._replace(autocast_depth=0)}"
         try:
-            with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS):
+            with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS), private.cache_tag(tag):
                 segment.use(target.compile(_copy(graph), examples), target.route)
         except Exception as error:
             segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
@@ -147,13 +150,22 @@ def _segments(found: Mapping[str, _Found], whole: GraphModule) -> dict[str, Segm
     return segments
 
 
+def _watcher_of(graph: GraphModule) -> Callable[[], str | None]:
+    """What says why the graph must run eagerly now. Dynamo has no guard on `sdpa_kernel`."""
+    nodes = (node for module in _modules(graph) for node in module.graph.nodes)
+    if not any(_ATTENDS.search(str(node.target)) for node in nodes if node.op == "call_function"):
+        return calls.watcher
+    allowed = attention_backends()
+    return lambda: calls.watcher() if attention_backends() == allowed else "`sdpa_kernel` has chosen other backends"
+
+
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """It raises if the graph as a whole cannot be compiled. A segment that cannot be runs eagerly."""
     _check(graph, inputs)
     devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
     present = [target for name, target in targets.TARGETS.items() if name in devices]
+    eager, watcher = _eager_form(graph), _watcher_of(graph)
     attention.improve(graph)
-    eager = _eager_form(graph)
     whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
@@ -168,7 +180,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
     def run(*args: Any) -> Any:
-        if (reason := calls.watcher()) and (current := runs.current()):
+        if (reason := watcher()) and (current := runs.current()):
             current.reasons[f"a part runs eagerly: {reason}"] = None
         function = eager if reason else whole.forward
         if not changes_modes:

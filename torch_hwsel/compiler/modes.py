@@ -17,6 +17,11 @@ _ATTENTION_BACKENDS = (
 )
 
 
+def attention_backends() -> list[bool]:
+    """Which of them `sdpa_kernel` allows now."""
+    return [is_enabled() for is_enabled, _ in _ATTENTION_BACKENDS]
+
+
 class Modes(NamedTuple):
     has_gradients: bool
     autocast: list[tuple[str, bool, torch.dtype]]  # for each type of device
@@ -28,7 +33,7 @@ class Modes(NamedTuple):
         autocast = [(name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in targets.TARGETS]
         torch.autocast_increment_nesting()
         depth = torch.autocast_decrement_nesting()
-        return cls(torch.is_grad_enabled(), autocast, depth, [is_enabled() for is_enabled, _ in _ATTENTION_BACKENDS])
+        return cls(torch.is_grad_enabled(), autocast, depth, attention_backends())
 
     def restore(self) -> None:
         torch.set_grad_enabled(self.has_gradients)
