@@ -99,7 +99,7 @@ def prepare(case: str, name: str, is_compiled: bool = False) -> dict[str, Any]:
     if case in STEPS:
         found["progress"] = found["sample"][0] - function().item()
     if is_compiled:
-        for _ in range(SETTLED if case in STEPS else 2):
+        for _ in range(SETTLED):
             function()
         found["route"] = max(hw.acceleration().models[-1].kinds, key=lambda kind: kind.calls).route
     _batches[name, is_compiled] = timing.batch(function, [()], device, 0.1, graph=False)

@@ -190,10 +190,11 @@ def test_generate(cache, cuda, race):
 
     static = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
     ours, eager = generating(hw.compile(copy.deepcopy(model)), **static), generating(model)
-    for _ in range(2):
-        assert torch.equal(ours(), eager())
+    expected = eager()
+    for _ in range(SETTLED):  # A prompt's call comes only once in each, and may be compiled too.
+        assert torch.equal(ours(), expected)
     case = f"GPT-2 small, float32, 64 tokens of generate, {cache} cache ({main_kind().route})"
-    info = {"replay": False, "rounds": 3, "first_call": None, "stall": compiled_steps.stall()}
+    info = {"replay": False, "rounds": 7, "first_call": None, "stall": compiled_steps.stall()}
     race("hw.compile, generation", case, ours, {"eager": eager}, **info)
 
 

@@ -6,6 +6,7 @@ import operator
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -18,9 +19,10 @@ from .buffers import LOANS, Block, Pools
 from .commands import BATCH, Command, Commands, Exchange, Upload
 from .launch_record import SLOT_BYTES, Launch
 
-_SMALL, _WEIGHT = 64, 4  # a launch of more workgroups counts as this many, so that the GPU does not wait for work
-# After a read the GPU is idle, and gets work soon. Then submissions grow, since each one waits for the worker thread.
-_LIGHTEST, _GROWTH = 256, 1.25
+_SMALL, _WEIGHT = 64, 16  # A launch weighs 1 or, with more workgroups than the first of these, the second.
+# Work that is held back leaves the GPU idle, but each submission waits for the worker thread. So one has at least a
+# batch's weight and, unless it is heavy, comes this many seconds after the last.
+_PAUSE, _HEAVY = 0.004, 4 * BATCH
 _MOST_QUEUED_BYTES = 1 << 16  # A larger upload goes to the driver at once.
 _address = operator.attrgetter("address")
 
@@ -50,7 +52,7 @@ class Runtime:
         self._commands = Commands(self._device, self.pools, self.most_bindings)
         self.refusal: str | None = None  # why the device can no longer be used
         self._pipelines: dict[Hashable, tuple[Any, Any]] = {}
-        self._weight, self._enough = 0, float(_LIGHTEST)
+        self._weight, self._due = 0, 0.0
         self.pools.add(256)
         self._fault_word = self.take(256)  # the main thread's
 
@@ -172,7 +174,7 @@ class Runtime:
             key += (self._fault_word.address,)
         self._commands.pending.append((launch, key))
         self._weight += 1 if launch.across <= _SMALL else _WEIGHT
-        if self._weight >= self._enough:
+        if self._weight >= BATCH and self._is_due():
             self._submit()
 
     def launch_together(self, launches: Sequence[tuple[Launch, Sequence[Block]]]) -> None:
@@ -181,7 +183,7 @@ class Runtime:
         launch_record.mark_not_cacheable()
         self._commands.pending += [(launch, (launch.layout, *map(_address, blocks))) for launch, blocks in launches]
         self._weight += _WEIGHT * len(launches)
-        if self._weight >= self._enough:
+        if self._weight >= BATCH and self._is_due():
             self._submit()
 
     def _launch_and_check(self, launch: Launch, key: tuple[Any, ...]) -> None:
@@ -193,15 +195,19 @@ class Runtime:
         if code := self._on_worker("checking an op", self._commands.read, word.address, 0, 4, None)[0]:
             raise faults.error(code, f"in an op on wgpu:{self.index}")
 
+    def _is_due(self) -> bool:
+        return self._weight >= _HEAVY or time.monotonic() >= self._due
+
     def _submit(self, waits: bool = False) -> None:
-        self._weight, self._enough = 0, min(self._enough * _GROWTH, BATCH)
+        self._weight = 0
         self._on_worker("starting its work", self._commands.submit, waits)
+        self._due = time.monotonic() + _PAUSE
 
     def read(self, block: Block, offset: int, size: int) -> memoryview:
         """`offset` and `size` are multiples of 4. The main thread hears of its faults here."""
         launch_record.mark_not_cacheable()
         commands, word = self._commands, self._fault_word.address if _is_main_thread() else None
-        self._weight, self._enough = 0, _LIGHTEST
+        self._weight, self._due = 0, 0.0
         data = self._on_worker(f"reading {size} bytes", commands.read, block.address, offset, size, word)
         if word and commands.fault:
             error = faults.error(commands.fault, f"in an op on wgpu:{self.index} since the last read from it")
@@ -219,7 +225,7 @@ class Runtime:
         upload = Upload(data, is_awaited=len(data) > _MOST_QUEUED_BYTES)
         self._commands.pending.append((upload, (None, block.address)))
         self._weight += 1
-        if upload.is_awaited or self._weight >= self._enough:
+        if upload.is_awaited or (self._weight >= BATCH and self._is_due()):
             self._submit(upload.is_awaited)
         if upload.error:
             self._explain(upload.error, f"uploading {len(data)} bytes")
