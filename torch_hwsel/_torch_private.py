@@ -5,6 +5,7 @@ import ctypes
 import functools
 import operator
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -355,7 +356,7 @@ def uncompiled_frame(with_callees: bool) -> Any:
 
 
 def dynamo_settings(**settings: Any) -> Any:
-    """A context manager, like the next four."""
+    """A context manager, like the other functions here that patch a setting or a class."""
     return torch._dynamo.config.patch(settings)
 
 
@@ -385,6 +386,48 @@ def noting_graph_breaks(found: list[Any]) -> Any:
         found.append(self)
 
     return mock.patch.object(Unsupported, "__init__", note)
+
+
+InlinedCall = tuple[types.CodeType, tuple[Any, Any]]  # with its first two arguments, or None where they are unknown
+
+
+@contextlib.contextmanager
+def noting_calls(calls: list[InlinedCall], tensor_methods: set[str]) -> Iterator[None]:
+    """Of the functions that Dynamo traces into, and of tensors' methods."""
+    from unittest import mock
+
+    from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+    from torch._dynamo.variables import TensorVariable, TupleVariable
+
+    start, call_method, inlined = InliningInstructionTranslator.__init__, TensorVariable.call_method, []
+
+    def note_function(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        given: list[Any] = [*map(self.symbolic_locals.get, self.f_code.co_varnames[:2]), None, None]
+        first, second = given[:2]
+        is_decorator = not self.f_code.co_argcount and type(first) is TupleVariable and first.items
+        inlined.append((self.f_code, first.items[0] if is_decorator else first, second))
+
+    def note_method(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        tensor_methods.add(name)
+        return call_method(self, tx, name, *args, **kwargs)
+
+    def value(variable: Any) -> Any:
+        """Asking a variable that the function never read for its value would add a guard."""
+        return None if variable is None else getattr(variable.unwrap(), "__dict__", {}).get("value")
+
+    with (
+        mock.patch.object(InliningInstructionTranslator, "__init__", note_function),
+        mock.patch.object(TensorVariable, "call_method", note_method),
+    ):
+        yield
+    calls += [(code, (value(first), value(second))) for code, first, second in inlined]
+
+
+def add_guard(converted: Any, holds: Callable[[], bool]) -> None:
+    """To the result of `convert()`, if it has compiled the frame."""
+    if converted.guarded_code:
+        converted.guarded_code.guard_manager.root.add_lambda_guard(lambda _: holds(), ["hwsel's guard"], None)
 
 
 def aot_settings(**settings: Any) -> Any:

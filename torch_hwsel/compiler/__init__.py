@@ -3,7 +3,8 @@
 A call passes through these, from the outside in:
 
 - `routing` sorts calls into kinds, and decides by count when a kind is worth compiling.
-- `frames` runs a call under Dynamo. A frame that is new, or that cannot be compiled, runs as plain Python.
+- `frames` runs a call under Dynamo. A frame that is new, or that cannot be compiled, runs as plain Python. `guards`
+  adds to Dynamo's own.
 - `graphs` takes each graph that Dynamo finds, and `cuts` divides it into segments. Each has one differentiable result,
   so the autograd graph keeps every dependency that the script can observe.
 - `analysis` runs a segment on fake tensors, and `targets` has the compiler for its device. `attention` and `kernels`

@@ -56,6 +56,7 @@ class _Ops(private.DispatchMode):
         super().__init__()
         self.count = 0
         self.is_random = self.may_draw = self.draws_on_cpu = self.communicates = self.makes_constants = False
+        self.has_sparse_gradient = False
         self.needs_host: str | None = None  # an op that a graph could not replay
         self.devices: set[torch.device] = set()
         self.written: set[int] = set()
@@ -72,6 +73,7 @@ class _Ops(private.DispatchMode):
             self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+        self.has_sparse_gradient |= bool(given.get("sparse") or given.get("sparse_grad"))
         self.may_draw |= torch.Tag.nondeterministic_seeded in op.tags
         has_no_dropout = "attention" in op.name() and not given.get("dropout_p")
         if torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout:
@@ -181,6 +183,8 @@ class _Observation:
     def unsupported(self, facts: Facts) -> str | None:
         if self._has_numbers():
             return "it uses a Python number that changes"
+        if self.ops.has_sparse_gradient and self._results:
+            return "it has a sparse gradient"
         if self.ops.communicates:
             return "it communicates with other ranks, which must see the same calls in the same order"
         if self._changes_more_than_values(facts):
@@ -196,6 +200,7 @@ class _Observation:
     def not_captured(self, facts: Facts) -> str | None:
         """A trivial segment is captured as it runs eagerly, where `torch.tensor` copies from the host."""
         eager = self._has_numbers() or self._changes_more_than_values(facts) or self.ops.makes_constants
+        eager |= self.ops.has_sparse_gradient and bool(self._results)
         if eager if facts.is_trivial else facts.unsupported:
             return "it runs eagerly"
         if self.ops.needs_host:

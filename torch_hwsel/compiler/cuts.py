@@ -8,6 +8,7 @@ Repeated blocks may be cut apart too, so that they compile only once.
 """
 
 import collections
+import inspect
 import itertools
 import operator
 import re
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
@@ -35,6 +37,19 @@ def _is_differentiable(node: Node) -> bool:
 
 def _has_changing_float(node: Node) -> bool:
     return any(isinstance(value, torch.SymFloat) for each in (node, *node.all_input_nodes) for value in _values(each))
+
+
+def _has_sparse_gradient(node: Node) -> bool:
+    is_sparse = node.kwargs.get("sparse_grad")
+    if node.target in (F.embedding, F.embedding_bag):
+        is_sparse = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("sparse")
+    return bool(is_sparse) and _is_differentiable(node)
+
+
+def passes_on_a_sparse_gradient(node: Node) -> bool:
+    """To the op that has computed its table, and not straight to a weight."""
+    sources = filter(_is_differentiable, node.all_input_nodes)
+    return _has_sparse_gradient(node) and any(source.op != "placeholder" for source in sources)
 
 
 def _written(node: Node) -> Node | None:
@@ -104,7 +119,7 @@ def segment_numbers(graph: GraphModule, cuts_blocks: bool) -> dict[Node, int]:
     blocks: list[str | None] = _blocks(groups) if cuts_blocks else [None] * len(groups)
     nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a segment to itself.
-    alone = set(filter(_has_changing_float, nodes))
+    alone = {node for node in nodes if _has_changing_float(node) or _has_sparse_gradient(node)}
     while True:
         numbers = _number(groups, blocks, alone)
         writers = {

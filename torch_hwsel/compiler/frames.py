@@ -18,7 +18,7 @@ from typing import Any
 import tqdm
 
 from .. import _torch_private as private
-from . import calls, graphs, runs
+from . import calls, graphs, guards, runs
 
 _MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` that has a graph break
 _QUIET = 2.0  # seconds of compiling before a terminal shows it
@@ -94,6 +94,8 @@ class Tracer:
     def _compile(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         start = time.perf_counter()
         breaks: list[Any] = []
+        inlined: list[private.InlinedCall] = []
+        tensor_methods: set[str] = set()
         try:
             with (
                 _lock,
@@ -104,7 +106,10 @@ class Tracer:
             ):
                 warnings.simplefilter("ignore")
                 self._prepare()
-                return convert()
+                with private.noting_calls(inlined, tensor_methods):
+                    converted = convert()
+                private.add_guard(converted, guards.for_calls(inlined, tensor_methods))
+                return converted
         except Exception as error:
             self.refused[code] = runs.explain(getattr(error, "inner_exception", error))
             return private.uncompiled_frame(with_callees=False)  # The functions that it calls get their own turn.

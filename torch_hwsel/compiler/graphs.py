@@ -152,7 +152,9 @@ def _segments(found: Mapping[str, _Found], whole: GraphModule) -> dict[str, Segm
 
 def _watcher_of(graph: GraphModule) -> Callable[[], str | None]:
     """What says why the graph must run eagerly now. Dynamo has no guard on `sdpa_kernel`."""
-    nodes = (node for module in _modules(graph) for node in module.graph.nodes)
+    nodes = [node for module in _modules(graph) for node in module.graph.nodes]
+    if any(map(cuts.passes_on_a_sparse_gradient, nodes)):
+        return lambda: "a sparse gradient flows through it"
     if not any(_ATTENDS.search(str(node.target)) for node in nodes if node.op == "call_function"):
         return calls.watcher
     allowed = attention_backends()

@@ -45,6 +45,8 @@ def _distance(ours: Gradients, theirs: Gradients) -> float:
 
 def is_plain(gradient: torch.Tensor, stay_eager: runs.StayEager | None) -> bool:
     """Whether compiled code can take this backward pass. If not, later calls of the kind are eager."""
+    if gradient.is_sparse:  # A hook may not put a dense one in its place.
+        _refuse("a compiled backward cannot take a sparse gradient")
     if not (torch.is_grad_enabled() or private.is_batched(gradient)):
         return True
     if stay_eager and (method := stay_eager()):
