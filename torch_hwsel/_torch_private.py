@@ -424,6 +424,24 @@ def noting_calls(calls: list[InlinedCall], tensor_methods: set[str]) -> Iterator
     calls += [(code, (value(first), value(second))) for code, first, second in inlined]
 
 
+def noting_missed_lookups(found: list[tuple[types.CodeType, int]]) -> Any:
+    """Each function and line at which traced code catches a KeyError or an AttributeError goes into `found`."""
+    from unittest import mock
+
+    from torch._dynamo import exc
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+    handle = InstructionTranslatorBase.exception_handler
+
+    def note(self: Any, raised: Any) -> None:
+        line = self.lineno
+        handle(self, raised)  # It raises if this function does not catch it.
+        if isinstance(raised, exc.ObservedKeyError | exc.ObservedAttributeError):
+            found.append((self.f_code, line))
+
+    return mock.patch.object(InstructionTranslatorBase, "exception_handler", note)
+
+
 def add_guard(converted: Any, holds: Callable[[], bool]) -> None:
     """To the result of `convert()`, if it has compiled the frame."""
     if converted.guarded_code:

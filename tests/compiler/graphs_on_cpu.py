@@ -1,6 +1,7 @@
 """A stand-in on the CPU for CUDA graphs and their pool. The same tests run against the real ones on a GPU.
 
 Like those, a capture runs nothing, a replay uses the addresses of the capture, and freed memory is given out again.
+Unlike those, it cannot build in a number that the host keeps in a temporary tensor, as it does a complex constant.
 """
 
 import ctypes

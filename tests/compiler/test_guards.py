@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_hwsel.compiler import guards
 
-from .scripts import compare, report
+from .scripts import Custom, compare, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.usefixtures("without_inductor")]
 
@@ -85,6 +85,43 @@ def test_a_late_change_takes_effect_at_once(name, device):
             yield s.step()
 
     assert report(compare(Model, script, device)).kinds[0].route != "eager"
+
+
+def by_key(m, x):
+    try:
+        gain = m.gains["late"]
+    except KeyError:
+        gain = 1
+    return m.inner(x) * gain
+
+
+def by_attribute(m, x):
+    try:
+        gain = m.late
+    except AttributeError:
+        gain = 1
+    return m.inner(x) * gain
+
+
+@pytest.mark.parametrize("forward", [by_key, by_attribute])
+def test_a_lookup_that_failed_succeeds_later(forward, device):
+    def script(s):
+        s.model.late = s.model.gains["late"] = 3
+        yield s.step()
+
+    assert "failed lookup" in str(report(compare(lambda: Custom(forward, gains={}, inner=Model()), script, device)))
+
+
+def test_a_wrapper_that_forwards_attributes_is_compiled_whole(device):
+    class Wrapper(Custom):
+        def __getattr__(self, name):
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(self.__dict__.get("_modules", {}).get("inner"), name)
+
+    model = compare(lambda: Wrapper(lambda m, x: m.layer(m.a(x)), inner=Model()), lambda s: s.steps(1), device)
+    assert "failed lookup" not in str(report(model))
 
 
 def test_a_guard_keeps_no_class_alive():

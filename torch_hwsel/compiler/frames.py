@@ -94,8 +94,6 @@ class Tracer:
     def _compile(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         start = time.perf_counter()
         breaks: list[Any] = []
-        inlined: list[private.InlinedCall] = []
-        tensor_methods: set[str] = set()
         try:
             with (
                 _lock,
@@ -106,10 +104,7 @@ class Tracer:
             ):
                 warnings.simplefilter("ignore")
                 self._prepare()
-                with private.noting_calls(inlined, tensor_methods):
-                    converted = convert()
-                private.add_guard(converted, guards.for_calls(inlined, tensor_methods))
-                return converted
+                return guards.guarded(convert)
         except Exception as error:
             self.refused[code] = runs.explain(getattr(error, "inner_exception", error))
             return private.uncompiled_frame(with_callees=False)  # The functions that it calls get their own turn.

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import operator
 import os
+import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,16 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
+from .runs import Refusal
+
+_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(torch.__file__), "<frozen"
+
+
+def _check_lookups(missed: Iterable[tuple[types.CodeType, int]]) -> None:
+    """Nothing guards that a key or an attribute stays missing. Libraries and wrappers probe for many that do."""
+    for code, line in missed:
+        if not code.co_filename.startswith(_LIBRARIES) and not code.co_name.startswith("__getattr"):
+            raise Refusal(f"it catches a failed lookup ({code.co_filename}:{line}). Use `in`, `get` or `hasattr`")
 
 
 def _paths(class_: type, codes: set[types.CodeType]) -> Iterator[tuple[type, str]]:
@@ -57,3 +68,15 @@ def for_calls(calls: Iterable[private.InlinedCall], tensor_methods: Iterable[str
         return now == values and all(os.environ.get(name) == value for name, value in variables.items())
 
     return holds
+
+
+def guarded(convert: Callable[[], Any]) -> Any:
+    """`convert()`, which has Dynamo compile a frame, with our guard added."""
+    calls: list[private.InlinedCall] = []
+    tensor_methods: set[str] = set()
+    missed: list[tuple[types.CodeType, int]] = []
+    with private.noting_calls(calls, tensor_methods), private.noting_missed_lookups(missed):
+        converted = convert()
+    _check_lookups(missed)
+    private.add_guard(converted, for_calls(calls, tensor_methods))
+    return converted
