@@ -63,9 +63,9 @@ HEADLINES = [
 ]
 
 
-def _find(docs: Path, group: str, case: str) -> tuple[str, list[pages.Row]]:
+def _find(tables: list[pages.Table], group: str, case: str) -> tuple[str, list[pages.Row]]:
     """The first device that has that table, and its rows. Without one, there are none."""
-    for device, heading, rows in pages.tables(docs):
+    for device, heading, rows in tables:
         if heading == group:
             card = device.partition(" (")[0].removeprefix("NVIDIA ")
             return card, [row for row in rows if re.search(case, row["case"])]
@@ -77,11 +77,11 @@ def _summary(ratios: list[float]) -> str:
     return mean if len(ratios) == 1 else f"{mean} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _stall(docs: Path, gain: Gain, rows: list[pages.Row]) -> str:
+def _stall(docs: Path, tables: list[pages.Table], gain: Gain, rows: list[pages.Row]) -> str:
     if gain.line == ACCELERATE:
         cells = re.findall(r"`accelerate` adds ([\d.]+) s from empty", (docs / "performance.md").read_text("utf-8"))
     else:
-        rows = _find(docs, FIRST_STEPS, f", {gain.dtype}")[1] if gain.work == "training" else rows
+        rows = _find(tables, FIRST_STEPS, f", {gain.dtype}")[1] if gain.work == "training" else rows
         cells = [row["stall"] for row in rows if row.get("stall")]
     if not (seconds := [round(pages.numbers(cell)[0]) for cell in cells]):
         return ""
@@ -89,20 +89,21 @@ def _stall(docs: Path, gain: Gain, rows: list[pages.Row]) -> str:
 
 
 def gains(docs: Path) -> str:
-    lines = []
+    tables, lines = [*pages.tables(docs)], []
     for gain in GAINS:
-        card, rows = _find(docs, gain.group, gain.case)
+        card, rows = _find(tables, gain.group, gain.case)
         if ratios := [pages.numbers(row.get("vs eager") or row["vs torch"])[-1] for row in rows]:
             cells = {"precision": gain.dtype, "work": gain.work, "add this line": gain.line, "speed": _summary(ratios)}
-            lines.append(cells | {"first stall": _stall(docs, gain, rows), "models": str(len(rows)), "card": card})
+            stall = _stall(docs, tables, gain, rows)
+            lines.append(cells | {"first stall": stall, "models": str(len(rows)), "card": card})
     columns = ["precision", "work", "add this line", "speed", "first stall", "models", "card"]
     return "\n".join(pages.markdown(lines, columns))
 
 
 def overview(docs: Path) -> str:
-    lines = []
+    tables, lines = [*pages.tables(docs)], []
     for work, group, peer, case in HEADLINES:
-        card, rows = _find(docs, group, case)
+        card, rows = _find(tables, group, case)
         if ratios := [pages.numbers(row[f"vs {peer}"]) for row in rows if row.get(f"vs {peer}")]:
             gpu = _summary([pair[0] for pair in ratios]) if len(ratios[0]) == 2 else ""
             cells = {"work": work, "cases": str(len(ratios)), "peer": peer, "GPU time": gpu, "card": card}

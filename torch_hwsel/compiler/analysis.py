@@ -177,13 +177,16 @@ class _Observation:
     def _has_numbers(self) -> bool:
         return any(isinstance(value, torch.SymFloat | tuple | list) for value in (*self._args, *self.outputs))
 
+    def _has_sparse_gradient(self) -> bool:
+        return self.ops.has_sparse_gradient and bool(self._results)
+
     def _changes_more_than_values(self, facts: Facts) -> bool:
         return any(self._args[i].requires_grad for i in facts.written) or self._layouts != [*map(layout, self._args)]
 
     def unsupported(self, facts: Facts) -> str | None:
         if self._has_numbers():
             return "it uses a Python number that changes"
-        if self.ops.has_sparse_gradient and self._results:
+        if self._has_sparse_gradient():
             return "it has a sparse gradient"
         if self.ops.communicates:
             return "it communicates with other ranks, which must see the same calls in the same order"
@@ -200,7 +203,7 @@ class _Observation:
     def not_captured(self, facts: Facts) -> str | None:
         """A trivial segment is captured as it runs eagerly, where `torch.tensor` copies from the host."""
         eager = self._has_numbers() or self._changes_more_than_values(facts) or self.ops.makes_constants
-        eager |= self.ops.has_sparse_gradient and bool(self._results)
+        eager |= self._has_sparse_gradient()
         if eager if facts.is_trivial else facts.unsupported:
             return "it runs eagerly"
         if self.ops.needs_host:
