@@ -81,6 +81,8 @@ def test_symbolic_sizes_are_read_without_a_guard():
     fake = FakeTensorMode(shape_env=sizes).from_tensor(torch.ones(5, 3).T, static_shapes=False)
     concrete = private.concrete(fake)
     assert [type(n) for n in concrete.shape] == [int, int] and (concrete.shape, concrete.stride()) == ((3, 5), (1, 3))
+    with private.in_mode_of(fake), private.without_fakes():
+        assert type(torch.empty(2)) is torch.Tensor
     assert not sizes.guards and not private.is_constant(fake.shape[0])
     assert fake.shape[0] == 3 and private.is_constant(fake.shape[0])
 

@@ -262,6 +262,14 @@ def in_mode_of(fake: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_fakes() -> Iterator[None]:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        yield
+
+
 def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
     """It does not own the memory."""
     return _c._construct_storage_from_data_pointer(address, device, nbytes)

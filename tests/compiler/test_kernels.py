@@ -1,6 +1,7 @@
 """Our kernels inside compiled code, with no switch on."""
 
 import copy
+import uuid
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_hwsel as hw
+from hwsel_kernels.runtime import compiler
+from hwsel_kernels.runtime.executor import Executor
+from torch_hwsel import _torch_private as private
 from torch_hwsel.compiler import kernels, replays
 
 from ..overrides.conftest import lift_limits, overridden  # noqa: F401
@@ -86,6 +90,33 @@ def attention(m, x):
 def test_attention(heads, device, launches):
     model = Custom(attention, heads=heads, p=0.0).to(device)
     check(model, torch.randn(32, 8, device=device), launches, {"hwsel_attention", "hwsel_attention_key_gradients"})
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+def test_each_kernel_starts_compiling_before_the_graph_first_runs(p, device, in_python, monkeypatch):
+    def variants(plan):
+        return {compiler._variant(launch, plan.device) for launch in plan.launches}
+
+    def precompiling(plan, later=False):
+        if not (launched or later):
+            early.update(variants(plan), variants(plan.lean or plan))
+        return precompile(plan, later)
+
+    def running(self, values):
+        launched.update(variants(self.plan))
+        return run(self, values)
+
+    torch.compiler.reset()
+    early, launched, precompile, run = set(), set(), compiler.precompile, Executor._run
+    monkeypatch.setattr(compiler, "precompile", precompiling)
+    monkeypatch.setattr(Executor, "_run", running)
+    side = 64 if device.type == "cpu" else 1024
+    layer = nn.Linear(side, side)
+    model = Custom(lambda m, x: attention(m, m.layer(x).view(-1, 8)[:32]), layer=layer, heads=2, p=p).to(device)
+    with private.cache_tag(str(uuid.uuid4())):  # A graph from Inductor's cache has its kernels in Triton's.
+        gradients(torch.compile(model, backend="hwsel"), torch.randn(side, side, device=device))
+    assert {"hwsel_split_matmul", "hwsel_attention_key_gradients"} <= {v.launch.kernel.__name__ for v in launched}
+    assert launched <= early
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import ctypes
 import re
 import struct
 import threading
+from concurrent import futures
 from typing import Any
 
 import pytest
@@ -109,7 +110,7 @@ def test_precompiling_runs_in_a_thread_and_launches_nothing(monkeypatch):
         triton.knobs.compilation, "listener", lambda **facts: threads.append(threading.current_thread())
     )
     base = BASE.bfloat16()  # No other test compiles this form.
-    compiler.precompile(executor(OUT, base).plan, waits=True)
+    futures.wait(compiler.precompile(executor(OUT, base).plan))
     assert launches() == before
     executor(OUT, base)(OUT, base)
     assert len(threads) == 1 and threads[0] is not threading.current_thread() and launches() == before + 1

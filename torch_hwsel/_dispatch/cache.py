@@ -1,9 +1,13 @@
 """The one cache of what to do with a call. dispatch.cpp keeps copies of its entries, and is emptied with it."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
+
 from hwsel_kernels.runtime.builder import Builder, NotPlannable, build
+from hwsel_kernels.runtime.plan import Plan
 
 from .call import Call
 
@@ -37,20 +41,34 @@ def decide(call: Call) -> Decision:
     return decision
 
 
-def _executor(call: Call) -> "Executor | None":
-    from hwsel_kernels.runtime.executor import Executor  # This loads Triton.
-
+def _plan(call: Call, device: torch.device | None = None) -> Plan:
     def outputs(builder: Builder, *placeholders: Any) -> Any:
         if (found := type(call)(*placeholders).plan(builder)) is NotImplemented:
             raise NotPlannable(f"{type(call).__name__} has neither a plan nor a `run`")
         return found
 
+    return build(outputs, *call.arguments(), device=device)
+
+
+def _executor(call: Call) -> "Executor | None":
+    from hwsel_kernels.runtime.executor import Executor  # This loads Triton.
+
     try:
-        return Executor(build(outputs, *call.arguments()))
+        return Executor(_plan(call))
     except NotPlannable:
         if type(call).run is Call.run:
             raise
         return None
+
+
+def precompile(call: Call, device: torch.device) -> list[Future[Any]]:
+    """Start on the kernels that this call, of meta tensors, would launch on `device`."""
+    from hwsel_kernels.runtime import compiler
+
+    try:
+        return compiler.precompile(_plan(call, device))
+    except NotPlannable:
+        return []
 
 
 def execute(call: Call, decision: Decision = None) -> Any:

@@ -63,6 +63,10 @@ class Op(Call):
         """Empty results, laid out as the kernel's are."""
         raise NotImplementedError
 
+    def kernels(self) -> Call:
+        """The call whose plan has its launches. It is another where `run` must first work something out."""
+        return self
+
     def for_training(self) -> "Op":
         """The call to make when gradients are needed. It may give more results, for its backward to read."""
         return self

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, attention, calls, cuts, runs, spans, targets
+from . import analysis, attention, calls, cuts, precompile, runs, spans, targets
 from .modes import Modes, attention_backends
 from .runs import Refusal
 from .segments import Segment
@@ -175,6 +175,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     with private.overlapping_compiles():
         for name, segment in _segments(analyser.found, whole).items():
             cuts.replace_part(whole, name, segment)
+    precompile.finish()
     if any(target.graphs for target in present):
         placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
         fixed = {node for node, value in placeholders if private.has_fixed_address(value)}

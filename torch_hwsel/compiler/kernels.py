@@ -14,6 +14,7 @@ from .. import _torch_private as private
 from .._dispatch import toolchain
 from .._version import __version__
 from ..overrides import conv, matmul
+from . import precompile
 
 _aten, _ours = torch.ops.aten, torch.ops.hwsel
 DEVICE_TYPES = ["cuda"]
@@ -96,6 +97,7 @@ def swap_aten(graph: Graph) -> None:
         if node.op == "call_function" and node.target in _SWAPS:
             _replace(node, _SWAPS[node.target](node))
     graph.eliminate_dead_code()
+    precompile.start(graph)
 
 
 def choices(device: torch.device) -> str | None:

@@ -157,9 +157,6 @@ class _Inputs(Op):
         inputs = Inputs(self.q, self.k, self.v, self.mask, self.scale, self.causal, style)
         return inputs if self.seed is None else inputs.with_dropout(self.dropout, self.seed)
 
-    def kernels(self) -> Planned:
-        raise NotImplementedError
-
     def plan(self, builder: Builder) -> Any:
         """With dropout, Python must work out the threshold for each call."""
         return self.kernels().plan(builder) if self.seed is None else NotImplemented

@@ -8,6 +8,7 @@ Each direction has a *lean* plan, which needs no more workspace than torch's ker
 
 import math
 from collections.abc import Sequence
+from concurrent import futures
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -224,4 +225,6 @@ def precompile(x: Inputs, with_backward: bool, waits: bool = False) -> None:
         out, log_sums = plan(builder, True, True, *inputs)
         return plan_backward(builder, out, out, log_sums, of_scores, True, *inputs) if with_backward else ()
 
-    compiler.precompile(build(step, *x), waits=waits)
+    started = compiler.precompile(build(step, *x))
+    if waits:
+        futures.wait(started)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -84,13 +84,13 @@ def can_precompile(device: torch.device) -> bool:
     return device.type == "cuda" and not triton.knobs.runtime.interpret
 
 
-def precompile(plan: Plan, later: bool = False, waits: bool = False) -> None:
-    """Start on the kernels of a plan and of its lean plan. An error is dropped here, since a launch meets it again."""
+def precompile(plan: Plan, later: bool = False) -> list[Future[Any]]:
+    """Start on the kernels of a plan and of its lean plan. An error may be dropped, since a launch meets it again."""
     if not can_precompile(plan.device):
-        return
+        return []
     launches = plan.launches + (plan.lean.launches if plan.lean else ())
     variants = dict.fromkeys(_variant(launch, plan.device) for launch in launches)
-    with contextlib.suppress(RuntimeError):  # The pools take no work once the main thread has ended.
-        started = [(_later if later else _soon).submit(v.compile) for v in variants if v.compiled is None]
-        if waits:
-            wait(started)
+    try:
+        return [(_later if later else _soon).submit(v.compile) for v in variants if v.compiled is None]
+    except RuntimeError:  # The pools take no work once the main thread has ended.
+        return []
