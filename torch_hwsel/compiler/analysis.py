@@ -31,6 +31,7 @@ class Facts:
     variables: Sequence[int] = ()  # the tensors among the inputs that are no parameters
     result: int | None = None  # the differentiable output
     unused: Sequence[int] = ()  # inputs that require a gradient, and get none from the result
+    detached: Sequence[int] = ()  # those among them that an output would otherwise lead autograd back to
     written: Sequence[int] = ()
     statistics: Sequence[int] = ()  # those among them that a norm updates, which autograd does not count as a change
     bookkeeping: Sequence[int] = ()  # those among them that the result does not depend on: statistics and counters
@@ -221,6 +222,7 @@ class _Observation:
         facts.result = self._results[0] if self._results else None
         found = set() if facts.result is None else reached(self.outputs[facts.result], set(edges.values()))
         facts.unused = [i for i in edges if edges[i] not in found]
+        facts.detached = [i for i in facts.unused if self._results or ins[i] in outs.values()]
         if self._results:
             held = _storages((self._saved, self._checkpointed)) | {ins[i] for i in facts.written}
             # A weight that is being trained does not change before its backward, and copies would cost every step.

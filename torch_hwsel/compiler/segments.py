@@ -105,7 +105,7 @@ class Segment:
     def _run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Any], Any, list[Any], list[Any]]:
         """The outputs, their autograd node, the inputs as it got them, and those of either that it has saved."""
         facts, inputs = self._facts, [*args]
-        for i in facts.unused:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
+        for i in facts.detached:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
             inputs[i] = inputs[i].detach()
         for i in self._copied_inputs:
             with torch.enable_grad():  # A segment may start inside a `no_grad` block, and leave it.
