@@ -7,7 +7,6 @@ import collections
 import contextlib
 import operator
 import os
-import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -16,15 +15,13 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .runs import Refusal
-
-_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(torch.__file__), "<frozen"
+from .runs import LIBRARIES, Refusal
 
 
 def _check_lookups(missed: Iterable[tuple[types.CodeType, int]]) -> None:
     """Nothing guards that a key or an attribute stays missing. Libraries and wrappers probe for many that do."""
     for code, line in missed:
-        if not code.co_filename.startswith(_LIBRARIES) and not code.co_name.startswith("__getattr"):
+        if not code.co_filename.startswith(LIBRARIES) and not code.co_name.startswith("__getattr"):
             raise Refusal(f"it catches a failed lookup ({code.co_filename}:{line}). Use `in`, `get` or `hasattr`")
 
 

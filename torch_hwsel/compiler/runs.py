@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 _OURS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(torch.__file__), "<frozen"
 SECOND_DERIVATIVES = "the script takes second derivatives, which compiled code does not have"
 BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code does not have"
 StayEager = weakref.WeakMethod[Callable[[str], None]]  # sends a kind's later calls to eager mode
@@ -72,5 +73,5 @@ def explain(error: BaseException, work: str = "compiling") -> str:
 def place(stack: Iterable[tuple[str, Any]]) -> str:
     """The innermost of these files and lines that is the program's own, or else a library's other than torch."""
     outside = [(file, line) for file, line in stack if not file.startswith(_OURS)]
-    own = [(file, line) for file, line in outside if not file.startswith(sysconfig.get_path("purelib"))]
+    own = [(file, line) for file, line in outside if not file.startswith(LIBRARIES)]
     return "".join(f" ({file}:{line})" for file, line in (own or outside)[-1:])
