@@ -16,13 +16,14 @@ import wgpu
 
 from . import _private, adapters, faults, launch_record, vulkan, worker
 from .buffers import LOANS, Block, Pools
-from .commands import BATCH, Command, Commands, Exchange, Upload
+from .commands import Command, Commands, Exchange, Upload
 from .launch_record import SLOT_BYTES, Launch
 
 _SMALL, _WEIGHT = 64, 16  # A launch weighs 1 or, with more workgroups than the first of these, the second.
-# Work that is held back leaves the GPU idle, but each submission waits for the worker thread. So one has at least a
-# batch's weight and, unless it is heavy, comes this many seconds after the last.
-_PAUSE, _HEAVY = 0.004, 4 * BATCH
+# Work that is held back leaves the GPU idle, but each submission waits for the worker thread. So one has at least the
+# lighter of these weights and, unless it has the heavier, comes a pause after the last.
+_LIGHT, _HEAVY = 256, 4096
+_PAUSE = 0.004  # seconds
 _MOST_QUEUED_BYTES = 1 << 16  # A larger upload goes to the driver at once.
 _address = operator.attrgetter("address")
 
@@ -174,7 +175,7 @@ class Runtime:
             key += (self._fault_word.address,)
         self._commands.pending.append((launch, key))
         self._weight += 1 if launch.across <= _SMALL else _WEIGHT
-        if self._weight >= BATCH and self._is_due():
+        if self._weight >= _LIGHT and self._is_due():
             self._submit()
 
     def launch_together(self, launches: Sequence[tuple[Launch, Sequence[Block]]]) -> None:
@@ -183,7 +184,7 @@ class Runtime:
         launch_record.mark_not_cacheable()
         self._commands.pending += [(launch, (launch.layout, *map(_address, blocks))) for launch, blocks in launches]
         self._weight += _WEIGHT * len(launches)
-        if self._weight >= BATCH and self._is_due():
+        if self._weight >= _LIGHT and self._is_due():
             self._submit()
 
     def _launch_and_check(self, launch: Launch, key: tuple[Any, ...]) -> None:
@@ -225,7 +226,7 @@ class Runtime:
         upload = Upload(data, is_awaited=len(data) > _MOST_QUEUED_BYTES)
         self._commands.pending.append((upload, (None, block.address)))
         self._weight += 1
-        if upload.is_awaited or (self._weight >= BATCH and self._is_due()):
+        if upload.is_awaited or (self._weight >= _LIGHT and self._is_due()):
             self._submit(upload.is_awaited)
         if upload.error:
             self._explain(upload.error, f"uploading {len(data)} bytes")
