@@ -22,6 +22,7 @@ from torch.fx.passes.split_module import split_module
 
 from .. import _torch_private as private
 
+CHANNELS_LAST = "hwsel_channels_last"  # in the `meta` of a convolution whose example still has the old layout
 _FEWEST_BLOCKS = 3
 _FEWEST_NODES = 8  # in a block
 _IN_PLACE = (operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv)
@@ -79,7 +80,8 @@ def _groups(graph: GraphModule) -> list[list[Node]]:
 
 def _changes_layout(node: Node) -> bool:
     """Inductor runs convolutions in channels-last. Each cut would transpose a tensor back, and then again."""
-    return node.target is torch.conv2d and private.concrete(node.meta["example_value"]).is_contiguous()
+    is_as_traced = node.target is torch.conv2d and CHANNELS_LAST not in node.meta
+    return is_as_traced and private.concrete(node.meta["example_value"]).is_contiguous()
 
 
 def _blocks(groups: list[list[Node]]) -> list[str | None]:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, attention, calls, cuts, precompile, runs, spans, targets
+from . import analysis, attention, calls, channels_last, cuts, precompile, runs, spans, targets
 from .modes import Modes, attention_backends
 from .runs import Refusal
 from .segments import Segment
@@ -168,6 +168,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     present = [target for name, target in targets.TARGETS.items() if name in devices]
     eager, watcher = _eager_form(graph), _watcher_of(graph)
     attention.improve(graph)
+    channels_last.turn(graph)
     whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
