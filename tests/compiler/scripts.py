@@ -22,9 +22,21 @@ def untimed(monkeypatch):
     monkeypatch.setattr(timing, "CLOSE", math.inf)
 
 
+def _steps(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def interpreted(graph, inputs):
-    """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds."""
-    return private.aot_autograd(graph, inputs, lambda aten: lambda args: torch.fx.Interpreter(aten).boxed_run(args))
+    """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds. It still checks strides."""
+    is_static = [isinstance(t, torch.Tensor) and all(type(n) is int for n in (*t.shape, *t.stride())) for t in inputs]
+    expected = {i: _steps(t) for i, t in enumerate(inputs) if is_static[i]}
+    run = private.aot_autograd(graph, inputs, lambda aten: lambda args: torch.fx.Interpreter(aten).boxed_run(args))
+
+    def checked(*args):
+        assert {i: _steps(args[i]) for i in expected} == expected
+        return run(*args)
+
+    return checked
 
 
 @pytest.fixture

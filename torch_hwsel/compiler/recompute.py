@@ -93,7 +93,8 @@ class Forward:
                     inputs[i] = self._old_values.get(i, inputs[i]).clone()
                 with torch.enable_grad():
                     for i in facts.tensors:  # One input may come from another, and its gradient must stop here.
-                        inputs[i] = inputs[i].view_as(inputs[i]) if inputs[i].requires_grad else inputs[i]
+                        if inputs[i].requires_grad:
+                            inputs[i] = inputs[i][...]  # `view_as` would change the strides of axes of size 1.
                 if self.random:
                     self.random.restore()
                 result = self._function(*inputs)[facts.result]
