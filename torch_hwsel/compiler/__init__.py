@@ -6,9 +6,10 @@ A call passes through these, from the outside in:
 - `frames` runs a call under Dynamo. A frame that is new, or that cannot be compiled, runs as plain Python. `guards`
   adds to Dynamo's own.
 - `graphs` takes each graph that Dynamo finds, and `cuts` divides it into segments. Each has one differentiable result,
-  so the autograd graph keeps every dependency that the script can observe.
+  so the autograd graph keeps every dependency that the script can observe. `channels_last` makes the cuts cheap in a
+  convolutional net.
 - `analysis` runs a segment on fake tensors, and `targets` has the compiler for its device. `attention` and `kernels`
-  put our kernels into its graph.
+  put our kernels into its graph, and `precompile` starts Triton on them.
 - `spans` joins segments again, and `replays` decides when a span is captured. `recordings` holds its CUDA graphs, and
   `buffers` copies tensors to and from them.
 - `segments` runs the compiled code, and `recompute` answers a backward pass that asks for more than that can give.
