@@ -28,6 +28,15 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def segments(device, monkeypatch):
+    """Lists the graphs that the device's compiler is given."""
+    target, graphs = targets.TARGETS[device.type], []
+    counting = target._replace(compile=lambda graph, inputs: graphs.append(graph) or target.compile(graph, inputs))
+    monkeypatch.setitem(targets.TARGETS, device.type, counting)
+    return graphs
+
+
+@pytest.fixture
 def compiles():
     """Gives the number of frames that have been compiled in this test."""
     before = frames.compiles

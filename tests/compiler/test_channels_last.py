@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_hwsel.compiler import channels_last, targets
+from torch_hwsel.compiler import channels_last
 
 from .scripts import compare
 from .test_models import penalty
@@ -73,17 +73,12 @@ NETS = {
 }
 
 
-@pytest.fixture
-def segments(device, monkeypatch, request):
-    """Lists the graphs that are compiled."""
-    target, graphs = targets.TARGETS[device.type], []
-    counting = target._replace(compile=lambda graph, inputs: graphs.append(graph) or target.compile(graph, inputs))
-    monkeypatch.setitem(targets.TARGETS, device.type, counting)
+@pytest.fixture(autouse=True)
+def _turns_on_this_device(device, monkeypatch, request):
     monkeypatch.setattr(channels_last, "DEVICE_TYPES", [device.type])
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # On images this small, threads mostly wait for each other.
-    return graphs
 
 
 @pytest.mark.parametrize("name", NETS)

@@ -291,18 +291,12 @@ def test_an_error_is_torchs_own_and_leaves_no_mode_on(device):
     check(forward, script, device)
 
 
-def test_repeated_blocks_compile_once(device, monkeypatch):
-    from torch_hwsel.compiler import targets
-
-    target, compiled = targets.TARGETS[device.type], []
-    counting = target._replace(compile=lambda *args: compiled.append(args) or target.compile(*args))
-    monkeypatch.setitem(targets.TARGETS, device.type, counting)
-
+def test_repeated_blocks_compile_once(device, segments):
     def build():
         return nn.Sequential(nn.Linear(8, 8), *blocks(5))
 
     compare(build, penalty, device)
-    assert len(compiled) == 1
+    assert len(segments) == 1
 
 
 def test_a_whole_training_step_as_a_function(device):
