@@ -36,7 +36,7 @@ def _is_row_major(node: Node) -> bool:
 
 
 def _gains(convolution: Node) -> bool:
-    """Grouped ones are slower in channels-last, unless they are depthwise."""
+    """As in Inductor's own choice of layout, a grouped one does not, unless it is depthwise."""
     x, weight = map(_example, convolution.args[:2])
     return x.device.type in DEVICE_TYPES and weight.shape[1] in (1, x.shape[1])
 
