@@ -116,6 +116,36 @@ def test_without_a_launcher_the_group_has_one_rank(setup):
     assert python("-c", setup + SUM, GLOO_SOCKET_IFNAME="lo").stdout == "1.0\n"
 
 
+# A finalizer holds one of Gloo's threads back until the script ends, as a busy machine may.
+LATE_THREAD = """
+import atexit, queue, threading, time, weakref
+import torch, torch_hwsel as hw
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2, device=hw.init_distributed(prefer="cpu")))
+freed_by_gloo, ending = queue.SimpleQueue(), threading.Event()
+atexit.register(ending.set)
+
+def linger():
+    freed_by_gloo.put(is_gloo := threading.current_thread() is not threading.main_thread())
+    if is_gloo:
+        ending.wait()
+        time.sleep(0.01)
+        print("freed")
+
+while True:
+    weakref.finalize(x := torch.ones(1000), linger).atexit = False
+    torch.distributed.all_reduce(x, async_op=True)
+    del x
+    if freed_by_gloo.get():
+        break
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["", "torch.distributed.destroy_process_group()"], ids=["left", "destroyed"])
+def test_a_rank_exits_cleanly_while_gloo_frees_its_last_tensors(end):
+    assert python("-c", LATE_THREAD + end, timeout=120, GLOO_SOCKET_IFNAME="lo").stdout == "freed\n"
+
+
 def test_where_rank_zero_listens():
     place = ranks.Place(0, 16, ranks.LAUNCHERS["srun"])
     for nodes, host in (("gpu[03-06,09],x1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1-2]n[7,9]", "r1n7")):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import datetime
 import os
 import re
 import tempfile
+import time
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,6 +39,8 @@ def init_distributed(
     device = best_device(**request)
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device).set_device(device)
+    atexit.unregister(_let_gloo_finish)  # Once is enough.
+    atexit.register(_let_gloo_finish)
     if dist.is_initialized():
         return device
     native = _COLLECTIVES.get(device.type)
@@ -58,6 +62,16 @@ def init_distributed(
             backend, _rendezvous(os.environ, place), rank=rank, world_size=place.world_size, **options
         )
     return device
+
+
+def _let_gloo_finish() -> None:
+    """Give up the GIL, so that Gloo's threads can free the tensors of their last collective.
+
+    They do that just after the collective returns. One that asks for the GIL once Python is shutting down aborts the
+    process (pytorch/pytorch#190489). torch has no call that waits for them: they outlive `destroy_process_group` while
+    anything refers to the group, as a DDP model does, and so do default arguments in torch's own modules.
+    """
+    time.sleep(0.2)
 
 
 def _pbs_hosts(env: Mapping[str, str]) -> list[str]:
