@@ -112,8 +112,7 @@ def test_gradient_error(case, dtype, device, benchmark):
     cells = {"error": f"{ours:.1e}", "eager's": f"{eager:.1e}", "ratio": f"{ours / eager:.2f}x"}
     record(benchmark, device, group="hw.compile, gradient error", case=f"{case}, {name_of(dtype)}", cells=cells)
     assert main_kind().route != "eager"
-    # Inductor's CPU code is less accurate than torch's on a net with batch norm: see docs/performance.md.
-    assert ours <= (2 if device.type == "cpu" else 1.25) * eager
+    assert ours <= 1.25 * eager
 
 
 @DTYPES

@@ -79,7 +79,7 @@ def _groups(graph: GraphModule) -> list[list[Node]]:
 
 
 def _changes_layout(node: Node) -> bool:
-    """Inductor runs convolutions in channels-last. Each cut would transpose a tensor back, and then again."""
+    """On a GPU, Inductor runs convolutions in channels-last. Each cut would transpose a tensor back, and then again."""
     is_as_traced = node.target is torch.conv2d and CHANNELS_LAST not in node.meta
     return is_as_traced and private.concrete(node.meta["example_value"]).is_contiguous()
 

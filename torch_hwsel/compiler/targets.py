@@ -20,12 +20,15 @@ class Target(NamedTuple):
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     device = next((t.device for t in inputs if isinstance(t, torch.Tensor) and not t.is_cpu), torch.device("cpu"))
     choices = kernels.choices(device)
+    # Inductor would turn convolutions to channels-last, where the CPU's have up to three times the rounding error.
+    layout = {"layout_optimization": False} if device.type == "cpu" else {}
     return private.inductor(
         graph,
         inputs,
         fallback_random=True,  # Random ops draw what they would draw eagerly.
         emulate_precision_casts=True,  # A cast to a half type still rounds.
         joint_custom_pre_pass=choices and private.inductor_pass(kernels.swap_aten, choices),
+        **layout,
     )
 
 
