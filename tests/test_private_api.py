@@ -93,9 +93,10 @@ def test_inductors_waits_are_put_off(monkeypatch):
     waited = []
     assert list(inspect.signature(async_compile.AsyncCompile.wait).parameters) == ["self", "scope"]
     monkeypatch.setattr(async_compile.AsyncCompile, "wait", lambda self, scope: waited.append(scope))
-    with private.overlapping_compiles():
+    with private.overlapping_compiles() as waits:
         async_compile.AsyncCompile().wait("first")
-        assert not waited
+    assert not waited
+    waits.pop()()
     assert waited == ["first"] and callable(async_compile.maybe_warm_pool)
 
 

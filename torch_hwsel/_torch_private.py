@@ -230,6 +230,10 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def has_fixed_address(value: Any) -> bool:
     """As a module's parameters and buffers have, and what `mark_static_address` has marked."""
     return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
@@ -510,22 +514,23 @@ def start_inductors_workers() -> None:
 
 
 @contextlib.contextmanager
-def overlapping_compiles() -> Iterator[None]:
-    """Inductor goes on to the next graph while its workers compile the last one's kernels. The block's end waits."""
+def overlapping_compiles() -> Iterator[list[Callable[[], None]]]:
+    """Inductor returns while its workers still compile a graph's kernels. The list gets what waits for them."""
     from unittest import mock
 
     from torch._inductor.async_compile import AsyncCompile
 
     wait, thread = AsyncCompile.wait, threading.get_ident()
+    waits: list[Callable[[], None]] = []
 
     def later(self: Any, scope: dict[str, Any]) -> None:
         if threading.get_ident() == thread:
-            waits.callback(wait, self, scope)
+            waits.append(lambda: wait(self, scope))
         else:
             wait(self, scope)
 
-    with contextlib.ExitStack() as waits, mock.patch.object(AsyncCompile, "wait", later):
-        yield
+    with mock.patch.object(AsyncCompile, "wait", later):
+        yield waits
 
 
 def inductor_pass(change: Callable[[torch.fx.Graph], None], key: str) -> Any:

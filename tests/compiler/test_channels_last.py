@@ -54,6 +54,11 @@ def adds_to_an_outsider(m, x):
     return view.sin()
 
 
+def writes_by_position(m, x):
+    old = m.blocks(x) + -1
+    return F.relu(F.leaky_relu(old, 0.5, True), inplace=False) + old
+
+
 def returns_a_feature_map(m, x):
     return (middle := m.blocks[:2](x)), m.blocks[2:](middle)
 
@@ -65,6 +70,7 @@ NETS = {
     "pooled": (lambda: ConvNet(lambda m, x: F.adaptive_avg_pool2d(m.blocks(x), 1)), True),
     "depthwise": (lambda: ConvNet(lambda m, x: m.blocks(x), groups=4), True),
     "an old name": (lambda: ConvNet(writes_through_an_old_name), True),
+    "in place, by position": (lambda: ConvNet(writes_by_position), True),
     "an outsider": (lambda: ConvNet(adds_to_an_outsider), True),
     "indices": (lambda: ConvNet(lambda m, x: F.max_pool2d(m.blocks(x), 2, return_indices=True)[0]), False),
     "grouped": (lambda: ConvNet(lambda m, x: m.blocks(x), groups=2), False),

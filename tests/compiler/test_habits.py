@@ -232,7 +232,7 @@ class TestWhenItLasts:
     def test_an_unfrozen_layer(self, device):
         def script(s):
             s.model.requires_grad_(True)
-            yield s.steps(7)
+            yield s.steps(8)
 
         assert report(compare(Net, script, device)).kinds[0].reasons == ()
 

@@ -120,6 +120,21 @@ def test_each_kernel_starts_compiling_before_the_graph_first_runs(p, device, in_
 
 
 @pytest.mark.gpu
+def test_attention_saves_its_result_once(device, launches):
+    """torch's result has a position's heads side by side even if the query has not, and Whisper's is such a query."""
+
+    def forward(m, x):
+        q = m.a(x).view(2, 16, 2, 4).transpose(1, 2).contiguous()
+        return m.b(F.scaled_dot_product_attention(q, q, q).transpose(1, 2).reshape(32, 8))
+
+    model, x = Custom(forward).to(device), torch.randn(32, 8, device=device)
+    check(model, x, launches, {"hwsel_attention"})
+    torch.compiler.reset()
+    saved = private.saved_by_compiled_node((out := torch.compile(model, backend="hwsel")(x)).grad_fn)
+    assert len({private.storage_id(t) for t in saved if t.numel() == out.numel()}) == 3  # x, the query and the result
+
+
+@pytest.mark.gpu
 def test_replayed_attention_drops_other_scores_each_time_and_a_second_backward_the_same(device, launches):
     x = torch.randn(32, 8, device=device)
     model, captures = compiled(Custom(attention, heads=2, p=0.5).to(device), x), replays.captures

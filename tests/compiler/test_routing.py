@@ -1,5 +1,6 @@
 """Which calls are compiled, what happens when that fails, and what the report says."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -16,6 +17,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._inductor.async_compile import AsyncCompile
 
 import torch_hwsel as hw
 from torch_hwsel.compiler import frames, routing, targets, timing
@@ -153,19 +155,67 @@ def test_a_device_without_a_compiler_runs_eagerly():
     assert report(model).kinds[0].reasons == ("there is no compiler for meta",)
 
 
-@pytest.mark.parametrize("when", ["compiling", "running"])
+@pytest.mark.parametrize("when", ["compiling", "in a worker", "running"])
 def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch):
     def broken(graph, inputs):
         def run(*args):
             graph(*args)  # It fails after it has drawn random numbers, and updated the buffers.
             raise AssertionError("a bug in the compiler")
 
-        return run if when == "running" else 1 / 0
+        if when == "in a worker":
+            AsyncCompile().wait({})
+        return 1 / 0 if when == "compiling" else run
 
+    monkeypatch.setattr(AsyncCompile, "wait", lambda self, scope: 1 / 0)
     monkeypatch.setitem(targets.TARGETS, device.type, targets.TARGETS[device.type]._replace(compile=broken))
     model = compare(Net, lambda s: s.steps(), device, warms_up=False)
     assert routes(model) == [False]
-    assert re.search(r"scripts.py:\d+\): compiling failed: (ZeroDivision|Assertion)Error", str(report(model)))
+    error = "AssertionError" if when == "running" else "ZeroDivisionError"
+    assert re.search(rf"scripts.py:\d+\): compiling failed: {error}", str(report(model)))
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_the_graphs_of_one_call_compile_side_by_side(is_interrupted, device, monkeypatch):
+    events, target = [], targets.TARGETS[device.type]
+
+    def compile(graph, inputs):
+        events.append("compile")
+        AsyncCompile().wait({})
+        return lambda *args: events.append("run") or graph(*args)
+
+    def wait(self, scope):
+        events.append("wait")
+        if is_interrupted and events.count("wait") == 1:
+            raise KeyboardInterrupt
+
+    @hw.compile
+    def function(x):
+        x = x.sin().cos()
+        return x.exp().tanh() if x.sum() > 0 else x
+
+    monkeypatch.setitem(targets.TARGETS, device.type, target._replace(compile=compile, graphs=None))
+    monkeypatch.setattr(AsyncCompile, "wait", wait)
+    x = torch.randn(4, device=device)
+    while "run" not in events:
+        with contextlib.suppress(KeyboardInterrupt):
+            torch.testing.assert_close(function(x).cpu(), x.sin().cos().exp().tanh().cpu())
+        assert sum(kind.calls for kind in report(function).kinds) < STEPS
+    assert events == ["compile"] * 2 + ["wait"] * (2 + is_interrupted) + ["run"] * 2
+
+
+@pytest.mark.parametrize("sizes", [[1] * 24, range(2, 26)], ids=["one row", "varying"])
+def test_a_graph_takes_the_results_of_the_last_both_while_that_compiles_and_after(sizes, device, segments):
+    def forward(m, x):
+        view = m.a(x[:, None].expand(-1, 3, -1).sin())  # Eager mode's result is a view.
+        if view.isfinite().all():
+            turned = m.b(view).sin().transpose(0, 1)
+        if turned.isfinite().all():
+            return m.c(turned).sin()
+
+    model = compare(lambda: Custom(forward), lambda s: map(s.step, sizes), device, warms_up=False)
+    (kind,) = report(model).kinds
+    assert kind.route != "eager" and "ran eagerly" not in str(kind)
+    assert sum("linear" in graph.code for graph in segments) == 3
 
 
 def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch):

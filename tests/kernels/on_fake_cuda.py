@@ -34,6 +34,11 @@ def mixed(out, absent, source, scale, count, sizes, one, wide, ratio, steps, FLA
     tl.store(out + tl.arange(0, 16), tl.sum(total, 1))
 
 
+@triton.jit
+def flagged(out, FLAG: tl.constexpr):
+    tl.store(out, FLAG)
+
+
 def plan(builder, out, base, scale=0.5, programs=5):
     args = out, None, builder.descriptor(base, (20, 64), (72, 1), (16, 64)), as_float(scale), -7, (2**35, (9,))
     builder.launch(mixed, programs, *args, constants=(1, 2**40, 0.25, (1, 48), True), warps=2)
@@ -114,6 +119,20 @@ def test_precompiling_runs_in_a_thread_and_launches_nothing(monkeypatch):
     assert launches() == before
     executor(OUT, base)(OUT, base)
     assert len(threads) == 1 and threads[0] is not threading.current_thread() and launches() == before + 1
+
+
+@pytest.mark.parametrize("is_ready, flag", [(False, 2), (True, 3)])
+def test_only_a_launch_that_must_compile_starts_on_related_kernels(is_ready, flag):
+    def with_relatives(builder, out):
+        builder.when_compiling = lambda: started.append(True)
+        builder.launch(flagged, 1, out, constants=(flag,))
+        return out
+
+    started, run = [], Executor(build(with_relatives, OUT, device=CARD))
+    if is_ready:
+        futures.wait(compiler.precompile(run.plan))
+    run.packed(), run.packed()
+    assert started == [True] * (not is_ready)
 
 
 @pytest.fixture

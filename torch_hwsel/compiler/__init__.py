@@ -12,5 +12,5 @@ A call passes through these, from the outside in:
   put our kernels into its graph, and `precompile` starts Triton on them.
 - `spans` joins segments again, and `replays` decides when a span is captured. `recordings` holds its CUDA graphs, and
   `buffers` copies tensors to and from them.
-- `segments` runs the compiled code, and `recompute` answers a backward pass that asks for more than that can give.
+- `segments` waits for the compilers and runs their code. `recompute` answers a backward pass that asks for more.
 """

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,8 @@ class Facts:
     free_inputs: Sequence[int] = ()
     free_outputs: Sequence[int] = ()
     overwritten: Sequence[int] = ()  # the free inputs that another segment of the graph does change
+    # The outputs that share their memory with nothing else, and the strides of those that are static and dense.
+    own_outputs: dict[int, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def read_and_written(self) -> list[int]:
@@ -142,6 +145,14 @@ def layout(value: Any) -> str:
     return f"{value.device} {value.dtype} {value.shape} {value.stride()} {value.storage_offset()}"
 
 
+def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    if not all(type(number) is int for number in (*tensor.shape, *tensor.stride())):
+        return None
+    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+    is_dense = all(stride == math.prod(size for _, size in axes[:i]) for i, (stride, _) in enumerate(axes))
+    return tensor.stride() if is_dense else None
+
+
 def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[Any]]:
     """Also returns the segment's fake outputs."""
     seen = _Observation(graph, args)
@@ -153,6 +164,7 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[An
     facts.bookkeeping = [i for i in facts.written if i in facts.statistics or _is_counter(placeholders[i])]
     facts.unsupported = seen.unsupported(facts) or targets.unsupported(facts.device.type)
     facts.not_captured = seen.not_captured(facts)
+    facts.own_outputs = seen.own_outputs()
     seen.add_gradients(facts)
     return facts, seen.outputs
 
@@ -174,6 +186,9 @@ class _Observation:
 
     def _is_shared(self, storage: int) -> bool:
         return [*self.ins.values(), *self.outs.values()].count(storage) > 1
+
+    def own_outputs(self) -> dict[int, tuple[int, ...] | None]:
+        return {i: _dense_strides(self.outputs[i]) for i in self.outs if not self._is_shared(self.outs[i])}
 
     def _has_numbers(self) -> bool:
         return any(isinstance(value, torch.SymFloat | tuple | list) for value in (*self._args, *self.outputs))

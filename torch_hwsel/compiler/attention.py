@@ -34,6 +34,8 @@ def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: con
             if after != before:
                 node.target, node.args, node.kwargs = after[0], (), after[1]
                 _keep_layout(node)
+                if node.target is torch.ops.hwsel.attention.default:
+                    _interleave_query(node)
                 constants.erase_unused(before[1].get("attn_mask"))
     graph.recompile()
 
@@ -87,14 +89,31 @@ def without_cudnn(**arguments: Any) -> torch.Tensor:
         _cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _keep_layout(node: Node) -> None:
-    """Backends order their results' axes differently, and later views were traced for the first one's order."""
-    strides, users, last = _example(node).stride(), [*node.users], node
+def _ordered(source: Node, attention: Node, place: Node) -> Node:
+    """A tensor, with its axes in the order of the attention's traced result. The new nodes go before `place`."""
+    strides, last = _example(attention).stride(), source
     order = sorted(range(len(strides)), key=lambda axis: -private.size_hint(strides[axis]))
     back = [order.index(axis) for axis in range(len(order))]
     for method, args in (("permute", order), ("contiguous", ()), ("permute", back)):
-        with node.graph.inserting_after(last):
-            last = node.graph.call_method(method, (last, *args))
-        last.meta = node.meta.copy()
+        with place.graph.inserting_before(place):
+            last = place.graph.call_method(method, (last, *args))
+        last.meta = attention.meta | {"example_value": _example(source)}
+    return last
+
+
+def _keep_layout(node: Node) -> None:
+    """Backends order their results' axes differently, and later views were traced for the first one's order."""
+    users, result = [*node.users], _ordered(node, node, node.next)
     for user in users:
-        user.replace_input_with(node, last)
+        user.replace_input_with(node, result)
+
+
+def _interleave_query(node: Node) -> None:
+    """Our result is laid out as its query is. If that differed from torch's, the backward would save it twice."""
+
+    def is_interleaved(x: torch.Tensor) -> bool:
+        return x.dim() == 4 and private.size_hint(x.stride(1)) < private.size_hint(x.stride(2))
+
+    query: Any = node.kwargs["query"]
+    if is_interleaved(_example(node)) and _example(query).dim() == 4 and not is_interleaved(_example(query)):
+        node.update_kwarg("query", _ordered(query, node, node))

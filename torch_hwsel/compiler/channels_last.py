@@ -41,20 +41,10 @@ def _gains(convolution: Node) -> bool:
     return x.device.type in DEVICE_TYPES and weight.shape[1] in (1, x.shape[1])
 
 
-def _written(node: Node) -> list[Node]:
-    """The inputs that an op of `_ANY_LAYOUT` changes in place."""
-
-    def storage(each: Node) -> int | None:
-        value = each.meta.get("example_value")
-        return private.storage_id(value) if isinstance(value, torch.Tensor) else None
-
-    return [source for source in node.all_input_nodes if storage(source) == storage(node)]
-
-
 def _hides_its_layout(node: Node) -> bool:
     """An op that writes to it must be its only user, since that op's result may be swapped for a copy."""
     users = node.users
-    return all(user.target in _ANY_LAYOUT and (len(users) == 1 or node not in _written(user)) for user in users)
+    return all(user.target in _ANY_LAYOUT and (len(users) == 1 or node not in cuts.written(user)) for user in users)
 
 
 def _copy(node: Node, memory_format: torch.memory_format, place: Node) -> Node:
@@ -75,7 +65,7 @@ def turn(graph: GraphModule) -> None:
     turned: set[Node] = set()
     exits: list[Node] = []  # Each is turned back for all of its users.
     for node in graph.graph.nodes:
-        follows = not turned.isdisjoint(node.all_input_nodes) and turned.issuperset(_written(node))
+        follows = not turned.isdisjoint(node.all_input_nodes) and turned.issuperset(cuts.written(node))
         if node is first or follows:
             (turned.add if _hides_its_layout(node) else exits.append)(node)
     if not (all(node.args[0] in turned for node in convolutions[1:]) and all(map(_is_row_major, exits))):

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import ctypes
-import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .runs import Refusal
+from .runs import Refusal, without_collector
 
 _LARGEST_SHARE = 1 / 4  # of a card's memory, for all graphs together
 _HEADROOM = 1.2  # An eager step must fit beside them: this many times the most that the script has ever allocated.
@@ -39,18 +38,6 @@ def _own_stream(device: torch.device) -> Any:
     return torch.cuda.ExternalStream(handle.value, device)
 
 
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """It might destroy another graph, which CUDA forbids during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Memory:
     """A private pool of torch's allocator. It keeps all that its graphs ever allocated, until the last one is gone."""
 
@@ -71,7 +58,8 @@ class Memory:
         self.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
-        with _without_collector(), torch.cuda.stream(self._stream), self._alone():
+        # The garbage collector might destroy another graph, which CUDA forbids during a capture.
+        with without_collector(), torch.cuda.stream(self._stream), self._alone():
             self._begin(graph, self._handle)
             try:
                 result = function()

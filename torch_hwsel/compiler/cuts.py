@@ -16,7 +16,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
@@ -40,11 +39,15 @@ def _has_changing_float(node: Node) -> bool:
     return any(isinstance(value, torch.SymFloat) for each in (node, *node.all_input_nodes) for value in _values(each))
 
 
+def _argument(node: Node, name: str) -> Any:
+    """torch's functions that are written in Python also take their options by position."""
+    target: Any = node.target
+    names = target.__code__.co_varnames if inspect.isfunction(target) else ()
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
+
+
 def _has_sparse_gradient(node: Node) -> bool:
-    is_sparse = node.kwargs.get("sparse_grad")
-    if node.target in (F.embedding, F.embedding_bag):
-        is_sparse = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("sparse")
-    return bool(is_sparse) and _is_differentiable(node)
+    return bool(_argument(node, "sparse") or _argument(node, "sparse_grad")) and _is_differentiable(node)
 
 
 def passes_on_a_sparse_gradient(node: Node) -> bool:
@@ -53,10 +56,14 @@ def passes_on_a_sparse_gradient(node: Node) -> bool:
     return _has_sparse_gradient(node) and any(source.op != "placeholder" for source in sources)
 
 
-def _written(node: Node) -> Node | None:
+def written(node: Node) -> list[Node]:
+    """The tensors that an op changes in place, apart from a norm's statistics."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    writes = node.target in _IN_PLACE or node.kwargs.get("inplace") or (name.endswith("_") and name[0] != "_")
-    return node.args[0] if writes and node.args and isinstance(node.args[0], Node) else None
+    is_in_place = node.target in _IN_PLACE or _argument(node, "inplace") or (name.endswith("_") and name[0] != "_")
+    targets = private.leaves(
+        [(node.args or [*node.kwargs.values()])[:1] if is_in_place else (), node.kwargs.get("out")]
+    )
+    return [t for t in targets if isinstance(t, Node) and isinstance(t.meta.get("example_value"), torch.Tensor)]
 
 
 def _groups(graph: GraphModule) -> list[list[Node]]:
@@ -127,7 +134,8 @@ def segment_numbers(graph: GraphModule, cuts_blocks: bool) -> dict[Node, int]:
         writers = {
             node
             for node in nodes
-            if (target := _written(node)) and _is_differentiable(target) and numbers.get(target) != numbers[node]
+            for target in written(node)
+            if _is_differentiable(target) and numbers.get(target) != numbers[node]
         }
         if writers <= alone:
             last = max(numbers.values(), default=0)

@@ -69,10 +69,18 @@ class Tracer:
             own = types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
             self._traced = private.with_dynamo(own, graphs.compile_graph, self._on_miss)
         if not run.may_compile:
-            return runs.during(run, self._traced, model, args, kwargs)
+            return self._finished(run, runs.during(run, self._traced, model, args, kwargs))
         self._compiled_in_call.clear()
         with _progress(f"hwsel is compiling {getattr(model, '__name__', type(model).__name__)}"):
-            return runs.during(run, self._traced, model, args, kwargs)
+            return self._finished(run, runs.during(run, self._traced, model, args, kwargs))
+
+    def _finished(self, run: runs.Run, result: Any) -> Any:
+        """A call that raises leaves the waiting to the next one."""
+        for finish in run.unfinished:
+            start = time.perf_counter()
+            finish(run)
+            self.seconds += time.perf_counter() - start
+        return result
 
     def _on_miss(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         global compiles
@@ -97,6 +105,7 @@ class Tracer:
         try:
             with (
                 _lock,
+                runs.without_collector(),  # It would search the compiler's many objects over and over.
                 private.dynamo_settings(**self._settings),
                 private.breaking_at_autograd_functions(),  # Traced, a custom backward loses its second derivative.
                 private.noting_graph_breaks(breaks),

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, attention, calls, channels_last, cuts, precompile, runs, spans, targets
+from . import analysis, attention, calls, channels_last, cuts, runs, spans, targets
 from .modes import Modes, attention_backends
 from .runs import Refusal
 from .segments import Segment
@@ -126,8 +126,13 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
         # Tracing builds the choice of attention into the code, and torch's cache leaves that out of its key.
         tag = f"{torch.compiler.config.cache_key_tag} {Modes.current()._replace(autocast_depth=0)}"
         try:
-            with private.apart_from_frame(), private.aot_settings(**_AOT_SETTINGS), private.cache_tag(tag):
-                segment.use(target.compile(_copy(graph), examples), target.route)
+            with (
+                private.apart_from_frame(),
+                private.aot_settings(**_AOT_SETTINGS),
+                private.cache_tag(tag),
+                private.overlapping_compiles() as waits,
+            ):
+                segment.use(target.compile(_copy(graph), examples), target.route, waits)
         except Exception as error:
             segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
     return segment
@@ -173,10 +178,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
         analyser.run(*map(fake, inputs))
-    with private.overlapping_compiles():
-        for name, segment in _segments(analyser.found, whole).items():
-            cuts.replace_part(whole, name, segment)
-    precompile.finish()
+    for name, segment in _segments(analyser.found, whole).items():
+        cuts.replace_part(whole, name, segment)
     if any(target.graphs for target in present):
         placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
         fixed = {node for node, value in placeholders if private.has_fixed_address(value)}

@@ -61,6 +61,8 @@ class Replays:
         if reason:
             run.reasons[f"a part is not replayed{span.place}: {reason}"] = None
         outputs = span.part.function(*args)
+        if run.unfinished:
+            return outputs
         # A kernel's first launch may compile, tune or allocate, which no capture allows. So the backward counts too.
         if (result := span.part.facts.result) is None:
             seen.add(key)

@@ -16,7 +16,7 @@ from .calls import Family, Shapes
 WINDOW = 12  # Shapes are judged by a family's latest calls.
 COMMON = 3  # Shapes that come this often in the window become a kind of their own.
 VARIED = 6  # This many calls in the window with no kind become one kind, which is compiled for any size.
-WARM_UP = 4  # eager calls of a new kind, which are timed
+WARM_UP = 4  # eager calls of a new kind. The last one compiles, and the others are timed.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
 MOST_SHAPES = 4  # kinds of their own, in a family
 MOST_FAMILIES = 64
@@ -52,7 +52,7 @@ class Kind:
         # Another thread does not wait for the compiler.
         if self.eager_because or self.timing.wants_eager or self._is_compiling:
             return self.tracer.entry(model, *args, **kwargs)
-        if self.calls <= WARM_UP:
+        if self.calls < WARM_UP:
             return self._watch_backward(self.tracer.entry(model, *args, **kwargs))
         with self._lock:
             run = runs.Run(not self._is_compiling and self._may_compile(), self._stay_eager, self.replays.call)
@@ -65,7 +65,7 @@ class Kind:
             if run.may_compile:
                 self._is_compiling = False
         self.last_run = run
-        if run.may_compile and not run.routes:
+        if run.may_compile and not (run.routes or run.has_new_code):
             self.stay_eager("none of it could be compiled")
         self._misses += bool(run.missed)
         self._hits += not (run.missed or run.may_compile)
@@ -102,11 +102,11 @@ class Kind:
 
     def timed(self, seconds: float) -> None:
         """The latest call's step took this long."""
-        if self.calls <= WARM_UP or self.timing.wants_eager:
+        if self.calls < WARM_UP or self.timing.wants_eager:
             self.timing.add_eager(seconds)
             if self.timing.compiled_is_slower():
                 self.stay_eager("its compiled steps were slower")
-        elif self.last_run and not self.last_run.missed:
+        elif self.last_run and not (self.last_run.missed or self.last_run.unfinished):
             self.timing.add_compiled(seconds)
 
 

@@ -1,12 +1,14 @@
 """One call under Dynamo. Its graphs note here what they did, for the router and the report."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,9 @@ class Run:
     missed: types.CodeType | None = None  # a function that had no compiled code for this call
     routes: set[str] = dataclasses.field(default_factory=set)  # those of the segments that did not run eagerly
     reasons: dict[str, None] = dataclasses.field(default_factory=dict)  # why it was not faster, in order
+    # Each of these waits for a segment's kernels, at the end of the call.
+    unfinished: dict[Callable[["Run"], None], None] = dataclasses.field(default_factory=dict)
+    has_new_code: bool = False  # whether any of them has compiled
 
 
 class Refusal(Exception):
@@ -63,6 +68,17 @@ def during(run: Run, function: Callable[..., Any], model: Any, args: tuple[Any, 
         return function(model, *args, **kwargs)
     finally:
         _thread.run = None
+
+
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def explain(error: BaseException, work: str = "compiling") -> str:

@@ -1,15 +1,22 @@
-"""One segment as it runs: in compiled code, with what that needs around it to behave as eager mode does."""
+"""One segment as it runs: in compiled code, with what that needs around it to behave as eager mode does.
 
+Its kernels compile in the background, while Dynamo goes on to the next graph. So the call that traces it still runs it
+eagerly, however far the compilers have got, and waits for all of them at its own end.
+"""
+
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch_private as private
-from . import runs
+from . import precompile, runs
 from .analysis import Facts
 from .modes import Modes
 from .recompute import Forward, Hooks
+
+_finishing = threading.Lock()
 
 
 class Copy(torch.autograd.Function):
@@ -27,11 +34,18 @@ class Copy(torch.autograd.Function):
         return gradient
 
 
+def _restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> None:
+    """Inductor may give an axis of size 1 any stride. Dynamo's guards see that one too."""
+    if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        tensor.data = tensor.data.as_strided(tensor.shape, strides)
+
+
 class Segment:
     def __init__(self, eager: Callable[..., Any], facts: Facts, place: str) -> None:
         self._eager, self._facts, self.place = eager, facts, place
         self._compiled: Callable[..., Any] | None = None
         self._route = ""
+        self._waits: Sequence[Callable[[], None]] | None = None  # for its kernels. None once they are ready.
         self._reason: str | None = None  # why it is no faster
         if facts.unsupported and not facts.is_trivial:
             self.give_up(facts.unsupported)
@@ -41,8 +55,33 @@ class Segment:
         self._saved_outputs: Sequence[int] = ()
         self._copied_inputs = facts.free_inputs
 
-    def use(self, compiled: Callable[..., Any], route: str) -> None:
-        self._compiled, self._route = compiled, route
+    def use(self, compiled: Callable[..., Any], route: str, waits: Sequence[Callable[[], None]]) -> None:
+        self._compiled, self._route, self._waits = compiled, route, waits
+
+    def _finish(self, run: runs.Run | None) -> None:
+        with _finishing:
+            try:
+                for wait in self._waits or ():
+                    wait()
+            except Exception as error:
+                self.give_up(runs.explain(error))
+                self._explain(run)
+            precompile.finish()
+            self._waits = None
+        if run and self._compiled:
+            run.has_new_code = True
+
+    def _stand_in(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any]:
+        """Dynamo guards the next graph by the strides of these outputs and of their bases, so both must be final."""
+        run.unfinished[self._finish] = run.reasons["a part runs eagerly: its kernels were still compiling"] = None
+        outputs = [*self._eager(*args)]
+        for i, strides in self._facts.own_outputs.items():
+            output = outputs[i]
+            if strides not in (None, output.stride()):
+                outputs[i] = output.new_empty_strided(output.shape, strides).copy_(output)
+            elif private.is_view(output):
+                outputs[i] = Copy.apply(output)
+        return outputs
 
     def give_up(self, reason: str) -> None:
         self._compiled, self._reason = None, f"a part runs eagerly{self.place}: {reason}"
@@ -52,9 +91,14 @@ class Segment:
             self._reason = f"a part is not replayed{self.place}: {reason}"
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        compiled, facts, run = self._compiled, self._facts, runs.current()
+        run = runs.current()
+        if self._waits is not None:
+            if run:
+                return self._stand_in(args, run)
+            self._finish(run)  # Under `torch.compile`, no call of ours ends later.
+        compiled, facts = self._compiled, self._facts
         if compiled is None or (facts.written and self._writes_to_shared_memory(args)):
-            self._explain()
+            self._explain(run)
             return self._eager(*args)
         modes = Modes.current()
         forward = Forward(self._eager, facts, modes, args)
@@ -72,7 +116,7 @@ class Segment:
                 Hooks(node, forward, run.stay_eager if run else None)
             if run:
                 run.routes.add(self._route)
-                self._explain()
+                self._explain(run)
             return outputs
         for i, value in old.items():
             args[i].data.copy_(value)
@@ -81,7 +125,7 @@ class Segment:
         outputs = self._eager(*args)  # If the fault is the script's, this raises torch's own error.
         if failure:
             self.give_up(failure)
-            self._explain()
+            self._explain(run)
         return outputs
 
     def for_capture(self, *args: Any) -> Sequence[Any]:
@@ -92,8 +136,8 @@ class Segment:
             raise runs.Refusal("some of it runs eagerly")
         return self._run(self._compiled, args)[0]
 
-    def _explain(self) -> None:
-        if self._reason and (run := runs.current()):
+    def _explain(self, run: runs.Run | None) -> None:
+        if self._reason and run:
             run.reasons[self._reason] = None
 
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
@@ -114,6 +158,9 @@ class Segment:
         versions, node, saved = private.versions(statistics), None, []
         outputs = [*compiled(*inputs)]
         private.set_versions(statistics, versions)  # An earlier eager call may have saved them.
+        for i, strides in facts.own_outputs.items():
+            if strides and outputs[i].stride() != strides:
+                _restride(outputs[i], strides)
         if facts.result is not None:
             node = outputs[facts.result].grad_fn
             if not self._has_run:

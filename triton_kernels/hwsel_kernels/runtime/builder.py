@@ -42,6 +42,7 @@ class Builder:
         self._launches: list[Launch] = []
         self._aten_call: AtenCall | None = None
         self._nbytes = 0
+        self.when_compiling: Callable[[], None] | None = None  # for the plan
         self.arguments = [self._argument(slot, arg) for slot, arg in enumerate(args)]
 
     def _argument(self, slot: int, arg: Any) -> Any:
@@ -132,7 +133,8 @@ class Builder:
             tensors = [t for t in results if t is not None]
             outputs = tuple(None if t is None else self._output(t, tensors) for t in results)
         allocations, launches = tuple(self._allocations), tuple(self._launches)
-        return Plan(self.device, len(self.arguments), allocations, self._nbytes, launches, self._aten_call, outputs)
+        plan = Plan(self.device, len(self.arguments), allocations, self._nbytes, launches, self._aten_call, outputs)
+        return plan._replace(when_compiling=self.when_compiling)
 
     def _output(self, tensor: torch.Tensor, all_outputs: list[torch.Tensor]) -> int:
         """A reshaped allocation is made in that shape to begin with, unless something else needs its first shape."""

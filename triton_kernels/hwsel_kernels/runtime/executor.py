@@ -39,7 +39,8 @@ class Executor:
     def packed(self) -> bytes | None:
         """The launches as launcher.c takes them, or None if Triton must launch. The first call compiles the kernels."""
         if not self._is_compiled:
-            compiler.precompile(self.plan)
+            if compiler.precompile(self.plan) and self.plan.when_compiling:
+                self.plan.when_compiling()
             self._packed = native.pack_launches(self.plan)
             if not (self._packed or triton.knobs.runtime.interpret):
                 self._kernels = [compiler.compile(launch, self.plan.device) for launch in self.plan.launches]

@@ -3,7 +3,7 @@
 Its values are numbered by *slot*: first the call's arguments, then the allocations, then the results of its ATen call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,6 +82,7 @@ class Plan(NamedTuple):
     aten_call: AtenCall | None
     outputs: int | tuple[int | None, ...]  # slots
     lean: "Plan | None" = None  # a slower plan that allocates less, and gives the same bits
+    when_compiling: Callable[[], None] | None = None  # starts on the kernels that later calls are likely to need
 
 
 def leaves(values: Any) -> Iterator[Any]:

@@ -101,8 +101,10 @@ def plan(
     (a, b, bias), (matrices, m, n, k), chip = tensors, p.sizes, target.of(builder.device)
     measured = trial or tuning.of(chip).split
     assert measured, "a split that was not measured never wins"
-    if not trial and compiler.can_precompile(builder.device):
-        _precompile_linear(builder.device, finish._replace(bias_stride=None))
+    if not trial:
+        builder.when_compiling = functools.partial(
+            _precompile_linear, builder.device, finish._replace(bias_stride=None)
+        )
     narrow, height, tiles, splits, steps, _ = Cut.of(p, measured, chip.multiprocessors)
     a_form, b_form = Form.of(p.a, k), Form.of(p.b, k)
     a_job = Job.of(p.a, a_form, k, matrices, chip.multiprocessors)
@@ -176,7 +178,10 @@ def plan(
 
 @functools.cache
 def _precompile_linear(device: torch.device, finish: Epilogue) -> None:
-    """Start on the kernels of any linear layer's forward and backward, so that a later layer does not stall."""
+    """Start on the kernels of any linear layer's forward and backward, so that a later layer does not stall.
+
+    A compiled graph has its kernels ready before their first launch, and so never gets here.
+    """
     measured = tuning.of(target.of(device)).split
 
     def matmul(builder: Builder, a: torch.Tensor, b: torch.Tensor, has_lean: bool) -> Results:
