@@ -124,7 +124,7 @@ def test_attention_saves_its_result_once(device, launches):
     """torch's result has a position's heads side by side even if the query has not, and Whisper's is such a query."""
 
     def forward(m, x):
-        q = m.a(x).view(2, 16, 2, 4).transpose(1, 2).contiguous()
+        q = m.a(x).view(1, 32, 2, 4).transpose(1, 2).contiguous()
         return m.b(F.scaled_dot_product_attention(q, q, q).transpose(1, 2).reshape(32, 8))
 
     model, x = Custom(forward).to(device), torch.randn(32, 8, device=device)
