@@ -124,14 +124,14 @@ def test_attention_saves_its_result_once(device, launches):
     """torch's result has a position's heads side by side even if the query has not, and Whisper's is such a query."""
 
     def forward(m, x):
-        q = m.a(x).view(1, 32, 2, 4).transpose(1, 2).contiguous()
-        return m.b(F.scaled_dot_product_attention(q, q, q).transpose(1, 2).reshape(32, 8))
+        q, k = (layer(x).view(1, 32, 2, 4).transpose(1, 2).contiguous() for layer in (m.a, m.c))
+        return m.b(F.scaled_dot_product_attention(q, k, k).transpose(1, 2).reshape(32, 8))
 
     model, x = Custom(forward).to(device), torch.randn(32, 8, device=device)
     check(model, x, launches, {"hwsel_attention"})
     torch.compiler.reset()
     saved = private.saved_by_compiled_node((out := torch.compile(model, backend="hwsel")(x)).grad_fn)
-    assert len({private.storage_id(t) for t in saved if t.numel() == out.numel()}) == 3  # x, the query and the result
+    assert len({private.storage_id(t) for t in saved if t.numel() == out.numel()}) == 4  # x, q, k and the result
 
 
 @pytest.mark.gpu
