@@ -169,7 +169,9 @@ def test_a_bad_index_raises_from_a_replay(device):
 
 def test_plans_hold_no_memory_even_after_interrupts(device):
     x, times = torch.randn(64, 64, device=device, requires_grad=True), random.Random(0)
-    compiled = torch.compile(lambda x: ((x @ x).sin() @ x).cos().sum())
+    # Dynamo swallows an interrupt that comes while one of its guards runs Python.
+    unguarded = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(lambda x: ((x @ x).sin() @ x).cos().sum(), options=unguarded)
     gc.collect()
     before = torch.wgpu.memory_allocated()
     expected = [torch.autograd.grad(compiled(x), x)[0].cpu() for _ in range(CALLS)][-1]
