@@ -55,8 +55,9 @@ def adds_to_an_outsider(m, x):
 
 
 def writes_by_position(m, x):
-    old = m.blocks(x) + -1
-    return F.relu(F.leaky_relu(old, 0.5, True), inplace=False) + old
+    old = m.blocks(x) + 3
+    F.hardtanh(old, 0.0, 4.0, True).mul_(0.25)
+    return old + 1
 
 
 def returns_a_feature_map(m, x):
