@@ -180,7 +180,7 @@ def plan(
 def _precompile_linear(device: torch.device, finish: Epilogue) -> None:
     """Start on the kernels of any linear layer's forward and backward, so that a later layer does not stall.
 
-    A compiled graph has its kernels ready before their first launch, and so never gets here.
+    Only a launch that must compile gets here, so a graph whose kernels were compiled ahead does not.
     """
     measured = tuning.of(target.of(device)).split
 
