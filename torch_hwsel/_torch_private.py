@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import enum
 import functools
 import operator
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -179,7 +181,6 @@ PAD = _c._nn.pad  # Dynamo puts this in the place of `F.pad`.
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
-current_autograd_node = _c._current_autograd_node
 backward_keeps_graph = _c._autograd._get_current_graph_task_keep_graph
 set_versions = _c._autograd._unsafe_set_version_counter
 
@@ -215,7 +216,7 @@ def is_tracing() -> bool:
 
 def in_autograd_function() -> bool:
     """Whether this is a backward pass, or the forward of a `torch.autograd.Function`."""
-    return _c._current_graph_task_id() != -1 or not (_c._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_backward() or not (_c._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -293,10 +294,6 @@ def cudnn_is_deterministic() -> bool:
     return bool(_c._get_cudnn_deterministic())
 
 
-def clear_cublas_workspaces() -> None:
-    _c._cuda_clearCublasWorkspaces()
-
-
 def abandon_capture(device: torch.device, pool: Any) -> None:
     """What `CUDAGraph` leaves undone after a capture that CUDA has refused."""
     with contextlib.suppress(RuntimeError):  # Newer versions do this much.
@@ -324,10 +321,86 @@ def saved_by_compiled_node(node: Any) -> list[torch.Tensor] | None:
     return [*node.saved_tensors, *getattr(node, "_tensors_no_vc_check", ())]
 
 
-def allow_more_backwards(node: Any) -> None:
-    """For a node that was compiled with no donated buffers. AOTAutograd goes by the process's setting, and refuses."""
-    metadata = node._forward_cls.metadata
-    metadata.bw_donated_idxs = metadata.bw_donated_idxs or []
+def take_over_backward(node: Any, backward: Callable[[Any, Any, Callable[[], Any]], Any]) -> None:
+    """This node of AOTAutograd's, and each later one for its graph, calls `backward(node, gradient, compiled)`.
+
+    The graph must have one differentiable result, and no donated buffers.
+    """
+    function = node._forward_cls
+    compiled = function.backward
+
+    @hidden_from_dynamo
+    def ours(ctx: Any, *given: Any) -> Any:
+        gradients = given[0] if type(given[0]) is list else given
+        return backward(ctx, next((each for each in gradients if each is not None), None), lambda: compiled(ctx, *given))
+
+    function.backward = staticmethod(ours)
+    # AOTAutograd would go by the process's setting for donated buffers, and refuse a second backward.
+    function.metadata.bw_donated_idxs = function.metadata.bw_donated_idxs or []
+
+
+def backward_runs_all_after(node: Any) -> bool:
+    """Whether the present pass wants each of a node's gradients. It may have been given only some `inputs`."""
+    for after, _ in node.next_functions:
+        try:
+            if after is not None and not _c._will_engine_execute_node(after):
+                return False
+        except RuntimeError:  # `autograd.grad` is to return this leaf's gradient.
+            continue
+    return True
+
+
+def in_backward() -> bool:
+    return bool(_c._current_graph_task_id() != -1)
+
+
+def function_mode_active() -> bool:
+    """Other than the one that `torch.set_default_device` and `with device:` use."""
+    if not _c._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
+def namespace_of(target: Any) -> str | None:
+    """None if it is no op of `torch.ops`."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return str(target._qualified_op_name.partition("::")[0])
+    return target.namespace if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _random_ops() -> Iterator[Any]:
+    """Those that have kernels of their own. The others call these."""
+    for name in _c._dispatch_get_all_op_names():
+        packet, _, form = name.removeprefix("aten::").partition(".")
+        if name.startswith("aten::") and any(_c._dispatch_has_kernel_for_dispatch_key(name, k) for k in ("CPU", "CUDA")):
+            op = getattr(getattr(torch.ops.aten, packet), form or "default")
+            if torch.Tag.nondeterministic_seeded in op.tags:
+                yield op
+
+
+_gates: list[torch.library.Library] = []  # Their kernels last as long as they do.
+
+
+def around_process_wide_calls(around: Callable[..., Any]) -> None:
+    """From now on, each call that uses a generator or waits for a whole GPU is `around(function, *args, **kwargs)`."""
+
+    def kernel(op: Any) -> Callable[..., Any]:
+        @hidden_from_dynamo
+        def gated(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            if not goes_straight_to_backend(keyset):  # A mode or a tracer. If it calls the op, that comes here again.
+                return past_backend_select(op, keyset, *args, **kwargs)
+            return around(past_backend_select, op, keyset, *args, **kwargs)
+
+        return gated
+
+    _gates.append(library := torch.library.Library("aten", "IMPL"))
+    for op in _random_ops():
+        if not _c._dispatch_has_kernel_for_dispatch_key(op.name(), "BackendSelect"):
+            library.impl(op, kernel(op), "BackendSelect", with_keyset=True)
+    for name in ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice"):
+        if hasattr(_c, name):  # A build without CUDA lacks two.
+            setattr(_c, name, functools.partial(around, getattr(_c, name)))
 
 
 @contextlib.contextmanager
@@ -344,6 +417,7 @@ def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callab
     """
     from torch._dynamo import trace_rules
 
+    validates = torch.distributions.Distribution._validate_args
     context: Any = torch._dynamo.optimize(backend)
     convert = getattr(context, "callback", None)  # TORCHDYNAMO_DISABLE leaves none.
 
@@ -356,6 +430,8 @@ def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callab
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     context.callback = callback
     wrapped: Function = context(function)
+    # Dynamo's first use switches this off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(validates)
     return wrapped
 
 
@@ -372,17 +448,164 @@ def dynamo_settings(**settings: Any) -> Any:
     return torch._dynamo.config.patch(settings)
 
 
-def breaking_at_autograd_functions() -> Any:
-    """Dynamo leaves each `torch.autograd.Function` to Python. It has no setting for that."""
+def _break_graph(reason: str | None) -> None:
+    from torch._dynamo.exc import unimplemented
+
+    if reason:
+        unimplemented(gb_type=reason, context="", explanation="", hints=[])
+
+
+@contextlib.contextmanager
+def leaving_to_python() -> Iterator[None]:
+    """What Dynamo traces unfaithfully wherever it is, and has no setting for."""
     from unittest import mock
 
-    from torch._dynamo.exc import unimplemented
-    from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+    from torch._dynamo.variables import higher_order_ops, misc, optimizer
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        unimplemented(gb_type="a custom autograd.Function", context="", explanation="", hints=[])
+    checkpoint = higher_order_ops.CheckpointHigherOrderVariable
+    trace_checkpoint = checkpoint._call_function
 
-    return mock.patch.object(AutogradFunctionApplyVariable, "call_function", refuse)
+    def unless_reentrant(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() is not False:
+            _break_graph("a reentrant checkpoint, whose gradients differ from a traced one's")
+        return trace_checkpoint(self, tx, args, kwargs)
+
+    def breaking(class_: type, method: str, reason: str) -> Any:
+        return mock.patch.object(class_, method, lambda *args, **kwargs: _break_graph(reason))
+
+    with (
+        # Traced, a custom backward loses its second derivative.
+        breaking(higher_order_ops.AutogradFunctionApplyVariable, "call_function", "a custom autograd.Function"),
+        breaking(misc.RandomVariable, "call_method", "it uses a generator of Python's `random`, which would freeze"),
+        mock.patch.object(checkpoint, "_call_function", unless_reentrant),
+        # It would change the options of the script's optimizer.
+        mock.patch.object(optimizer.OptimizerVariable, "_set_capturable", lambda self, tx: None),
+    ):
+        yield
+
+
+def is_polyfill(file: str) -> bool:
+    """Dynamo traces these in the place of Python's builtins."""
+    return "polyfills" in file and "_dynamo" in file
+
+
+class TracedFrame:
+    """A function that Dynamo is tracing, at its present instruction."""
+
+    def __init__(self, translator: Any) -> None:
+        self._translator, self._instruction = translator, translator.instructions[translator.instruction_pointer]
+        self.code: types.CodeType = translator.f_code
+        self.globals: dict[str, Any] = translator.f_globals
+
+    @property
+    def offset(self) -> int:
+        return int(self._instruction.offset)
+
+    @property
+    def loaded_name(self) -> str | None:
+        """That of the global or the attribute that it reads."""
+        loads = self._instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+        return self._instruction.argval if loads else None
+
+    @property
+    def is_in_context_manager(self) -> bool:
+        """One that is written in Python, and that Dynamo has no model of."""
+        return bool(self._translator.active_generic_context_managers)
+
+    def compares_objects(self) -> bool:
+        """Whether it is an `is` between two mutable objects of one type, from outside the trace."""
+        from torch._dynamo import variables
+
+        if self._instruction.opname != "IS_OP":
+            return False
+        left, right = (each.realize() for each in self._translator.stack[-2:])
+        if left is right or not (left.source and right.source) or type(left) is not type(right):
+            return False
+        is_instance = type(left) is variables.UserDefinedObjectVariable and not isinstance(left.value, enum.Enum)
+        return (is_instance or left.python_type() in (object, list, dict)) and left.python_type() is right.python_type()
+
+
+@contextlib.contextmanager
+def observing(observer: Any) -> Iterator[None]:
+    """Dynamo tells `compiler.misreads.Observer` what it traces, and follows its answers."""
+    from unittest import mock
+
+    from torch._dynamo import variables
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.output_graph import SubgraphTracer
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables.builder import VariableBuilder
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+
+    stack: list[TracedFrame] = []
+    asks_if_compiling = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch._dynamo.is_compiling
+
+    def step(original: Any, self: Any) -> Any:
+        if self.instruction_pointer is None:
+            return original(self)
+        stack.append(TracedFrame(self))
+        try:
+            _break_graph(observer.instruction(stack))
+            return original(self)
+        finally:
+            stack.pop()
+
+    def add_node(original: Any, self: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
+        if kind.startswith("call"):
+            _break_graph(observer.op(stack))
+        return original(self, kind, *args, **kwargs)
+
+    def read(original: Any, self: Any, value: Any) -> Any:
+        if observer.value(stack, value):
+            self.install_guards(GuardBuilder.SEQUENCE_LENGTH)
+        return original(self, value)
+
+    def call_wrapper(original: Any, self: Any, *args: Any) -> Any:
+        if hasattr(self.wrapper_obj, "cache_info"):
+            _break_graph(observer.cached_call(self.wrapper_obj.__wrapped__))
+        return original(self, *args)
+
+    def call_torch(original: Any, self: Any, *args: Any) -> Any:
+        if any(self.value is each for each in asks_if_compiling) and stack and observer.hides_the_compiler(stack):
+            return variables.ConstantVariable.create(False)
+        return original(self, *args)
+
+    def wrapping(class_: type, name: str, wrapper: Callable[..., Any]) -> Any:
+        original = getattr(class_, name)
+        return mock.patch.object(class_, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    with (
+        wrapping(InstructionTranslatorBase, "step", step),
+        wrapping(SubgraphTracer, "create_proxy", add_node),
+        wrapping(VariableBuilder, "__call__", read),
+        wrapping(WrapperUserFunctionVariable, "call_function", call_wrapper),
+        wrapping(variables.TorchInGraphFunctionVariable, "call_function", call_torch),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
+    """It gives the function that drops all that Dynamo and Inductor keep of what the block has compiled.
+
+    A frame's guards have a finalizer on each class and function that they name, which holds them and discards the code.
+    """
+    from unittest import mock
+
+    from torch._dynamo import guards
+
+    finalizers: list[Callable[[], Any]] = []
+
+    def finalize(*args: Any, **kwargs: Any) -> Any:
+        finalizers.append(made := weakref.finalize(*args, **kwargs))
+        return made
+
+    def release() -> None:
+        for each in finalizers:
+            each()
+
+    with mock.patch.object(guards, "weakref", types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})):
+        yield release
 
 
 def noting_graph_breaks(found: list[Any]) -> Any:
@@ -501,9 +724,15 @@ def apart_from_frame() -> Iterator[None]:
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
+    from unittest import mock
+
+    from torch._inductor import lowering
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, inputs, config_patches=settings)
+    # Dropout draws in the order of its input's memory, which Inductor would be free to change.
+    in_order = {torch.ops.aten.native_dropout.default: lowering.constrain_to_fx_strides}
+    with mock.patch.dict(lowering._maybe_layout_constraints, in_order):
+        return compile_fx(graph, inputs, config_patches=settings)
 
 
 def start_inductors_workers() -> None:

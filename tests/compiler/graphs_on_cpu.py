@@ -43,7 +43,8 @@ class _Capture(TorchDispatchMode):
             results = op(*fake[0], **fake[1])
         is_in_place = results is next(iter(fake[0]), None)
         results = args[0] if is_in_place else _tensors(self.allocate, results)
-        if "empty" not in name:
+        fills = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory
+        if "empty" not in name or fills:
             self.launches.append((op, *_tensors(_at_its_address, (args, kwargs, results))))
         return results
 
@@ -83,6 +84,9 @@ class Memory:
     def capture(self, function):
         with _Capture(self._allocate) as capture:
             return capture.replay, function()
+
+    def in_turn(self, replay):
+        return replay
 
     @property
     def nbytes(self):

@@ -15,7 +15,8 @@ from .. import _torch_private as private
 from . import targets
 
 _FEWEST_OPS = 2  # One op gains nothing from a compiler.
-_KNOWN = ("aten", "prim", "prims", "hwsel")  # namespaces whose ops only launch kernels
+KNOWN = ("aten", "prim", "prims", "hwsel", "hwsel_wgpu")  # namespaces whose ops only launch kernels
+_SCATTERED = 4  # An input whose elements are spread over this many times their size is gathered first.
 _SOLVER = re.compile("linalg_(?!vector_norm|cross)")  # These read an error code from the device.
 
 
@@ -28,7 +29,11 @@ class Facts:
     is_random: bool
     unsupported: str | None = None  # why it is not compiled
     not_captured: str | None = None  # why no graph can replay it
+    has_hidden_effects: bool = False  # Running it twice would show, in more than its random numbers and its inputs.
+    names: Sequence[str] = dataclasses.field(default=(), compare=False)  # of the inputs, for the report
+    varying: Sequence[int] = ()  # the inputs whose sizes or values may differ between calls, as symbols
     tensors: Sequence[int] = ()
+    scattered: Sequence[int] = ()  # those that are mostly gaps, such as a column. Compiled code gets dense copies.
     variables: Sequence[int] = ()  # the tensors among the inputs that are no parameters
     result: int | None = None  # the differentiable output
     unused: Sequence[int] = ()  # inputs that require a gradient, and get none from the result
@@ -40,6 +45,9 @@ class Facts:
     free_inputs: Sequence[int] = ()
     free_outputs: Sequence[int] = ()
     overwritten: Sequence[int] = ()  # the free inputs that another segment of the graph does change
+    # The free inputs that each call copies, in case its backward must repeat it. They are small, and the script's own.
+    backed_up: Sequence[int] = dataclasses.field(default=(), compare=False)
+    saves_tensors: bool = True  # whether eager mode saves any
     # The outputs that share their memory with nothing else, and the strides of those that are static and dense.
     own_outputs: dict[int, tuple[int, ...] | None] = dataclasses.field(default_factory=dict)
 
@@ -61,6 +69,8 @@ class _Ops(private.DispatchMode):
         self.count = 0
         self.is_random = self.may_draw = self.draws_on_cpu = self.communicates = self.makes_constants = False
         self.has_sparse_gradient = False
+        self.foreign: str | None = None  # an op that may do anything, such as another package's
+        self.addressed: set[int] = set()  # the storages in which an op picks elements by their offsets
         self.needs_host: str | None = None  # an op that a graph could not replay
         self.devices: set[torch.device] = set()
         self.written: set[int] = set()
@@ -73,6 +83,10 @@ class _Ops(private.DispatchMode):
         self.makes_constants |= op is torch.ops.aten.lift_fresh.default
         tensors = [t for t in tensors_in((args, kwargs, results)) if not t.is_meta]
         self.devices.update(t.device for t in tensors)
+        if op.namespace not in KNOWN and tensors:
+            self.foreign = self.foreign or str(op)
+        if "as_strided" in op.name() or op.name().startswith("aten::set"):
+            self.addressed |= _storages(args)
         if _needs_host(op, tensors):
             self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments
@@ -94,7 +108,7 @@ class _Ops(private.DispatchMode):
 def _needs_host(op: Any, tensors: list[torch.Tensor]) -> bool:
     """A graph replays kernels, and nothing that the host does. A constant number on the CPU is built into a kernel."""
     name, on_cpu = op.name(), [t for t in tensors if t.is_cpu]
-    if op.namespace not in _KNOWN or torch.Tag.cudagraph_unsafe in op.tags or _SOLVER.search(name):
+    if op.namespace not in KNOWN or torch.Tag.cudagraph_unsafe in op.tags or _SOLVER.search(name):
         return True
     return len(on_cpu) < len(tensors) and any(t.dim() or "copy" in name for t in on_cpu)
 
@@ -153,19 +167,49 @@ def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return tensor.stride() if is_dense else None
 
 
+def varies(value: Any) -> bool:
+    numbers = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else (value,)
+    return any(isinstance(number, torch.SymInt) for number in numbers)
+
+
+def nbytes(values: Any) -> int:
+    """Of the tensors among them, at their present sizes."""
+    return sum(math.prod(map(private.size_hint, t.shape)) * t.itemsize for t in tensors_in(values))
+
+
+def _is_scattered(tensor: torch.Tensor) -> bool:
+    shape, strides = ([*map(private.size_hint, numbers)] for numbers in (tensor.shape, tensor.stride()))
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return extent > _SCATTERED * math.prod(shape) > 0
+
+
+def input_names(nodes: Sequence[torch.fx.Node]) -> list[str]:
+    """Dynamo's name for `self.norm.weight` is like `l_self_modules_norm_parameters_weight_`. No two are the same."""
+    paths = [re.sub(r"_+(?:modules|parameters|buffers)_+", ".", node.name) for node in nodes]
+    short = [re.sub("^[lg]_", "", path).strip("_") for path in paths]
+    return [f"`{name}`" for name in (short if len(set(short)) == len(nodes) else (node.name for node in nodes))]
+
+
 def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[Facts, Sequence[Any]]:
     """Also returns the segment's fake outputs."""
     seen = _Observation(graph, args)
-    facts = Facts(seen.ops.devices, seen.ops.count < _FEWEST_OPS, seen.ops.is_random, tensors=[*seen.ins])
+    is_trivial = seen.ops.count < _FEWEST_OPS and not seen.ops.foreign
+    facts = Facts(seen.ops.devices, is_trivial, seen.ops.is_random, tensors=[*seen.ins])
     facts.variables = [i for i in seen.ins if not isinstance(args[i], torch.nn.Parameter)]
     facts.written = [i for i, storage in seen.ins.items() if storage in seen.ops.written | seen.ops.statistics]
     facts.statistics = [i for i in facts.written if seen.ins[i] not in seen.ops.written]
     placeholders = graph.graph.find_nodes(op="placeholder")
+    facts.names = input_names(placeholders)
+    facts.varying = [i for i, value in enumerate(args) if varies(value)]
+    facts.has_hidden_effects = bool(seen.ops.foreign)
     facts.bookkeeping = [i for i in facts.written if i in facts.statistics or _is_counter(placeholders[i])]
     facts.unsupported = seen.unsupported(facts) or targets.unsupported(facts.device.type)
     facts.not_captured = seen.not_captured(facts)
     facts.own_outputs = seen.own_outputs()
     seen.add_gradients(facts)
+    if not (facts.is_trivial or facts.unsupported):
+        only_read = [i for i in facts.variables if i not in facts.written and seen.ins[i] not in seen.outs.values()]
+        facts.scattered = [i for i in only_read if _is_scattered(args[i])]
     return facts, seen.outputs
 
 
@@ -177,10 +221,12 @@ class _Observation:
         self._args, self._edges = args, {i: edge(t) for i, t in tensors.items() if t.requires_grad}
         self._layouts, interpreter = [*map(layout, args)], _Interpreter(graph)
         self._saved: list[torch.Tensor] = []
+        self.ins = {i: private.storage_id(t) for i, t in tensors.items()}
+        self._storages = [t.untyped_storage() for t in tensors.values()]  # Their numbers must stay in use.
+        self._versions = dict(zip(tensors, private.versions([*tensors.values()]), strict=True))
         with saved_tensors_hooks(self._saved.append, lambda nothing: nothing), _Ops() as self.ops:
             self.outputs = interpreter.run(*args)
         self._checkpointed = interpreter.checkpointed
-        self.ins = {i: private.storage_id(t) for i, t in tensors.items()}
         self.outs = {i: private.storage_id(t) for i, t in enumerate(self.outputs) if isinstance(t, torch.Tensor)}
         self._results = [i for i in self.outs if self.outputs[i].requires_grad]
 
@@ -199,6 +245,15 @@ class _Observation:
     def _changes_more_than_values(self, facts: Facts) -> bool:
         return any(self._args[i].requires_grad for i in facts.written) or self._layouts != [*map(layout, self._args)]
 
+    def _looks_behind_an_input(self) -> bool:
+        """A copy of the input has other offsets, and other neighbours."""
+        return not self.ops.addressed.isdisjoint(self.ins.values())
+
+    def _writes_unseen(self, facts: Facts) -> bool:
+        """As through `.data`. Autograd would count the change if compiled code made it."""
+        changed = [i for i in facts.written if i not in facts.statistics and not self._args[i].is_inference()]
+        return any(private.versions([self._args[i]]) == [self._versions[i]] for i in changed)
+
     def unsupported(self, facts: Facts) -> str | None:
         if self._has_numbers():
             return "it uses a Python number that changes"
@@ -206,6 +261,12 @@ class _Observation:
             return "it has a sparse gradient"
         if self.ops.communicates:
             return "it communicates with other ranks, which must see the same calls in the same order"
+        if self.ops.foreign:
+            return f"it calls {self.ops.foreign}, which needs the host, and may not be called again to check it"
+        if self._looks_behind_an_input():
+            return "it assigns to `.data`, or reads an input's memory by its offsets"
+        if self._writes_unseen(facts):
+            return "it writes to a tensor through `.data`"
         if self._changes_more_than_values(facts):
             return "it changes a shape, or a tensor that has a gradient, in place"
         if any([*self.ins.values()].count(self.ins[i]) > 1 for i in facts.written):
@@ -219,7 +280,7 @@ class _Observation:
     def not_captured(self, facts: Facts) -> str | None:
         """A trivial segment is captured as it runs eagerly, where `torch.tensor` copies from the host."""
         eager = self._has_numbers() or self._changes_more_than_values(facts) or self.ops.makes_constants
-        eager |= self._has_sparse_gradient()
+        eager |= self._has_sparse_gradient() or self._looks_behind_an_input() or self._writes_unseen(facts)
         if eager if facts.is_trivial else facts.unsupported:
             return "it runs eagerly"
         if self.ops.needs_host:
@@ -240,7 +301,6 @@ class _Observation:
         facts.detached = [i for i in facts.unused if self._results or ins[i] in outs.values()]
         if self._results:
             held = _storages((self._saved, self._checkpointed)) | {ins[i] for i in facts.written}
-            # A weight that is being trained does not change before its backward, and copies would cost every step.
-            others = [i for i in ins if i in facts.variables or edges.get(i) not in found]
-            facts.free_inputs = [i for i in others if ins[i] not in held and ins[i] not in outs.values()]
+            facts.saves_tensors = bool(self._saved or self._checkpointed)
+            facts.free_inputs = [i for i in ins if ins[i] not in held and ins[i] not in outs.values()]
             facts.free_outputs = [i for i in outs if outs[i] not in held and not self._is_shared(outs[i])]

@@ -1,9 +1,11 @@
 """Faster ways to make a graph's calls of `scaled_dot_product_attention`.
 
-These change Dynamo's graph, before tracing has chosen a backend. So its eager form draws the same numbers for dropout.
+These change Dynamo's graph, before tracing has chosen a backend. So it draws the same numbers for dropout when it is
+run op by op.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch_private as private
 from ..overrides.attention import ScaledDotProductAttention
-from . import constants, kernels
+from . import constants, forms, kernels
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 # Up to this many scores, cuDNN saves less than the host needs to launch a layer. It takes 100 ms to plan for a shape.
@@ -36,8 +38,19 @@ def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: con
                 _keep_layout(node)
                 if node.target is torch.ops.hwsel.attention.default:
                     _interleave_query(node)
-                constants.erase_unused(before[1].get("attn_mask"))
+                mask = before[1].get("attn_mask")
+                is_dropped = mask is not after[1].get("attn_mask")
+                node.meta[forms.ORIGINAL] = _original(constants.recipe(outer.get(mask, mask)) if is_dropped else None)
+                constants.erase_unused(mask)
     graph.recompile()
+
+
+def _original(dropped_mask: Callable[[], torch.Tensor] | None) -> Callable[..., torch.Tensor]:
+    def attend(**arguments: Any) -> torch.Tensor:
+        masking = {"attn_mask": dropped_mask(), "is_causal": False} if dropped_mask else {}
+        return F.scaled_dot_product_attention(**arguments | masking)
+
+    return attend
 
 
 def _example(node: Node) -> Any:

@@ -4,7 +4,8 @@ The objects here do not own the memory at those addresses. Its pool does, and ot
 """
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,48 @@ def _unowned(tensor: torch.Tensor) -> torch.Tensor:
         return _laid_out_as(tensor, private.storage_at(start, tensor.device, nbytes))
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Only the first element along each expanded axis. Nothing can be written to the others."""
+    strides = tensor.stride()
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)] if 0 in strides else tensor
+
+
+def laid_out_like(example: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A copy of the values with the example's strides. Only its elements are written, and no gaps between them."""
+    copy = example.new_empty_strided(example.shape, example.stride())
+    place = without_repeats(copy)
+    place.copy_(values if place is copy else values[tuple(map(slice, place.shape))])
+    return copy
+
+
+class Copy(torch.autograd.Function):
+    """It keeps any strides, since compiled code has them built in. `clone` keeps only those of a dense tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return laid_out_like(x, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """As `Copy`, and quicker where it can be."""
+    return tensor.clone() if tensor.is_contiguous() else Copy.apply(tensor)
+
+
+@contextlib.contextmanager
+def unfilled() -> Iterator[None]:
+    """In deterministic mode, torch fills each new tensor with NaN. A graph would do so again, over its inputs."""
+    settings: Any = torch.utils.deterministic
+    was_on, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    try:
+        yield
+    finally:
+        settings.fill_uninitialized_memory = was_on
+
+
 def view_of(base: torch.Tensor, view: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     """What takes the same view of a later call's tensor."""
     if view.requires_grad or view.dtype != base.dtype or view.is_conj() or view.is_neg():
@@ -43,10 +86,8 @@ def view_of(base: torch.Tensor, view: torch.Tensor) -> Callable[[torch.Tensor], 
 
 class Incoming:
     def __init__(self, buffer: torch.Tensor) -> None:
-        # `copy_` refuses an expanded dimension, so only its first element is copied.
-        first_of_each = tuple(slice(1) if stride == 0 else slice(None) for stride in buffer.stride())
-        self._index = first_of_each if 0 in buffer.stride() else None
-        self._place = _unowned(buffer[first_of_each])
+        self._place = _unowned(without_repeats(buffer))
+        self._index = tuple(map(slice, self._place.shape)) if self._place.shape != buffer.shape else None
 
     def fill(self, value: torch.Tensor) -> None:
         self._place.copy_(value[self._index] if self._index else value)

@@ -69,6 +69,8 @@ def watcher() -> str | None:
         return "it is in a reentrant checkpoint, another autograd.Function or a backward pass"
     if private.dispatch_mode_active() or private.is_tracing():
         return "a tracer or a dispatch mode is watching it"
+    if private.function_mode_active():
+        return "a torch function mode is watching it"
     if torch.is_anomaly_enabled():
         return "anomaly detection is on"
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from .. import _torch_private as private
-from . import cuts
+from . import cuts, forms
 
 DEVICE_TYPES = ["cuda"]
 _FEWEST_CONVOLUTIONS = 8  # Fewer compile quickly as they are.
 # These keep their input's layout, and give the same values in any. None returns a view.
 _ANY_LAYOUT = {
-    *(torch.conv2d, F.batch_norm, F.pad, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
+    *(torch.conv2d, F.batch_norm, F.pad, private.PAD, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
     *(torch.relu, F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.silu, F.gelu, torch.sigmoid),
     *(operator.add, operator.iadd, operator.mul),
 }
@@ -54,6 +54,10 @@ def _copy(node: Node, memory_format: torch.memory_format, place: Node) -> Node:
     return copy
 
 
+def _as_it_is(x: torch.Tensor, memory_format: torch.memory_format) -> torch.Tensor:
+    return x
+
+
 def turn(graph: GraphModule) -> None:
     """It leaves the graph alone unless every convolution follows from the first through such ops."""
     convolutions = graph.graph.find_nodes(op="call_function", target=torch.conv2d)
@@ -70,7 +74,8 @@ def turn(graph: GraphModule) -> None:
             (turned.add if _hides_its_layout(node) else exits.append)(node)
     if not (all(node.args[0] in turned for node in convolutions[1:]) and all(map(_is_row_major, exits))):
         return
-    first.update_arg(0, _copy(first.args[0], torch.channels_last, first))
+    first.update_arg(0, entry := _copy(first.args[0], torch.channels_last, first))
+    entry.meta[forms.ORIGINAL] = _as_it_is
     for node in exits:
         users, copy = [*node.users], _copy(node, torch.contiguous_format, node.next)
         for user in users:

@@ -1,9 +1,10 @@
 """The tensors of a graph that depend on none of its inputs, such as a mask that is made from `arange`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch_private as private
 from .analysis import tensors_in
@@ -32,19 +33,24 @@ def _ancestors(node: Node) -> list[Node]:
     return sorted(found)
 
 
+def recipe(last: Node) -> Callable[[], Any]:
+    """What computes a constant anew, even once its nodes have been erased."""
+    graph, copies = Graph(), {}
+    for node in _ancestors(last):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[last])
+    return GraphModule({}, graph).forward
+
+
 def _evaluate(last: Node) -> Any:
     nodes = _ancestors(last)
-    values: dict[Node, Any] = {}
     # An op that changed one of them in place would be no ancestor, but it has left its mark on Dynamo's fake tensor.
     versions = private.versions(tensors_in([node.meta.get("example_value") for node in nodes]))
     if any(versions) or any(node.op not in ("call_function", "call_method") for node in nodes):
         raise _NotConstant
+    compute = recipe(last)
     with _OnlyPure():
-        for node in nodes:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            function = getattr(type(args[0]), node.target) if isinstance(node.target, str) else node.target
-            values[node] = function(*args, **kwargs)
-    return values[last]
+        return compute()
 
 
 def value(node: Node, known: Known) -> torch.Tensor | None:

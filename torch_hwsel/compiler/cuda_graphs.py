@@ -3,14 +3,16 @@
 import collections
 import contextlib
 import ctypes
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch_private as private
+from . import other_threads
 from .runs import Refusal, without_collector
 
 _LARGEST_SHARE = 1 / 4  # of a card's memory, for all graphs together
@@ -18,24 +20,38 @@ _HEADROOM = 1.2  # An eager step must fit beside them: this many times the most 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 _ALIVE: "weakref.WeakSet[Memory]" = weakref.WeakSet()
-_spare_streams: dict[torch.device, list[Any]] = collections.defaultdict(list)
+_spare_lanes: "dict[torch.device, list[_Lane]]" = collections.defaultdict(list)
+_last_to_draw: dict[torch.device, Any] = {}  # the stream of the latest replay that drew random numbers
+_drawing = threading.Lock()
 _broken: list[torch.cuda.CUDAGraph] = []  # After a capture that failed, torch's host allocator still points at these.
 
 
-def _own_stream(device: torch.device) -> Any:
-    """`torch.cuda.Stream()` takes turns among 32 streams, so the script might be using the same one.
+class _Lane(NamedTuple):
+    """Where a pool's graphs are captured. It outlives the pool, and serves a later one."""
 
-    cuBLAS keeps a workspace for each stream, which a capture allocates in its pool. So two pools share no stream.
-    """
-    if _spare_streams[device]:
-        private.clear_cublas_workspaces()
-        return _spare_streams[device].pop()
+    stream: Any
+    # cuBLAS keeps a workspace for each stream and thread, and a graph has its address built in. Anyone may make torch
+    # drop all workspaces, as torch.compile does. This memory then stays reserved, and serves nothing else.
+    workspaces: Any
+
+
+def _own_lane(device: torch.device) -> _Lane:
+    """`torch.cuda.Stream()` takes turns among 32 streams, so the script might be using the same one."""
+    if _spare_lanes[device]:
+        return _spare_lanes[device].pop()
     handle = ctypes.c_void_p()
     with torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()  # The driver's call needs this thread to have a context.
         if code := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
             raise Refusal(f"CUDA gave error {code} for a new stream")
-    return torch.cuda.ExternalStream(handle.value, device)
+        return _Lane(torch.cuda.ExternalStream(handle.value, device), torch.cuda.MemPool())
+
+
+def _retire(lane: _Lane, replayed_on: Any) -> None:
+    """Before it unmaps expandable segments, the allocator waits only for the stream of the capture."""
+    if not torch.cuda.is_current_stream_capturing():
+        lane.stream.wait_stream(replayed_on)
+    _spare_lanes[replayed_on.device].append(lane)
 
 
 class Memory:
@@ -48,18 +64,20 @@ class Memory:
         if not torch.version.cuda or torch.cuda.get_allocator_backend() != "native":
             raise Refusal("CUDA graphs need an NVIDIA card and torch's own allocator")
         self.device, self.nbytes = device, 0
-        self._stream, self._handle = _own_stream(device), torch.cuda.graph_pool_handle()
+        self._lane, self._handle = _own_lane(device), torch.cuda.graph_pool_handle()
+        self._replayed_on = torch.cuda.current_stream(device)
         self._first: torch.cuda.CUDAGraph | None = None  # A pool that has lost all its graphs takes no more.
-        weakref.finalize(self, _spare_streams[device].append, self._stream)
+        weakref.finalize(self, _retire, self._lane, self._replayed_on).atexit = False
         _ALIVE.add(self)
 
     def capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """What replays the function's kernels, and the function's result. None of those kernels has run yet."""
+        self._set_up_cublas()
         self.empty_cache()  # The graph's memory takes the place of what earlier steps have cached.
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
         self._first = self._first or graph
         # The garbage collector might destroy another graph, which CUDA forbids during a capture.
-        with without_collector(), torch.cuda.stream(self._stream), self._alone():
+        with without_collector(), other_threads.held_back(), torch.cuda.stream(self._lane.stream), self._alone():
             self._begin(graph, self._handle)
             try:
                 result = function()
@@ -68,6 +86,27 @@ class Memory:
                 self.nbytes += torch.cuda.memory_reserved(self.device) - before
         return graph.replay, result
 
+    def _set_up_cublas(self) -> None:
+        """A product with a bias and one without give this thread both of its workspaces."""
+        with torch.cuda.stream(self._lane.stream), torch.no_grad():
+            x, out = torch.empty(2, 16, 16, dtype=torch.float16, device=self.device)
+            with torch.cuda.use_mem_pool(self._lane.workspaces, self.device):
+                torch.mm(x, x, out=out)
+                torch.addmm(x[0], x, x, out=out)
+
+    def in_turn(self, replay: Callable[[], None]) -> Callable[[], None]:
+        """For a graph that draws random numbers. All graphs read the generator's offset from one place on the device."""
+        device, stream = self.device, self._replayed_on
+
+        def replay_in_turn() -> None:
+            with _drawing:
+                if (last := _last_to_draw.setdefault(device, stream)) is not stream:
+                    stream.wait_stream(last)
+                    _last_to_draw[device] = stream
+                replay()
+
+        return replay_in_turn
+
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
         """A capture starts by resetting the generator's offset on the device, which every graph's random ops read."""
@@ -75,7 +114,7 @@ class Memory:
         try:
             yield
         finally:
-            self._stream.synchronize()
+            self._lane.stream.synchronize()
 
     def _begin(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
         with torch.inference_mode(False):  # The generator makes tensors here, which every later graph writes to.

@@ -20,6 +20,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from .. import _torch_private as private
+from .analysis import KNOWN
 
 CHANNELS_LAST = "hwsel_channels_last"  # in the `meta` of a convolution whose example still has the old layout
 _FEWEST_BLOCKS = 3
@@ -48,6 +49,12 @@ def _argument(node: Node, name: str) -> Any:
 
 def _has_sparse_gradient(node: Node) -> bool:
     return bool(_argument(node, "sparse") or _argument(node, "sparse_grad")) and _is_differentiable(node)
+
+
+def is_foreign(node: Node) -> bool:
+    """Another package's op may do anything, so it runs once for each call, and in no check."""
+    namespace = private.namespace_of(node.target)
+    return namespace is not None and namespace not in KNOWN
 
 
 def passes_on_a_sparse_gradient(node: Node) -> bool:
@@ -128,7 +135,7 @@ def segment_numbers(graph: GraphModule, cuts_blocks: bool) -> dict[Node, int]:
     blocks: list[str | None] = _blocks(groups) if cuts_blocks else [None] * len(groups)
     nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a segment to itself.
-    alone = {node for node in nodes if _has_changing_float(node) or _has_sparse_gradient(node)}
+    alone = {node for node in nodes if _has_changing_float(node) or _has_sparse_gradient(node) or is_foreign(node)}
     while True:
         numbers = _number(groups, blocks, alone)
         writers = {

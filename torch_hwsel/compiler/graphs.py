@@ -1,17 +1,18 @@
 """The backend that Dynamo gives its graphs to."""
 
-import copy
+import functools
+import hashlib
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from . import analysis, attention, calls, channels_last, cuts, runs, spans, targets
+from . import analysis, attention, calls, channels_last, cuts, forms, runs, sources, spans, targets
 from .modes import Modes, attention_backends
 from .runs import Refusal
 from .segments import Segment
@@ -25,43 +26,22 @@ _AOT_SETTINGS = {
     "force_non_lazy_backward_lowering": True,  # A failure must come while we can still fall back.
 }
 
-
-def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Dynamo has made buffers into arguments too. A checkpoint would refuse to see those change."""
-    differentiable = [value for value in args if isinstance(value, torch.Tensor) and value.requires_grad]
-    return checkpoint(lambda *_: body(*args), *differentiable, use_reentrant=False)
+# The bytes of a weight or a buffer, and of any other input, that each call may copy in case it has to be repeated.
+_LARGEST_FIXED_BACKUP, _LARGEST_BACKUP = 256 << 10, 64 << 20
 
 
-def _copy(graph: GraphModule) -> GraphModule:
-    """Its nodes and subgraphs are its own, and any tensor that it holds is still the model's."""
-    result = GraphModule(graph, copy.deepcopy(graph.graph))
-    for name, child in [*result.named_children()]:
-        if isinstance(child, GraphModule):
-            setattr(result, name, own := _copy(child))
-            own.meta = child.meta.copy()
-    return result
-
-
-def _eager_form(graph: GraphModule) -> Callable[..., Any]:
-    """Dynamo's op for a checkpoint only tags nodes for the compiler. Run eagerly, it would forget dropout's numbers."""
-    graph = _copy(graph)
-    for module in _modules(graph):
-        for node in module.graph.nodes:
-            if private.is_checkpoint(node.target):
-                node.target = _checkpoint
-        module.recompile()
-    return graph.forward
-
-
-def _modules(graph: GraphModule) -> Iterator[GraphModule]:
-    return (module for module in graph.modules() if isinstance(module, GraphModule))
+@functools.cache
+def _source_hash() -> str:
+    """Compiled graphs are cached on disk, and any of our passes or ops may have shaped them."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _check(graph: GraphModule, inputs: Sequence[Any]) -> None:
     for value in inputs:
         if isinstance(value, torch.Tensor) and (type(value) not in private.PLAIN_TYPES or value.is_nested):
             raise Refusal(f"it takes a nested tensor, or a tensor subclass ({type(value).__name__})")
-    for node in (node for module in _modules(graph) for node in module.graph.nodes):
+    for node in forms.nodes(graph):
         target, value = node.target, node.meta.get("example_value")
         if isinstance(value, torch.Tensor) and value.layout != torch.strided:
             raise Refusal(f"it has a sparse tensor{_place([node])}")
@@ -76,7 +56,7 @@ def _check(graph: GraphModule, inputs: Sequence[Any]) -> None:
 
 def _place(nodes: Sequence[Node]) -> str:
     stacks = (re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "") for node in nodes)
-    return next(filter(None, map(runs.place, stacks)), "")
+    return next(filter(None, map(sources.place, stacks)), "")
 
 
 def _structure(graph: GraphModule) -> list[Any]:
@@ -98,6 +78,7 @@ class _Found(NamedTuple):
     facts: analysis.Facts
     examples: list[Any]
     has_gradients: bool
+    storages: dict[int, int]  # of its inputs
 
 
 class _Analyser(torch.fx.Interpreter):
@@ -112,19 +93,22 @@ class _Analyser(torch.fx.Interpreter):
         args, has_gradients = [*map(self._fake, args)], torch.is_grad_enabled()
         examples = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
         wanted = [i for i, value in enumerate(args) if isinstance(value, torch.Tensor) and value.requires_grad]
+        storages = {i: private.storage_id(value) for i, value in enumerate(args) if isinstance(value, torch.Tensor)}
         facts, outputs = analysis.analyse(self.fetch_attr(target), args)
+        for i in facts.scattered:
+            examples[i] = examples[i].clone()
         for i in set(wanted) - set(facts.unused):
             examples[i].requires_grad_()
-        self.found[target] = _Found(facts, examples, has_gradients)
+        self.found[target] = _Found(facts, examples, has_gradients, storages)
         return outputs
 
 
 def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[Any]) -> Segment:
-    segment = Segment(_eager_form(graph), facts, _place([*graph.graph.nodes]))
+    segment = Segment(forms.of(graph), facts, _place([*graph.graph.nodes]))
     if not (facts.is_trivial or facts.unsupported):
         target = targets.TARGETS[facts.device.type]
         # Tracing builds the choice of attention into the code, and torch's cache leaves that out of its key.
-        tag = f"{torch.compiler.config.cache_key_tag} {Modes.current()._replace(autocast_depth=0)}"
+        tag = f"{torch.compiler.config.cache_key_tag} {_source_hash()} {Modes.current()._replace(autocast_depth=0)}"
         try:
             with (
                 private.apart_from_frame(),
@@ -132,32 +116,44 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
                 private.cache_tag(tag),
                 private.overlapping_compiles() as waits,
             ):
-                segment.use(target.compile(_copy(graph), examples), target.route, waits)
+                segment.use(target.compile(forms.copy_of(graph), examples), target.route, waits)
         except Exception as error:
             segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
     return segment
 
 
-def _segments(found: Mapping[str, _Found], whole: GraphModule) -> dict[str, Segment]:
+def _backup_limits(whole: GraphModule, values: spans.Values, fixed: set[Node]) -> dict[int, int]:
+    """By storage, for the tensors that the script can reach."""
+    ends = [*whole.graph.find_nodes(op="placeholder"), *whole.graph.output_node().all_input_nodes]
+    return {
+        private.storage_id(tensor): _LARGEST_FIXED_BACKUP if node in fixed else _LARGEST_BACKUP
+        for node in ends
+        for tensor in analysis.tensors_in(values[node])
+    }
+
+
+def _segments(found: Mapping[str, _Found], whole: GraphModule, limits: Mapping[int, int]) -> dict[str, Segment]:
     """Those that are alike, as repeated blocks are, share their code."""
-    written = {private.storage_id(examples[i]) for facts, examples, _ in found.values() for i in facts.written}
+    written = {each.storages[i] for each in found.values() for i in each.facts.written}
     compiled: list[tuple[Any, Segment]] = []
     segments = {}
-    for name, (facts, examples, has_gradients) in found.items():
-        facts.overwritten = [i for i in facts.free_inputs if private.storage_id(examples[i]) in written]
+    for name, (facts, examples, has_gradients, storages) in found.items():
+        facts.overwritten = [i for i in facts.free_inputs if storages[i] in written]
+        facts.backed_up = [i for i in facts.free_inputs if analysis.nbytes(examples[i]) <= limits.get(storages[i], -1)]
         module = getattr(whole, name)
         layouts = [(analysis.layout(value), getattr(value, "requires_grad", None)) for value in examples]
         key = (facts, layouts, has_gradients, _structure(module))
         if not (segment := next((segment for other, segment in compiled if other == key), None)):
             with torch.set_grad_enabled(has_gradients):
                 compiled.append((key, segment := _compile_segment(module, facts, examples)))
+        segment.facts.backed_up = sorted({*segment.facts.backed_up, *facts.backed_up})
         segments[name] = segment
     return segments
 
 
 def _watcher_of(graph: GraphModule) -> Callable[[], str | None]:
     """What says why the graph must run eagerly now. Dynamo has no guard on `sdpa_kernel`."""
-    nodes = [node for module in _modules(graph) for node in module.graph.nodes]
+    nodes = [*forms.nodes(graph)]
     if any(map(cuts.passes_on_a_sparse_gradient, nodes)):
         return lambda: "a sparse gradient flows through it"
     if not any(_ATTENDS.search(str(node.target)) for node in nodes if node.op == "call_function"):
@@ -171,32 +167,36 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     _check(graph, inputs)
     devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
     present = [target for name, target in targets.TARGETS.items() if name in devices]
-    eager, watcher = _eager_form(graph), _watcher_of(graph)
+    eager, watcher = forms.eager(graph), _watcher_of(graph)
     attention.improve(graph)
     channels_last.turn(graph)
     whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = _Analyser(whole, fake)
         analyser.run(*map(fake, inputs))
-    for name, segment in _segments(analyser.found, whole).items():
+    facts = {name: found.facts for name, found in analyser.found.items()}
+    placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    fixed = {node for node, value in placeholders if private.has_fixed_address(value)}
+    for name, segment in _segments(analyser.found, whole, _backup_limits(whole, analyser.env, fixed)).items():
         cuts.replace_part(whole, name, segment)
     if any(target.graphs for target in present):
-        placeholders = zip(whole.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        fixed = {node for node, value in placeholders if private.has_fixed_address(value)}
-        spans.join(whole, analyser.env, {name: found.facts for name, found in analyser.found.items()}, fixed)
+        spans.join(whole, analyser.env, facts, fixed)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
 
+    has_effects = any(each.written or each.is_random or each.has_hidden_effects for each in facts.values())
+
     def run(*args: Any) -> Any:
-        if (reason := watcher()) and (current := runs.current()):
+        current = runs.current()
+        if (reason := watcher()) and current:
             current.reasons[f"a part runs eagerly: {reason}"] = None
-        function = eager if reason else whole.forward
-        if not changes_modes:
-            return function(*args)
-        modes = Modes.current()
+        modes = Modes.current() if changes_modes else None
         try:
-            return function(*args)
-        except BaseException:  # The graph has no `finally` where the script had a `with`.
-            modes.restore()
+            return (eager if reason else whole.forward)(*args)
+        except BaseException:
+            if modes:  # The graph has no `finally` where the script had a `with`.
+                modes.restore()
+            if current:
+                current.may_start_over = len(current.frames) == 1 and not has_effects
             raise
 
     return run
@@ -207,4 +207,4 @@ def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     try:
         return compile_graph(graph, inputs)
     except Exception:
-        return _eager_form(graph)
+        return forms.eager(graph)

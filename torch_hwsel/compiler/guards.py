@@ -1,12 +1,14 @@
-"""What a compiled frame has built in, and Dynamo may have no guard for: its classes' methods, and unset variables.
+"""What a compiled frame has built in, and Dynamo may have no guard for: methods, functions' code, and missing names.
 
 A notebook's autoreload replaces a method's code, and libraries patch `forward` on a class.
 """
 
+import builtins
 import collections
 import contextlib
 import operator
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,13 +17,14 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .runs import LIBRARIES, Refusal
+from . import sources
+from .runs import Refusal
 
 
-def _check_lookups(missed: Iterable[tuple[types.CodeType, int]]) -> None:
+def check_lookups(missed: Iterable[tuple[types.CodeType, int]]) -> None:
     """Nothing guards that a key or an attribute stays missing. Libraries and wrappers probe for many that do."""
     for code, line in missed:
-        if not code.co_filename.startswith(LIBRARIES) and not code.co_name.startswith("__getattr"):
+        if sources.is_script(code.co_filename) and not code.co_name.startswith("__getattr"):
             raise Refusal(f"it catches a failed lookup ({code.co_filename}:{line}). Use `in`, `get` or `hasattr`")
 
 
@@ -67,13 +70,62 @@ def for_calls(calls: Iterable[private.InlinedCall], tensor_methods: Iterable[str
     return holds
 
 
-def guarded(convert: Callable[[], Any]) -> Any:
-    """`convert()`, which has Dynamo compile a frame, with our guard added."""
-    calls: list[private.InlinedCall] = []
-    tensor_methods: set[str] = set()
-    missed: list[tuple[types.CodeType, int]] = []
-    with private.noting_calls(calls, tensor_methods), private.noting_missed_lookups(missed):
-        converted = convert()
-    _check_lookups(missed)
-    private.add_guard(converted, for_calls(calls, tensor_methods))
-    return converted
+def _is_scripts(owner: Any) -> bool:
+    """Of a class, a function or a module."""
+    module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(getattr(owner, "__module__", None) or "")
+    if module and module.__name__ in sys.builtin_module_names:
+        return False
+    return sources.is_script(getattr(module, "__dict__", {}).get("__file__") or "")
+
+
+def _state(value: types.FunctionType | collections.OrderedDict[Any, Any]) -> int:
+    """A function's definition, or an OrderedDict's order."""
+    if isinstance(value, types.FunctionType):
+        return hash((id(value.__code__), id(value.__defaults__), id(value.__kwdefaults__)))
+    return hash((*value,))
+
+
+class Reads:
+    """The classes, functions and modules that the script's code has read in a trace, and the names that it uses."""
+
+    def __init__(self) -> None:
+        self._codes: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._globals: dict[int, dict[str, Any]] = {}
+        self._owners: dict[int, Any] = {}
+        self._ordered: dict[int, Any] = {}
+
+    def note_code(self, code: types.CodeType, globals_: dict[str, Any]) -> None:
+        if code not in self._codes:
+            self._codes.add(code)
+            self._names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+            self._globals[id(globals_)] = globals_
+
+    def note_value(self, value: Any) -> None:
+        if type(value) is str:
+            self._names.add(value)
+        elif type(value) is collections.OrderedDict and len(value) > 1:
+            self._ordered[id(value)] = value
+        elif issubclass(type(value), types.ModuleType | types.FunctionType):
+            self._owners[id(value)] = value
+        else:
+            self._owners.update((id(base), base) for base in (value if issubclass(type(value), type) else type(value)).__mro__)
+
+    def guard(self) -> Callable[[], bool]:
+        """It says whether each of those names is still missing where it was, and each function and order is the same."""
+        owners = [*filter(_is_scripts, self._owners.values())]
+        missing = [(weakref.ref(owner), self._names - vars(owner).keys()) for owner in owners]
+        builtin = self._names & vars(builtins).keys()
+        unshadowed = [(space.keys(), names) for space in self._globals.values() if (names := builtin - space.keys())]
+        functions = [each for each in owners if type(each) is types.FunctionType]
+        states = [(weakref.ref(each), _state(each)) for each in (*functions, *self._ordered.values())]
+
+        def holds() -> bool:
+            """What has died was made for one call, and Dynamo's guards cover the one in its place."""
+            return (
+                all((owner := each()) is None or vars(owner).keys().isdisjoint(names) for each, names in missing)
+                and all(keys.isdisjoint(names) for keys, names in unshadowed)
+                and all((value := each()) is None or _state(value) == was for each, was in states)
+            )
+
+        return holds if missing or unshadowed or states else lambda: True

@@ -4,7 +4,6 @@ Inductor fuses norms and losses by itself. That leaves matmuls and depthwise con
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch.fx import Graph, Node
 
 from .. import _torch_private as private
 from .._dispatch import toolchain
-from .._version import __version__
 from ..overrides import conv, matmul
 from . import precompile
 
@@ -104,5 +102,4 @@ def choices(device: torch.device) -> str | None:
     """What the swaps depend on besides the graph, for the key of Inductor's cache. None if there are none."""
     if device.type not in DEVICE_TYPES or not toolchain.covers(torch.empty(0, device=device)):
         return None
-    source = __version__, Path(__file__).read_bytes()
-    return repr((source, toolchain.tuning_of(device).tuning, toolchain.limits_of(device), private.precision_switches()))
+    return repr((toolchain.tuning_of(device).tuning, toolchain.limits_of(device), private.precision_switches()))

@@ -1,7 +1,8 @@
 """The settings and the random state that change what a graph computes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,9 @@ class Modes(NamedTuple):
         depth = torch.autocast_decrement_nesting()
         return cls(torch.is_grad_enabled(), autocast, depth, attention_backends())
 
+    def without_autocast(self) -> "Modes":
+        return self._replace(autocast=[(name, False, dtype) for name, _, dtype in self.autocast])
+
     def restore(self) -> None:
         torch.set_grad_enabled(self.has_gradients)
         for name, is_enabled, dtype in self.autocast:
@@ -63,8 +67,8 @@ class Modes(NamedTuple):
 class RandomState:
     """That of the default generators, on the CPU and on some devices."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._cpu = torch.get_rng_state()
+    def __init__(self, devices: Collection[torch.device]) -> None:
+        self.devices, self._cpu = devices, torch.get_rng_state()
         self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"}
 
     def restore(self) -> None:
@@ -72,5 +76,5 @@ class RandomState:
         for device, state in self._others.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
-    def equals(self, other: "RandomState") -> bool:
-        return all(map(torch.equal, (self._cpu, *self._others.values()), (other._cpu, *other._others.values())))
+    def fingerprint(self) -> str:
+        return f"{zlib.crc32(torch.cat([self._cpu, *self._others.values()]).numpy().tobytes()):08x}"

@@ -4,6 +4,8 @@ Graphs share a pool of memory, so each may overwrite what another has saved for 
 recordings that held their saved tensors while it was captured. A call is *pending* from its forward until its first
 backward. A forward is replayed only if it spares every pending call. A backward that finds its saved tensors gone, as a
 second one does, runs the forward again without graphs.
+
+Each graph is checked against the code that it captured, before it serves a call.
 """
 
 import itertools
@@ -16,10 +18,11 @@ import torch
 from torch.autograd.graph import increment_version, saved_tensors_hooks
 
 from .. import _torch_private as private
-from . import analysis, recompute, runs
-from .buffers import Incoming, Outgoing, view_of
+from . import analysis, check, recompute, runs
+from .buffers import Incoming, Outgoing, unfilled, view_of, without_repeats
+from .comparison import Expectation, Results
 from .cuda_graphs import Memory
-from .modes import Modes
+from .modes import Modes, RandomState
 from .runs import Refusal
 
 _numbers = itertools.count()
@@ -59,7 +62,7 @@ class Recording:
 
     def __init__(self, part: Part, args: Sequence[Any], pool: Pool, captured: "weakref.WeakMethod[Any]") -> None:
         self.part, self.pool, self.number, self._captured = part, pool, next(_numbers), captured
-        self.modes, self.addresses, self._spares = Modes.current(), part.addresses(args), frozenset(pool.holding)
+        self.modes, self._spares = Modes.current(), frozenset(pool.holding)
         self.wanted: list[int] = []  # the inputs that get gradients
         self.saved: list[int] = []  # those that the backward reads
         self._written = {args[i].untyped_storage().data_ptr() for i in part.facts.written}
@@ -68,16 +71,56 @@ class Recording:
         self._tape: tuple[torch.Tensor, list[torch.Tensor]] | None = None
         self._backward: _Backward | None = None
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
-        with self.modes.restored():
-            self._forward, (self._inputs, self._outputs) = pool.memory.capture(lambda: self._record(args))
+        with check.alone(part.facts):
+            # Before the capture, whose memory then takes the place of what these runs have used.
+            self._expected: Expectation | None = check.expectation(part.function, part.facts, args)
+            with self.modes.restored():
+                replay, (self._inputs, self._outputs) = pool.memory.capture(lambda: self._record(args))
+            self._forward = pool.memory.in_turn(replay) if part.facts.is_random else replay
+            self._check_forward(args)
         if self._tape:
             pool.holding.add(self.number)
+        else:
+            self._expected = None
+
+    def _check(self, results: Results) -> None:
+        assert self._expected
+        found = self._expected.summary(results)
+        if difference := self._expected.mismatch(found) or self._expected.excess(found):
+            raise Refusal(f"its replay disagrees with the code that it captured: {difference}")
+
+    def _check_forward(self, args: Sequence[Any]) -> None:
+        facts = self.part.facts
+        with check.undoing_writes(facts.written, args, RandomState(facts.devices) if facts.is_random else None):
+            with torch.no_grad():
+                outputs = self._replay_forward(args)
+            if facts.result is not None:
+                outputs[facts.result].requires_grad_()
+            self._check(check.forward_results(facts, args, outputs, facts.written))
+
+    def _check_backward(self, forward: recompute.Forward, like: torch.Tensor) -> None:
+        """That uses up the saved tensors, so it then replays the pending call's forward again."""
+        facts, args = self.part.facts, forward.inputs
+        gradients = self._replay_backward(check.gradient_for(like))
+        self._check(check.gradient_results(facts, dict(zip(self.wanted, gradients, strict=True))))
+        self._expected = None
+        del gradients
+        self._evict_all_but(self._spares)
+        changed = forward.changed()
+        with check.undoing_writes({*facts.written, *changed}, args, forward.random):
+            for i in {*facts.read_and_written, *changed}:
+                without_repeats(args[i].data).copy_(without_repeats(forward.old_values[i].detach()))
+            self._replay_forward(args)
 
     def _record(self, args: Sequence[Any]) -> tuple[dict[int, Incoming], Outgoing]:
         part, facts, inputs = self.part, self.part.facts, [*args]
         for i in facts.tensors:  # The script's autograd nodes belong to its own stream, so these are all new leaves.
-            is_copied = i in part.copied
-            inputs[i] = args[i].new_empty_strided(args[i].shape, args[i].stride()) if is_copied else args[i].detach()
+            inputs[i] = args[i].detach()
+            with unfilled():
+                if i in facts.scattered and i in part.copied:
+                    inputs[i] = torch.empty_like(inputs[i])
+                elif i in part.copied:
+                    inputs[i] = inputs[i].new_empty_strided(args[i].shape, args[i].stride())
             if facts.result is not None:
                 inputs[i].requires_grad_(args[i].requires_grad)
         saved: set[int] = set()
@@ -118,38 +161,55 @@ class Recording:
                 with torch.no_grad():
                     return self.forward(args)
             outputs: list[Any] = []
-            _apply(_Call(self, args, run), args, outputs, *[args[i] for i in self.wanted])
-            return outputs
+            forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
+            _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
+        forward.keep(args, [args[i] for i in self.saved])
+        if self._expected:
+            forward.back_up_the_rest()  # for the check of the backward
+        return outputs
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
+        outputs = self._replay_forward(args)
+        if self._changed:
+            increment_version([args[i] for i in self._changed])
+        return outputs
+
+    def _replay_forward(self, args: Sequence[Any]) -> list[Any]:
         for i, incoming in self._inputs.items():
             incoming.fill(args[i])
         self._forward()
-        if self._changed:
-            increment_version([args[i] for i in self._changed])
         outputs = self._outputs.copies()
         for position, i, view in self._views:
             outputs[position] = view(args[i])
         return outputs
 
-    def backward(self, gradient: torch.Tensor) -> list[Any] | None:
-        """Of the pending call. It gives None if the backward cannot be captured."""
-        if self._tape:
-            self._capture_backward()
-        if not self._backward:
-            return None
+    def backward(self, gradient: torch.Tensor, forward: recompute.Forward) -> list[Any] | None:
+        """Of the pending call. It gives None if the backward cannot be replayed."""
+        if self._expected:
+            if not forward.changed() <= forward.old_values.keys():  # The check could not replay this call's forward.
+                return None
+            forward.drop_unneeded_backups()
+            self._prepare_backward(forward, gradient)
+        return self._replay_backward(gradient) if self._backward else None
+
+    def _replay_backward(self, gradient: torch.Tensor) -> list[Any]:
+        assert self._backward
         replay, incoming, outgoing, spares = self._backward
-        for number in self.pool.pending.keys() - spares:
-            self.pool.pending.pop(number, None)
+        self._evict_all_but(spares)
         incoming.fill(gradient)
         replay()
         return outgoing.copies()
 
-    def _capture_backward(self) -> None:
+    def _evict_all_but(self, spares: frozenset[int]) -> None:
+        for number in self.pool.pending.keys() - spares:
+            self.pool.pending.pop(number, None)
+
+    def _prepare_backward(self, forward: recompute.Forward, like: torch.Tensor) -> None:
         def record() -> tuple[Incoming, Outgoing]:
             assert self._tape
             (result, leaves), self._tape = self._tape, None
-            gradient = torch.empty_like(result)
+            with unfilled():
+                gradient = torch.empty_like(result)
             gradients = torch.autograd.grad(result, leaves, gradient, allow_unused=True)
             return Incoming(gradient), Outgoing(gradients, keeps_aliases=False)
 
@@ -158,8 +218,12 @@ class Recording:
         try:
             replay, (gradient, gradients) = self.pool.memory.capture(record)
             self._backward = _Backward(replay, gradient, gradients, frozenset(self.pool.holding))
+            self._check_backward(forward, like)
         except Exception as caught:
-            self._tape, error = None, caught
+            error = caught
+        finally:
+            if error or self._expected:
+                self._tape = self._backward = self._expected = None
         if captured := self._captured():
             captured(self, error)
 
@@ -167,42 +231,31 @@ class Recording:
 class _Call:
     """What one replayed call keeps for its backward. After the first one, that no longer includes the graphs."""
 
-    def __init__(self, recording: Recording, args: Sequence[Any], run: runs.Run) -> None:
+    def __init__(self, recording: Recording, forward: recompute.Forward) -> None:
         self._recording: Recording | None = recording
-        self._wanted, self._number, self._stay_eager = recording.wanted, next(_numbers), run.stay_eager
-        self._forward = recompute.Forward(recording.part.function, recording.part.facts, recording.modes, args)
+        self._wanted, self._number, self._forward = recording.wanted, next(_numbers), forward
 
     def forward(self, args: Sequence[Any], outputs: list[Any]) -> Any:
         recording = self._recording
         assert recording
         outputs += recording.forward(args)
-        self._forward.keep(args, [args[i] for i in recording.saved])
         recording.pool.pending[recording.number] = self._number
         return outputs[recording.part.facts.result or 0]
 
-    def backward(self, gradient: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-        self._forward.check_saved()
+    def backward(self, node: Any, gradient: Any) -> recompute.Gradients:
         try:
-            if gradient is None:
-                return [None] * len(self._wanted)
-            if recompute.is_plain(gradient, self._stay_eager) and (gradients := self._replay(gradient)) is not None:
-                return gradients
-            result, inputs, _ = self._forward.repeat()
-            wanted = [inputs[i] for i in self._wanted]
-            return torch.autograd.grad(
-                result, wanted, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True
-            )
+            gradients = self._forward.backward(node, gradient, self._wanted, lambda: self._replay(gradient))
         finally:
             self._release()
-            self._forward.finish()
+        if private.backward_keeps_graph():
+            self._forward.back_up_the_rest()
+        return gradients
 
     def _replay(self, gradient: torch.Tensor) -> list[Any] | None:
         if not (recording := self._recording):
             return None
         with recording.pool.lock:
-            # A script may have given a weight other memory since the forward.
-            is_intact = self._release() and recording.part.addresses(self._forward.inputs) == recording.addresses
-            return recording.backward(gradient) if is_intact else None
+            return recording.backward(gradient, self._forward) if self._release() else None
 
     def _release(self) -> bool:
         """Whether the pool still had this call's saved tensors."""
@@ -225,7 +278,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     @private.hidden_from_dynamo
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        return None, None, None, *ctx.call.backward(gradient)
+        return None, None, None, *ctx.call.backward(ctx, gradient)
 
 
 # `Function.apply` first looks at each argument for `torch.func`, under which nothing is replayed.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import calls, frames, replays, runs, targets, timing
+from . import calls, check, frames, replays, runs, targets, timing
 from .calls import Family, Shapes
 
 WINDOW = 12  # Shapes are judged by a family's latest calls.
@@ -188,4 +188,4 @@ class Router:
 
 def _stalls() -> int:
     """A step in which this changes says nothing of later ones."""
-    return frames.compiles + replays.captures
+    return frames.compiles + replays.captures + check.count

@@ -3,19 +3,12 @@
 import contextlib
 import dataclasses
 import gc
-import os
-import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-_OURS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
-LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(torch.__file__), "<frozen"
 SECOND_DERIVATIVES = "the script takes second derivatives, which compiled code does not have"
 BATCHED_GRADIENTS = "the script takes batched gradients, which compiled code does not have"
 StayEager = weakref.WeakMethod[Callable[[str], None]]  # sends a kind's later calls to eager mode
@@ -32,6 +25,9 @@ class Run:
     # Each of these waits for a segment's kernels, at the end of the call.
     unfinished: dict[Callable[["Run"], None], None] = dataclasses.field(default_factory=dict)
     has_new_code: bool = False  # whether any of them has compiled
+    seconds_checking: float = 0.0
+    frames: list[Any] = dataclasses.field(default_factory=list)  # the compiled ones that it has entered, in order
+    may_start_over: bool = False  # Its first graph has raised an error, and has changed nothing.
 
 
 class Refusal(Exception):
@@ -84,10 +80,3 @@ def without_collector() -> Iterator[None]:
 def explain(error: BaseException, work: str = "compiling") -> str:
     first_line = str(error).strip().partition("\n")[0]
     return first_line if isinstance(error, Refusal) else f"{work} failed: {type(error).__name__}: {first_line:.200}"
-
-
-def place(stack: Iterable[tuple[str, Any]]) -> str:
-    """The innermost of these files and lines that is the program's own, or else a library's other than torch."""
-    outside = [(file, line) for file, line in stack if not file.startswith(_OURS)]
-    own = [(file, line) for file, line in outside if not file.startswith(LIBRARIES)]
-    return "".join(f" ({file}:{line})" for file, line in (own or outside)[-1:])

@@ -1,37 +1,27 @@
 """One segment as it runs: in compiled code, with what that needs around it to behave as eager mode does.
 
 Its kernels compile in the background, while Dynamo goes on to the next graph. So the call that traces it still runs it
-eagerly, however far the compilers have got, and waits for all of them at its own end.
+eagerly, however far the compilers have got, and waits for all of them at its own end. The next call checks it.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch_private as private
-from . import precompile, runs
+from . import buffers, check, precompile, recompute, runs
 from .analysis import Facts
+from .buffers import Copy
+from .forms import Forms
 from .modes import Modes
-from .recompute import Forward, Hooks
 
+CHECKED_SIZES = (1, 2, 3, 4, 8, 16, 32)  # Code for any size is checked on the first that comes, the second, and so on.
+_MOST_INCONCLUSIVE = 3
 _finishing = threading.Lock()
-
-
-class Copy(torch.autograd.Function):
-    """It keeps any strides, since compiled code has them built in. `clone` keeps only those of a dense tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        copy = x.new_empty_strided(x.shape, x.stride())
-        span = [copy.untyped_storage().nbytes() // x.itemsize]
-        copy.as_strided(span, [1]).copy_(x.as_strided(span, [1]))
-        return copy
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
 
 
 def _restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> None:
@@ -41,15 +31,17 @@ def _restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> None:
 
 
 class Segment:
-    def __init__(self, eager: Callable[..., Any], facts: Facts, place: str) -> None:
-        self._eager, self._facts, self.place = eager, facts, place
+    def __init__(self, forms: Forms, facts: Facts, place: str) -> None:
+        self._forms, self.facts, self.place = forms, facts, place
         self._compiled: Callable[..., Any] | None = None
         self._route = ""
         self._waits: Sequence[Callable[[], None]] | None = None  # for its kernels. None once they are ready.
         self._reason: str | None = None  # why it is no faster
         if facts.unsupported and not facts.is_trivial:
             self.give_up(facts.unsupported)
-        # Until the first call shows what the compiled code saves for its backward, assume that it saves everything.
+        self._sizes: set[Hashable] | None = set()  # those that it has served. None once no check is left.
+        self._inconclusive = 0
+        # Until the first run shows what the compiled code saves for its backward, assume that it saves everything.
         self._has_run = False
         self._saved_inputs: Sequence[int] = facts.tensors
         self._saved_outputs: Sequence[int] = ()
@@ -71,17 +63,41 @@ class Segment:
         if run and self._compiled:
             run.has_new_code = True
 
-    def _stand_in(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any]:
-        """Dynamo guards the next graph by the strides of these outputs and of their bases, so both must be final."""
-        run.unfinished[self._finish] = run.reasons["a part runs eagerly: its kernels were still compiling"] = None
-        outputs = [*self._eager(*args)]
-        for i, strides in self._facts.own_outputs.items():
-            output = outputs[i]
-            if strides not in (None, output.stride()):
-                outputs[i] = output.new_empty_strided(output.shape, strides).copy_(output)
-            elif private.is_view(output):
-                outputs[i] = Copy.apply(output)
+    def _eager(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Later segments, and Dynamo's guards on the next graph, expect the strides that were traced."""
+        if self.facts.is_trivial:
+            return self._forms.rewritten(*args)
+        outputs = [*self._forms.original(*args)]
+        for i, strides in self.facts.own_outputs.items():
+            if strides not in (None, outputs[i].stride()):
+                with torch.enable_grad():
+                    outputs[i] = outputs[i].new_empty_strided(outputs[i].shape, strides).copy_(outputs[i])
         return outputs
+
+    def _stand_in(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any]:
+        """Dynamo also guards the next graph by the bases of these outputs, and compiled ones have none."""
+        run.unfinished[self._finish] = run.reasons["a part runs eagerly: its kernels were still compiling"] = None
+        outputs = [*self._eager(args)]
+        for i in self.facts.own_outputs:
+            if private.is_view(outputs[i]):
+                outputs[i] = Copy.apply(outputs[i])
+        if self.facts.result is not None and (node := outputs[self.facts.result].grad_fn):
+            self._watch_weights(node, args)
+        return outputs
+
+    def _watch_weights(self, node: Any, args: Sequence[Any]) -> None:
+        """Autograd cannot see a change through `.data`. Compiled code recomputes from weights, so it would differ."""
+        weights = [args[i].detach() for i in self.facts.tensors if i not in (*self.facts.variables, *self.facts.written)]
+        versions, sums, give_up = private.versions(weights), [t.sum() for t in weights], weakref.WeakMethod(self.give_up)
+
+        @private.hidden_from_dynamo
+        def before_backward(gradients: Any) -> None:
+            for weight, was, now, old in zip(weights, versions, private.versions(weights), sums, strict=True):
+                if was == now and old.isfinite() and weight.sum() != old and (method := give_up()):
+                    method("the script changes its weights through `.data` between the forward and the backward")
+            handle.remove()
+
+        handle = node.register_prehook(before_backward)
 
     def give_up(self, reason: str) -> None:
         self._compiled, self._reason = None, f"a part runs eagerly{self.place}: {reason}"
@@ -96,43 +112,88 @@ class Segment:
             if run:
                 return self._stand_in(args, run)
             self._finish(run)  # Under `torch.compile`, no call of ours ends later.
-        compiled, facts = self._compiled, self._facts
-        if compiled is None or (facts.written and self._writes_to_shared_memory(args)):
+        compiled, facts = self._compiled, self.facts
+        if (
+            compiled is None
+            or (facts.written and self._writes_to_shared_memory(args))
+            or (self._sizes is not None and not self._is_trusted(compiled, args, run))
+        ):
             self._explain(run)
-            return self._eager(*args)
+            return self._eager(args)
         modes = Modes.current()
-        forward = Forward(self._eager, facts, modes, args)
-        old = {} if self._has_run else {i: args[i].clone() for i in facts.written}  # The first call may fail halfway.
+        forward = recompute.Forward(self._forms.rewritten, facts, modes, args, run)
         try:
             outputs, node, inputs, saved = self._run(compiled, args)
-        except Exception as error:
-            modes.restore()
-            if len(old) < len(facts.written):
-                raise
-            failure = None if isinstance(error, torch.OutOfMemoryError) else runs.explain(error)
+        except Exception as caught:
+            error = caught
         else:
             if node:
                 forward.keep(inputs, saved)
-                Hooks(node, forward, run.stay_eager if run else None)
+                node.set_materialize_grads(False)
+                node.hwsel_forward = forward
             if run:
                 run.routes.add(self._route)
                 self._explain(run)
             return outputs
-        for i, value in old.items():
-            args[i].data.copy_(value)
+        modes.restore()
         if forward.random:
             forward.random.restore()
-        outputs = self._eager(*args)  # If the fault is the script's, this raises torch's own error.
-        if failure:
-            self.give_up(failure)
+        try:
+            return self._after_failure(error, args, run)
+        finally:
+            del error  # Its traceback holds this frame.
+
+    def _after_failure(self, error: Exception, args: Sequence[Any], run: runs.Run | None) -> Sequence[Any]:
+        """If the fault is the script's, the eager run raises torch's own error."""
+        outputs = self._eager([value.clone() if i in self.facts.written else value for i, value in enumerate(args)])
+        if not isinstance(error, torch.OutOfMemoryError):
+            self.give_up(runs.explain(error))
             self._explain(run)
+        if self.facts.written:  # Nothing says which of them the compiled code had written by then.
+            raise error
         return outputs
+
+    def _is_trusted(self, compiled: Callable[..., Any], args: Sequence[Any], run: runs.Run | None) -> bool:
+        """Whether the compiled code may serve this call."""
+        seen, sizes = self._sizes, tuple([getattr(args[i], "shape", args[i]) for i in self.facts.varying])
+        if seen is None or sizes in seen:
+            return True
+        if len(seen) + 1 in CHECKED_SIZES:
+            start = time.perf_counter()
+            agrees = self._check(compiled, args)
+            if run:
+                run.seconds_checking += time.perf_counter() - start
+            if not agrees:
+                return False
+        seen.add(sizes)
+        if not sizes or len(seen) >= CHECKED_SIZES[-1]:
+            self._sizes = None
+        return True
+
+    def _check(self, compiled: Callable[..., Any], args: Sequence[Any]) -> bool:
+        forms, facts = self._forms, self.facts
+        try:
+            found = check.disagreement(forms.reference, lambda *inputs: self._run(compiled, inputs)[0], facts, args)
+            if not found and forms.without_dropout:
+                found = check.disagreement(*forms.without_dropout, facts, args)
+        except check.Inconclusive as error:
+            self._inconclusive += 1
+            if self._inconclusive >= _MOST_INCONCLUSIVE:
+                self.give_up(f"it could not be checked: {str(error).splitlines()[0]:.200}")
+            return False
+        except Exception as error:
+            self.give_up(runs.explain(error))
+            return False
+        if found:
+            self.give_up(f"its compiled code disagrees with eager mode: {found}")
+        return not found
 
     def for_capture(self, *args: Any) -> Sequence[Any]:
         """A captured call needs no way back, since none of its kernels runs."""
-        if self._facts.is_trivial:
-            return self._eager(*args)
-        if self._compiled is None or (self._facts.written and self._writes_to_shared_memory(args)):
+        if self.facts.is_trivial:
+            return self._eager(args)
+        is_unchecked = self._sizes == set()
+        if self._compiled is None or is_unchecked or (self.facts.written and self._writes_to_shared_memory(args)):
             raise runs.Refusal("some of it runs eagerly")
         return self._run(self._compiled, args)[0]
 
@@ -142,18 +203,21 @@ class Segment:
 
     def _writes_to_shared_memory(self, args: Sequence[Any]) -> bool:
         """The compiled code was made for separate tensors, and Dynamo has no guard for that."""
-        written = {private.storage_id(args[i]) for i in self._facts.written}
-        others = (private.storage_id(args[i]) for i in self._facts.variables if i not in self._facts.written)
-        return len(written) < len(self._facts.written) or not written.isdisjoint(others)
+        written = {private.storage_id(args[i]) for i in self.facts.written}
+        others = (private.storage_id(args[i]) for i in self.facts.variables if i not in self.facts.written)
+        return len(written) < len(self.facts.written) or not written.isdisjoint(others)
 
     def _run(self, compiled: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Any], Any, list[Any], list[Any]]:
         """The outputs, their autograd node, the inputs as it got them, and those of either that it has saved."""
-        facts, inputs = self._facts, [*args]
+        facts, inputs = self.facts, [*args]
         for i in facts.detached:  # Autograd would otherwise run the nodes behind them, and free what those have saved.
             inputs[i] = inputs[i].detach()
-        for i in self._copied_inputs:
+        if self._copied_inputs or facts.scattered:
             with torch.enable_grad():  # A segment may start inside a `no_grad` block, and leave it.
-                inputs[i] = Copy.apply(inputs[i])
+                for i in facts.scattered:
+                    inputs[i] = inputs[i].clone()
+                for i in self._copied_inputs:
+                    inputs[i] = inputs[i] if i in facts.scattered else buffers.copy_of(inputs[i])
         statistics = [args[i] for i in facts.statistics if not args[i].is_inference()]
         versions, node, saved = private.versions(statistics), None, []
         outputs = [*compiled(*inputs)]
@@ -168,7 +232,7 @@ class Segment:
             saved = [inputs[i] for i in self._saved_inputs]
             for i in self._saved_outputs:
                 if i in facts.free_outputs:
-                    outputs[i] = Copy.apply(outputs[i])
+                    outputs[i] = buffers.copy_of(outputs[i])
                 else:
                     saved.append(outputs[i].detach())
         self._has_run = True
@@ -176,9 +240,9 @@ class Segment:
 
     def _learn(self, node: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """A compiler may save a tensor that eager mode leaves free to change. The script then gets a separate copy."""
-        if (saved := private.saved_by_compiled_node(node)) is None:
-            raise runs.Refusal("its result is a view")
-        private.allow_more_backwards(node)
+        if (saved := private.saved_by_compiled_node(node)) is None or len(node.needs_input_grad) != len(inputs):
+            raise runs.Refusal("its result is a view, or does not come straight from the compiled code")
+        private.take_over_backward(node, recompute.compiled_backward)
         storages = set(map(private.storage_id, saved))
 
         def among_them(values: Sequence[Any]) -> list[int]:
@@ -187,6 +251,4 @@ class Segment:
             ]
 
         self._saved_inputs, self._saved_outputs = among_them(inputs), among_them(outputs)
-        self._copied_inputs = [
-            i for i in self._facts.free_inputs if i in (*self._saved_inputs, *self._facts.overwritten)
-        ]
+        self._copied_inputs = [i for i in self.facts.free_inputs if i in (*self._saved_inputs, *self.facts.overwritten)]

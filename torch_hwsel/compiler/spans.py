@@ -4,7 +4,6 @@ Like a segment, a span is one autograd node with one differentiable result. Bloc
 compile once, so a whole model is usually one span.
 """
 
-import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,9 +14,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _torch_private as private
 from . import runs, targets
-from .analysis import Facts, tensors_in
+from .analysis import Facts, input_names, nbytes, varies
+from .buffers import Copy
 from .recordings import Part
-from .segments import Copy, Segment
+from .segments import Segment
 
 # Copying a tensor of this many bytes, and then its gradient, takes longer than a segment's launches.
 _LARGEST_COPY = 64 << 20
@@ -34,7 +34,7 @@ class Span:
         self.memory: Any = targets.TARGETS[self.device.type].graphs
         # Dynamo's guards hold everything else to what was compiled.
         self._numbers = [i for i in range(len(examples)) if i not in part.facts.tensors]
-        self._varying = [i for i in part.facts.tensors if _varies(examples[i])]
+        self._varying = [i for i in part.facts.tensors if varies(examples[i])]
 
     def key(self, args: Sequence[Any]) -> Hashable:
         """All that a graph has built in."""
@@ -50,14 +50,6 @@ class Span:
             args = tuple(Copy.apply(value) if i in overwritten else value for i, value in enumerate(args))
         outputs: Sequence[Any] = run.replay(self, args, run)
         return outputs
-
-
-def _varies(tensor: torch.Tensor) -> bool:
-    return any(isinstance(number, torch.SymInt) for number in (*tensor.shape, *tensor.stride()))
-
-
-def _nbytes(values: Any) -> int:
-    return sum(math.prod(map(private.size_hint, t.shape)) * t.itemsize for t in tensors_in(values))
 
 
 def _outputs(nodes: Sequence[Node]) -> list[Node]:
@@ -98,12 +90,12 @@ class _Joiner:
                 device = None
                 continue
             leaving = [self._values[node] for node in _outputs(nodes + spans[-1]) if node in call.users]
-            if facts.not_captured or (not spans[-1] and len(results) > 1) or _nbytes(leaving) > _LARGEST_COPY:
+            if facts.not_captured or (not spans[-1] and len(results) > 1) or nbytes(leaving) > _LARGEST_COPY:
                 self._segment(call).not_replayed_because(facts.not_captured or "its results are large, or several")
                 spans.append([])
                 continue
             weights = [self._values[n] for n in call.all_input_nodes if n in self._fixed and self._is_differentiable(n)]
-            gradients, device = (gradients if spans[-1] else 0) + _nbytes(weights), facts.device
+            gradients, device = (gradients if spans[-1] else 0) + nbytes(weights), facts.device
             spans[-1][:0] = nodes
         return [nodes for nodes in spans if nodes]
 
@@ -111,14 +103,14 @@ class _Joiner:
         inputs, outputs = _inputs(nodes), _outputs(nodes)
         calls = [node for node in nodes if node.op == "call_module"]
         examples = [self._values[node] for node in inputs]
-        facts = self._joined_facts(calls, examples, outputs)
+        facts = self._joined_facts(calls, inputs, outputs)
         fixed = [
             i for i in facts.tensors if (inputs[i] in self._fixed and i not in facts.overwritten) or i in facts.written
         ]
         copied = [i for i in facts.tensors if i not in fixed]
         if facts.is_trivial or not facts.tensors:
             return None
-        if _nbytes([examples[i] for i in copied]) > _LARGEST_COPY * len(calls):
+        if nbytes([examples[i] for i in copied]) > _LARGEST_COPY * len(calls):
             for call in calls:
                 self._segment(call).not_replayed_because("its inputs are large")
             return None
@@ -137,7 +129,8 @@ class _Joiner:
         )
         return Span(part, examples, self._segment(calls[0]).place)
 
-    def _joined_facts(self, calls: list[Node], examples: list[Any], outputs: list[Node]) -> Facts:
+    def _joined_facts(self, calls: list[Node], inputs: list[Node], outputs: list[Node]) -> Facts:
+        examples = [self._values[node] for node in inputs]
         each = [(self._facts[str(call.target)], [*map(self._values.get, call.args)]) for call in calls]  # type: ignore[arg-type]
         storages = {i: private.storage_id(t) for i, t in enumerate(examples) if isinstance(t, torch.Tensor)}
 
@@ -148,11 +141,18 @@ class _Joiner:
         written = inputs_among(lambda facts: facts.written)
         changed = inputs_among(lambda facts: set(facts.written) - set(facts.statistics))
         read = inputs_among(lambda facts: set(facts.tensors) - set(facts.bookkeeping))
+        as_they_are = inputs_among(lambda facts: set(facts.tensors) - set(facts.scattered))
+        saved = inputs_among(lambda facts: () if facts.result is None else set(facts.tensors) - set(facts.free_inputs))
         return Facts(
             each[0][0].devices,
             is_trivial=all(facts.is_trivial for facts, _ in each),
             is_random=any(facts.is_random for facts, _ in each),
+            names=input_names(inputs),
             tensors=[*storages],
+            scattered=[i for i in storages if i not in as_they_are],
+            free_inputs=[i for i in storages if i not in saved and i not in written],
+            backed_up=[i for i in inputs_among(lambda facts: facts.backed_up) if i not in written],
+            saves_tensors=any(facts.saves_tensors and facts.result is not None for facts, _ in each),
             result=next((i for i, node in enumerate(outputs) if self._is_differentiable(node)), None),
             written=written,
             statistics=[i for i in written if i not in changed],

@@ -1,0 +1,76 @@
+"""Runs ops with coarser rounding than their types have. How far that moves a result is how far rounding can explain.
+
+No fixed tolerance could say as much. A gradient that cancels to zero is all rounding error, and where rounding tips a
+relu or a maximum the other way, some elements change entirely.
+"""
+
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from . import sketches
+from .analysis import tensors_in
+from .buffers import without_repeats
+
+ROUNDS = 5  # Each rounds to other numbers. Between them they move every number both up and down.
+# The integer type with a float's bits, and the steps between the numbers that coarse rounding keeps.
+_GRIDS = {
+    torch.float64: (torch.int64, 1025),
+    torch.float32: (torch.int32, 65),
+    torch.float16: (torch.int16, 5),
+    torch.bfloat16: (torch.int16, 5),
+}
+_TF32_STEPS = 3 << 13  # It has 13 bits fewer than float32.
+
+
+def _round_in_place(tensor: torch.Tensor, round_: int, steps: int | None = None) -> torch.Tensor:
+    """Equal numbers stay equal, and rounding twice changes nothing more, so ties remain ties.
+
+    No number reaches or leaves a whole one. An index that is computed from it, or a probability, stays in its range.
+    """
+    real = torch.view_as_real(tensor) if tensor.is_complex() and not tensor.is_conj() else tensor
+    if real.dtype not in _GRIDS or real.layout != torch.strided or real.is_meta:
+        return tensor
+    real = without_repeats(real)
+    integer, steps = _GRIDS[real.dtype][0], steps or _GRIDS[real.dtype][1]
+    for piece in sketches.pieces(real):
+        bits = piece.view(integer)
+        moves = (bits.remainder(steps) + steps * round_ // ROUNDS).remainder(steps) - steps // 2
+        rounded = (bits - moves).view(piece.dtype)
+        stays_between = (rounded.floor() == piece.floor()) & (rounded.ceil() == piece.ceil())
+        piece.copy_(rounded.where(stays_between, piece))
+    return tensor
+
+
+def _may_use_tf32(op: Any) -> bool:
+    if "convolution" in op.name():
+        return private.conv_allows_tf32()
+    return op.name().endswith("mm") and private.matmul_allows_tf32()
+
+
+class Coarse(private.DispatchMode):
+    """It changes no tensor that the op would have left alone."""
+
+    def __init__(self, round_: int) -> None:
+        super().__init__()
+        self._round = round_
+
+    def round(self, tensor: torch.Tensor) -> None:
+        _round_in_place(tensor, self._round)
+
+    def _as_tf32(self, value: Any) -> Any:
+        is_operand = isinstance(value, torch.Tensor) and value.is_cuda and value.dtype is torch.float32
+        return _round_in_place(value.clone(), self._round, _TF32_STEPS) if is_operand else value
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        writes = private.op_schema(op).is_mutable and torch.Tag.inplace_view not in op.tags
+        if _may_use_tf32(op) and not writes:
+            args = [*map(self._as_tf32, args)]
+        results = op(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in op.tags:  # Other random numbers would be no rounding error.
+            given = set() if writes else set(map(private.storage_id, tensors_in((args, kwargs))))
+            for result in tensors_in(results):
+                if private.storage_id(result) not in given:
+                    self.round(result)
+        return results
