@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import enum
 import functools
+import linecache
 import operator
 import threading
 import types
@@ -556,7 +557,8 @@ def observing(observer: Any) -> Iterator[None]:
         return original(self, kind, *args, **kwargs)
 
     def read(original: Any, self: Any, value: Any) -> Any:
-        if observer.value(stack, value):
+        _break_graph(observer.value(stack, value))
+        if observer.guards_length(stack, value):
             self.install_guards(GuardBuilder.SEQUENCE_LENGTH)
         return original(self, value)
 
@@ -593,8 +595,11 @@ def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
     from unittest import mock
 
     from torch._dynamo import guards
+    from torch._inductor.codecache import PyCodeCache
 
     finalizers: list[Callable[[], Any]] = []
+    modules: set[types.ModuleType] = set()  # Inductor lists each one that it loads, for its own benchmarks.
+    files: set[str] = set()  # of graphs' code, for tracebacks
 
     def finalize(*args: Any, **kwargs: Any) -> Any:
         finalizers.append(made := weakref.finalize(*args, **kwargs))
@@ -603,9 +608,17 @@ def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
     def release() -> None:
         for each in finalizers:
             each()
+        PyCodeCache.modules[:] = [module for module in PyCodeCache.modules if module not in modules]
+        for file in files:
+            linecache.cache.pop(file, None)
 
-    with mock.patch.object(guards, "weakref", types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})):
-        yield release
+    old_modules, old_files = {*PyCodeCache.modules}, {*linecache.cache}
+    try:
+        with mock.patch.object(guards, "weakref", types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})):
+            yield release
+    finally:
+        modules.update({*PyCodeCache.modules} - old_modules)
+        files.update(file for file in {*linecache.cache} - old_files if file.startswith("<eval_with_key>"))
 
 
 def noting_graph_breaks(found: list[Any]) -> Any:

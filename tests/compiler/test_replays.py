@@ -128,17 +128,16 @@ def test_results_keep_their_strides_and_aliases(device):
     assert report(model).kinds[0].route == "replayed"
 
 
-def test_a_weight_that_moves_before_the_backward_is_read_where_it_is(device):
+def test_a_weight_that_moves_before_the_backward_is_read_as_in_eager_mode(device):
+    """A linear layer has saved a view of the old memory, and a norm the tensor itself."""
+
     def script(s):
         out = s.model(s.batch())
-        old, s.model.last.weight.data = s.model.last.weight.data, s.model.last.weight.data.clone()
-        kept.append(old.clone())
-        if is_replayed(out):  # Eager mode has saved a view of the old memory, which a script could then not free.
-            old.fill_(torch.nan)
+        for layer in (s.model.last, s.model.norm):
+            layer.weight.data = 3 * layer.weight.data
         total(out).backward()
         yield s.gradients()
 
-    kept = []
     compare(Net, script, device)
 
 

@@ -220,12 +220,14 @@ class _Observation:
         tensors = {i: value for i, value in enumerate(args) if isinstance(value, torch.Tensor)}
         self._args, self._edges = args, {i: edge(t) for i, t in tensors.items() if t.requires_grad}
         self._layouts, interpreter = [*map(layout, args)], _Interpreter(graph)
-        self._saved: list[torch.Tensor] = []
+        saved: list[torch.Tensor] = []
         self.ins = {i: private.storage_id(t) for i, t in tensors.items()}
         self._storages = [t.untyped_storage() for t in tensors.values()]  # Their numbers must stay in use.
         self._versions = dict(zip(tensors, private.versions([*tensors.values()]), strict=True))
-        with saved_tensors_hooks(self._saved.append, lambda nothing: nothing), _Ops() as self.ops:
+        with saved_tensors_hooks(saved.append, lambda nothing: nothing), _Ops() as self.ops:
             self.outputs = interpreter.run(*args)
+        self._saved = saved.copy()
+        saved.clear()  # The autograd graph holds this list, in a cycle that the garbage collector cannot see.
         self._checkpointed = interpreter.checkpointed
         self.outs = {i: private.storage_id(t) for i, t in enumerate(self.outputs) if isinstance(t, torch.Tensor)}
         self._results = [i for i in self.outs if self.outputs[i].requires_grad]

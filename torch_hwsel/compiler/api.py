@@ -1,18 +1,22 @@
 """`hw.compile`, and the objects that stand between a script and its model."""
 
+import copy
 import functools
+import inspect
 import pkgutil
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
+import wrapt
 
 from .. import _torch_private as private
 from .routing import Router
 
-Model = TypeVar("Model", bound=Callable[..., Any])
+Model = TypeVar("Model")
+_DEEPEST = 3  # levels of containers and objects in which an object may hold its modules
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
@@ -42,7 +46,7 @@ class _FunctionCall:
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function, updated=functools.WRAPPER_UPDATES if _is_function(function) else ())
         self.router: Router | None = Router(getattr(function, "__name__", type(function).__name__), _call_function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +67,43 @@ class _FunctionCall:
         return name if is_decorator else (dict.get, ({}, None, self.__wrapped__))
 
 
+class _ObjectCall(wrapt.ObjectProxy):
+    """A callable object that holds no module. Its attributes and its class stay its own."""
+
+    def __init__(self, wrapped: Any) -> None:
+        super().__init__(wrapped)
+        self._self_call = _FunctionCall(wrapped)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_call(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict.get, ({}, None, self.__wrapped__)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, functools.partial) or hasattr(value, "__wrapped__")
+
+
+def _modules_in(holder: Any, depth: int = 0) -> Iterator[torch.nn.Module]:
+    """The outermost ones."""
+    if isinstance(holder, torch.nn.Module):
+        yield holder
+    elif depth < _DEEPEST and not (isinstance(holder, type | types.ModuleType) or inspect.isroutine(holder)):
+        if isinstance(holder, Mapping):
+            values = [*holder.values()]
+        else:
+            values = [*holder] if isinstance(holder, list | tuple) else [*getattr(holder, "__dict__", {}).values()]
+        for value in values:
+            yield from _modules_in(value, depth + 1)
+
+
 def _restore(module: torch.nn.Module) -> None:
     if isinstance(vars(module).get(private.CALL_ATTRIBUTE), _ModuleCall):
         del vars(module)[private.CALL_ATTRIBUTE]
@@ -78,7 +119,8 @@ def compile(model: Model, enabled: bool = True) -> Model:
     """Run a model or a function by the fastest route that gives what eager mode would.
 
     A module is changed in place, and returned: its class, its keys and its pickles stay its own. A function is
-    wrapped, so this is also a decorator. Calls start eagerly, and a kind of call that keeps coming is compiled.
+    wrapped, so this is also a decorator. Any other object that holds modules, such as a pipeline, stays itself, and
+    has those changed in place. Calls start eagerly, and a kind of call that keeps coming is compiled and checked.
     `enabled=False` goes back to eager, and `acceleration()` reports each route.
 
     >>> model = compile(torch.nn.Linear(4, 2))
@@ -87,9 +129,10 @@ def compile(model: Model, enabled: bool = True) -> Model:
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"compile takes True or False for enabled, not {enabled!r:.40}")
-    if isinstance(model, type) or not callable(model):
+    held = [] if isinstance(model, _ObjectCall) or _is_function(model) else [*_modules_in(model)]
+    if isinstance(model, type) or not (callable(model) or held):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise TypeError(f"compile takes a torch.nn.Module or a function, not {found}")
+        raise TypeError(f"compile takes a torch.nn.Module, an object that holds some, or a function, not {found}")
     result: Any = model
     if isinstance(model, _WRAPPERS):
         compile(model.module, enabled)
@@ -99,11 +142,17 @@ def compile(model: Model, enabled: bool = True) -> Model:
         elif not isinstance(vars(model).get(private.CALL_ATTRIBUTE), _ModuleCall):
             _keep_replicas_eager()
             vars(model)[private.CALL_ATTRIBUTE] = _ModuleCall(model)
+    elif held:
+        for module in held:
+            compile(module, enabled)
+    elif isinstance(model, _ObjectCall):
+        call = compile(model._self_call, enabled)
+        model._self_call, result = (call, model) if enabled else (model._self_call, call)
     elif isinstance(model, _FunctionCall):
         if not enabled:
             model.router, result = None, model.__wrapped__
         elif not model.router:
             result = _FunctionCall(model.__wrapped__)
     elif enabled:
-        result = _FunctionCall(model)
+        result = _FunctionCall(model) if _is_function(model) else _ObjectCall(model)
     return result

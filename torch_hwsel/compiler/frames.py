@@ -31,6 +31,7 @@ _SETTINGS = {
     # Dynamo leaves out these guards for speed, and then misses a new hook or an unfrozen parameter.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,  # In torch 2.11 a list counts as a constant.
     "use_recursive_dict_tags_for_guards": False,
     "trace_numpy": False,  # Traced, it draws other random numbers.
     "rewrite_assert_with_torch_assert": False,  # It would raise another error, and on a GPU end the process.

@@ -58,12 +58,15 @@ class Observer:
                     return f"a tensor op is in a `try` block, whose `{keyword}` would not see its errors"
         return None
 
-    def value(self, stack: Stack, value: Any) -> bool:
-        """Whether its length needs a guard. Dynamo guards a dict only by the keys that it has found there."""
+    def value(self, stack: Stack, value: Any) -> str | None:
         if not _owner(stack):
-            return False
+            return None
         self.reads.note_value(value)
-        return type(value) in (dict, collections.OrderedDict)
+        return "it uses a deque, which Dynamo misreads once it is full" if type(value) is collections.deque else None
+
+    def guards_length(self, stack: Stack, value: Any) -> bool:
+        """Dynamo guards a dict only by the keys that it has found there."""
+        return type(value) in (dict, collections.OrderedDict) and bool(_owner(stack))
 
     def cached_call(self, function: Any) -> str | None:
         code = getattr(function, "__code__", None)

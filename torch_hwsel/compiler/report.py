@@ -1,12 +1,11 @@
 """What `acceleration()` says of compiled models."""
 
 import math
-import statistics
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from . import routing
+from . import routing, timing
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def _describe(kind: routing.Kind) -> CallKind:
         if kind.eager_because or not run
         else max(run.routes, key=("compiled", "replayed").index, default="eager")
     )
-    before, after = (statistics.median(times) if times else None for times in (kind.timing.before, kind.timing.after))
+    before, after = (timing.median(times) if times else None for times in (kind.timing.before, kind.timing.after))
     return CallKind(kind.description, kind.calls, route, tuple(reasons), before, after, kind.tracer.seconds)
 
 

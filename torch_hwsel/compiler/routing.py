@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -100,14 +101,14 @@ class Kind:
                 value.grad_fn.register_prehook(before_backward)
         return result
 
-    def timed(self, seconds: float) -> None:
-        """The latest call's step took this long."""
+    def timed(self, step: timing.Step) -> None:
+        """That of the latest call."""
         if self.calls < WARM_UP or self.timing.wants_eager:
-            self.timing.add_eager(seconds)
+            self.timing.add_eager(step)
             if self.timing.compiled_is_slower():
                 self.stay_eager("its compiled steps were slower")
         elif self.last_run and not (self.last_run.missed or self.last_run.unfinished):
-            self.timing.add_compiled(seconds)
+            self.timing.add_compiled(step)
 
 
 class _Kinds:
@@ -137,7 +138,7 @@ class Router:
         self.name, self._entry = name, entry
         self._families: dict[Family, _Kinds] = {}
         self.eager_calls: collections.Counter[str] = collections.Counter()  # those that no kind counts, by reason
-        self._step: tuple[Kind, torch.device, float, int] | None = None  # the one that is being timed
+        self._step: tuple[Kind, torch.device, float, int, int] | None = None  # the one that is being timed
         self._calls = self._keeps_graphs_until = 0
         self._lock = threading.Lock()
         ROUTERS[id(self)] = self
@@ -167,9 +168,9 @@ class Router:
         if private.has_global_module_hooks():
             return "a hook is registered on all modules"
         if step:
-            timed, device, start, stalls = step
+            timed, device, start, size, stalls = step
             if stalls == _stalls():
-                timed.timed(timing.now(device) - start)
+                timed.timed(timing.Step(timing.now(device) - start, size))
         family, shapes = calls.classify(model, args, kwargs)
         with self._lock:
             if family not in self._families:
@@ -182,7 +183,7 @@ class Router:
             if replays.make_room([each.replays for each in self.kinds()]):
                 self._keeps_graphs_until = self._calls + RECAPTURE
         if kind and kind.is_timed():
-            self._step = kind, family.device, timing.now(family.device), _stalls()
+            self._step = kind, family.device, timing.now(family.device), sum(map(math.prod, shapes)), _stalls()
         return kind or "its shapes were new or rare"
 
 
