@@ -174,3 +174,4 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--inductor", action="store_true", help="use Inductor in every CPU test of hw.compile")
+    parser.addoption("--programs", type=int, default=8, help="how many random programs hw.compile is given")

@@ -311,6 +311,12 @@ def op_schema(op: Any) -> Any:
     return op._schema
 
 
+def forget_inputs(graph: torch.fx.Graph) -> None:
+    """In a copy of Dynamo's graph. Its placeholders have weak references to the real tensors."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)
+
+
 def is_checkpoint(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
@@ -594,10 +600,12 @@ def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
     """
     from unittest import mock
 
-    from torch._dynamo import guards
+    from torch._dynamo import bytecode_transformation, guards
+    from torch._dynamo.output_graph import OutputGraph
     from torch._inductor.codecache import PyCodeCache
 
     finalizers: list[Callable[[], Any]] = []
+    start, graphs = OutputGraph.__init__, []
     modules: set[types.ModuleType] = set()  # Inductor lists each one that it loads, for its own benchmarks.
     files: set[str] = set()  # of graphs' code, for tracebacks
 
@@ -605,18 +613,28 @@ def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
         finalizers.append(made := weakref.finalize(*args, **kwargs))
         return made
 
+    def start_graph(self: Any, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        graphs.append(self)
+
     def release() -> None:
         for each in finalizers:
             each()
         PyCodeCache.modules[:] = [module for module in PyCodeCache.modules if module not in modules]
+        bytecode_transformation._cached_cleaned_instructions.cache_clear()  # It holds the function's code.
         for file in files:
             linecache.cache.pop(file, None)
 
     old_modules, old_files = {*PyCodeCache.modules}, {*linecache.cache}
     try:
-        with mock.patch.object(guards, "weakref", types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})):
+        with (
+            mock.patch.object(guards, "weakref", types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})),
+            mock.patch.object(OutputGraph, "__init__", start_graph),
+        ):
             yield release
     finally:
+        while graphs:  # A fake tensor's gradient or base leads back to this list, in a cycle that goes through C++.
+            graphs.pop().tracked_fakes.clear()
         modules.update({*PyCodeCache.modules} - old_modules)
         files.update(file for file in {*linecache.cache} - old_files if file.startswith("<eval_with_key>"))
 

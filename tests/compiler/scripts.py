@@ -128,8 +128,20 @@ def assert_same(ours, expected, tolerance=2e-4):
             assert a == b, number
 
 
-def compare(build, habit, device, warms_up=True, tolerance=2e-4, is_captured=True):
-    """Returns the compiled model. What the habit yields is read only at the end, after later steps."""
+def busiest(model):
+    return max(report(model).kinds, key=lambda kind: kind.calls)
+
+
+def assert_compiled(model):
+    """Its commonest kind's last call ran compiled code, and no check has raised an alarm."""
+    assert busiest(model).route != "eager" and "disagrees" not in str(report(model)), str(report(model))
+
+
+def compare(build, habit, device, warms_up=True, tolerance=2e-4, is_captured=True, falls_back=None):
+    """Returns the compiled model. What the habit yields is read only at the end, after later steps.
+
+    The model must be compiled at the end too, unless its report is to give the reason `falls_back`.
+    """
     torch.manual_seed(0)
     models = [model := build().to(device), hw.compile(copy.deepcopy(model))]
     seen = []
@@ -140,5 +152,12 @@ def compare(build, habit, device, warms_up=True, tolerance=2e-4, is_captured=Tru
         if warms_up and model is models[1]:
             assert report(model).kinds[0].route == fastest_route(device, is_captured), str(report(model))
         seen[-1] += [[*habit(script)], script.gradients(), [*model.state_dict().items()], torch.rand(1)]
+        if warms_up:  # These let it compile again, if the habit has changed something for good.
+            script.model.zero_grad()
+            seen[-1] += script.steps(routing.PATIENCE + 2)
     assert_same(seen[1], seen[0], tolerance)
-    return models[1]
+    if falls_back:
+        assert falls_back in str(report(model)), str(report(model))
+    else:
+        assert_compiled(model)
+    return model

@@ -10,7 +10,7 @@ from torch import nn
 from torch_hwsel.compiler import channels_last
 
 from .scripts import compare
-from .test_models import penalty
+from .test_models import SECOND, penalty
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.usefixtures("without_inductor")]
 
@@ -70,6 +70,7 @@ NETS = {
     "a view": (lambda: ConvNet(lambda m, x: m.blocks(x).view(-1).sin()), True),
     "pooled": (lambda: ConvNet(lambda m, x: F.adaptive_avg_pool2d(m.blocks(x), 1)), True),
     "depthwise": (lambda: ConvNet(lambda m, x: m.blocks(x), groups=4), True),
+    "padded": (lambda: ConvNet(lambda m, x: m.blocks[2:](nn.ZeroPad2d(1)(F.pad(m.blocks[:2](x), (0, 1))))), True),
     "an old name": (lambda: ConvNet(writes_through_an_old_name), True),
     "in place, by position": (lambda: ConvNet(writes_by_position), True),
     "an outsider": (lambda: ConvNet(adds_to_an_outsider), True),
@@ -97,7 +98,7 @@ def test_values_and_strides_are_eagers(name, device, segments):
         yield from penalty(s)
 
     build, is_turned = NETS[name]
-    compare(build, habit, device)
+    compare(build, habit, device, falls_back=SECOND)
     formats = {node.kwargs.get("memory_format") for graph in segments for node in graph.graph.nodes}
     assert (torch.channels_last in formats) == is_turned
 

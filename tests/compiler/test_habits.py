@@ -15,6 +15,7 @@ from .scripts import Net, compare, report, total
 
 pytestmark = pytest.mark.slow
 HABITS = {}
+STAY_EAGER = {"takes_second_derivatives": "second derivatives", "takes_batched_gradients": "batched gradients"}
 
 
 def habit(function):
@@ -201,7 +202,7 @@ def makes_a_mistake(s):
 
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name, device):
-    compare(Net, HABITS[name], device)
+    compare(Net, HABITS[name], device, falls_back=STAY_EAGER.get(name))
 
 
 @pytest.mark.versions
@@ -209,11 +210,11 @@ def test_habit(name, device):
 def test_habits_in_a_random_order(seed, device):
     def script(s):
         # A kind that has met one of these stays eager, so they come last.
-        last = ["takes_second_derivatives", "takes_batched_gradients"]
+        last = [*STAY_EAGER]
         for name in random.Random(seed).sample(sorted(HABITS.keys() - last), 10) + last[seed % 2 :]:
             yield from HABITS[name](s)
 
-    compare(Net, script, device)
+    compare(Net, script, device, falls_back=[*STAY_EAGER.values()][seed % 2])
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -17,6 +17,9 @@ from .scripts import STEPS, Custom, Net, Script, compare, fastest_route, report,
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 
 
+SECOND = "second derivatives"
+
+
 def check(function, habit, device, **options):
     return compare(lambda: Custom(function), habit, device, **options)
 
@@ -208,7 +211,8 @@ def test_a_forward_and_its_second_derivative(name, device):
 
     # torch's own attention has no second derivative on a GPU.
     habit = (lambda s: s.steps(1)) if (name, device.type) == ("attention", "cuda") else penalty
-    compare(build, habit, device, is_captured=name not in ("teacher", "checkpoint"))
+    falls_back = SECOND if habit is penalty else None
+    compare(build, habit, device, is_captured=name not in ("teacher", "checkpoint"), falls_back=falls_back)
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])
@@ -219,7 +223,7 @@ def test_autocast(where, device):
             model.function = torch.autocast(device.type, torch.bfloat16)(model.function)
         return model
 
-    compare(build, penalty, device, tolerance=0.1)
+    compare(build, penalty, device, tolerance=0.1, falls_back=SECOND)
 
 
 def test_autocast_around_the_call_and_not_around_the_backward(device):
@@ -229,7 +233,7 @@ def test_autocast_around_the_call_and_not_around_the_backward(device):
                 loss = total(s.model(s.batch()))
             yield torch.autograd.grad(loss, s.model.a.weight, create_graph=step == STEPS)
 
-    model = compare(lambda: Custom(hidden_and_loss), script, device, warms_up=False, tolerance=0.05)
+    model = compare(lambda: Custom(hidden_and_loss), script, device, warms_up=False, tolerance=0.05, falls_back=SECOND)
     assert "bfloat16" in report(model).kinds[0].description and report(model).kinds[0].compile_seconds
 
 
@@ -254,7 +258,7 @@ def test_side_effects_happen_once(device, capsys):
         s.model.log.clear()
         yield s.steps(12), s.model.count, s.model.log
 
-    compare(lambda: Custom(forward, count=0, log=[]), script, device, warms_up=False)
+    compare(lambda: Custom(forward, count=0, log=[]), script, device, warms_up=False, falls_back="graph breaks")
     assert capsys.readouterr().out.count("called") == 24
 
 
@@ -295,7 +299,7 @@ def test_repeated_blocks_compile_once(device, segments):
     def build():
         return nn.Sequential(nn.Linear(8, 8), *blocks(5))
 
-    compare(build, penalty, device)
+    compare(build, penalty, device, falls_back=SECOND)
     assert len(segments) == 1
 
 
@@ -335,7 +339,7 @@ UNCOMPILED = {
 def test_what_is_not_compiled_still_runs(name, device):
     if device.type == "wgpu":
         name = "a tensor subclass"  # It has no sparse tensors, and torch.cond would compile itself.
-    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False)
+    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False, falls_back="of compiling")
 
 
 def test_anomaly_detection_names_torchs_own_op(device):

@@ -7,6 +7,7 @@ import io
 import itertools
 import math
 import pickle
+import random
 import re
 import sys
 import threading
@@ -138,8 +139,11 @@ def test_a_value_that_always_changes_stops_the_compiling(device, compiles):
             s.model.mode = f"mode {step}"
             yield s.step()
 
-    model = compare(lambda: Custom(lambda m, x: m.a(x).sin() * len(m.mode + "."), mode=""), script, device)
-    assert compiles() <= 3 and "changes on every call" in str(report(model))
+    def build():
+        return Custom(lambda m, x: m.a(x).sin() * len(m.mode + "."), mode="")
+
+    compare(build, script, device, falls_back="changes on every call")
+    assert compiles() <= 3
 
 
 def test_second_derivatives_from_the_start_cost_no_compile(device, compiles):
@@ -168,7 +172,7 @@ def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch)
 
     monkeypatch.setattr(AsyncCompile, "wait", lambda self, scope: 1 / 0)
     monkeypatch.setitem(targets.TARGETS, device.type, targets.TARGETS[device.type]._replace(compile=broken))
-    model = compare(Net, lambda s: s.steps(), device, warms_up=False)
+    model = compare(Net, lambda s: s.steps(), device, warms_up=False, falls_back="failed")
     assert routes(model) == [False]
     error = "AssertionError" if when == "running" else "ZeroDivisionError"
     assert re.search(rf"scripts.py:\d+\): compiling failed: {error}", str(report(model)))
@@ -200,7 +204,7 @@ def test_the_graphs_of_one_call_compile_side_by_side(is_interrupted, device, mon
         with contextlib.suppress(KeyboardInterrupt):
             torch.testing.assert_close(function(x).cpu(), x.sin().cos().exp().tanh().cpu())
         assert sum(kind.calls for kind in report(function).kinds) < STEPS
-    assert events == ["compile"] * 2 + ["wait"] * (2 + is_interrupted) + ["run"] * 2
+    assert events == ["compile"] * 2 + ["wait"] * (2 + is_interrupted) + ["run"] * 4  # A check runs each too.
 
 
 @pytest.mark.parametrize("sizes", [[1] * 24, range(2, 26)], ids=["one row", "varying"])
@@ -216,19 +220,6 @@ def test_a_graph_takes_the_results_of_the_last_both_while_that_compiles_and_afte
     (kind,) = report(model).kinds
     assert kind.route != "eager" and "ran eagerly" not in str(kind)
     assert sum("linear" in graph.code for graph in segments) == 3
-
-
-def test_other_random_numbers_in_a_recomputation_are_refused(device, monkeypatch):
-    target = targets.TARGETS[device.type]
-
-    def drawing_otherwise(*args):
-        compiled = target.compile(*args)
-        return lambda *inputs: (torch.rand(1, device=device), compiled(*inputs))[1]
-
-    monkeypatch.setitem(targets.TARGETS, device.type, target._replace(compile=drawing_otherwise))
-    script = warmed(Net(), device)
-    with pytest.raises(hw.HwselError, match=r"random numbers.*enabled=False"):
-        torch.autograd.grad(total(script.model(script.batch())), script.model.last.weight, create_graph=True)
 
 
 @pytest.mark.parametrize(
@@ -251,6 +242,20 @@ def test_timing_only_moves_a_call_down(compiled, is_deterministic, stays, before
     assert (kind.seconds_before, kind.seconds_after) == (before, compiled)
     assert kind.break_even == (math.ceil(kind.compile_seconds / (before - compiled)) if stays else None)
     assert stays or "slower" in str(kind)
+
+
+@pytest.mark.parametrize("slowdown, fewest, most", [(1.0, 0, 0), (1.5, 150, 200)])
+def test_batches_of_varying_length_are_timed_like_for_like(slowdown, fewest, most):
+    """A step's time grows with its size, and the two routes meet other sizes."""
+    dice, sent_back = random.Random(0), 0
+    for _ in range(200):
+        times = timing.Timing()
+        for add, factor in ((times.add_compiled, slowdown), (times.add_eager, 1)):
+            times.wants_eager = add == times.add_eager
+            for size in (dice.randint(40, 200) for _ in range(timing.TIMED)):
+                add(timing.Step(factor * (50 + size) * dice.uniform(0.99, 1.01), size))
+        sent_back += times.compiled_is_slower()
+    assert fewest <= sent_back <= most
 
 
 def test_the_report_names_the_line_of_a_graph_break(device):

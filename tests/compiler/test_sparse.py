@@ -5,9 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import torch_hwsel as hw
-
-from .scripts import STEPS, Custom, Net, compare, fastest_route, report, total
+from .scripts import STEPS, Custom, compare, fastest_route, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 SPARSE = {
@@ -30,12 +28,16 @@ def test_sparse_gradients(name, device):
     def forward(m, x):
         return m.b(m.a(x).cos() + SPARSE[name](m, x)).sin()
 
-    model = compare(lambda: Custom(forward, table=nn.Embedding(2, 8, sparse=True)), script, device, warms_up=False)
+    options = {"warms_up": False, "falls_back": "sparse gradient" if "computed" in name else None}
+    model = compare(lambda: Custom(forward, table=nn.Embedding(2, 8, sparse=True)), script, device, **options)
     assert report(model).kinds[0].route == ("eager" if "computed" in name else fastest_route(device))
 
 
-def test_a_sparse_gradient_from_outside_is_refused(device):
-    model = compare(Net, lambda s: (), device)
-    out = model(torch.ones(6, 8, device=device))
-    with pytest.raises(hw.HwselError, match=r"sparse gradient.*enabled=False"):
-        out.gather(0, out.new_zeros(1, 4, dtype=torch.long), sparse_grad=True).sum().backward()
+def test_a_sparse_gradient_from_outside(device):
+    def script(s):
+        out = s.model(s.batch())
+        out.gather(0, out.new_zeros(1, 8, dtype=torch.long), sparse_grad=True).sum().backward()
+        yield s.model.table.grad.layout, s.model.table.grad.to_dense()
+        s.model.zero_grad()
+
+    compare(lambda: Custom(lambda m, x: -(m.table * 2 + x.sin()), table=nn.Parameter(torch.ones(6, 8))), script, device)

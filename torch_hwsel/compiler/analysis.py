@@ -77,6 +77,8 @@ class _Ops(private.DispatchMode):
         self.statistics: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "as_strided" in op.name() or op.name().startswith("aten::set"):
+            self.addressed |= _storages(args)
         results, kwargs = op(*args, **(kwargs or {})), kwargs or {}
         self.count += op.namespace != "prim" and not op.is_view and bool(tensors_in(results))
         self.communicates |= "c10d" in op.namespace
@@ -85,8 +87,6 @@ class _Ops(private.DispatchMode):
         self.devices.update(t.device for t in tensors)
         if op.namespace not in KNOWN and tensors:
             self.foreign = self.foreign or str(op)
-        if "as_strided" in op.name() or op.name().startswith("aten::set"):
-            self.addressed |= _storages(args)
         if _needs_host(op, tensors):
             self.needs_host = self.needs_host or str(op)
         declared = private.op_schema(op).arguments

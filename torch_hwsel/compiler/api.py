@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pkgutil
 import types
@@ -139,6 +140,7 @@ def compile(model: Model, enabled: bool = True) -> Model:
     elif isinstance(model, torch.nn.Module):
         if not enabled:
             _restore(model)
+            gc.collect()  # The compiler's remains hold graphs' memory, and weak references that `swap_tensors` refuses.
         elif not isinstance(vars(model).get(private.CALL_ATTRIBUTE), _ModuleCall):
             _keep_replicas_eager()
             vars(model)[private.CALL_ATTRIBUTE] = _ModuleCall(model)

@@ -153,6 +153,7 @@ def segment_numbers(graph: GraphModule, cuts_blocks: bool) -> dict[Node, int]:
 def split(graph: GraphModule, numbers: dict[Node, int]) -> GraphModule:
     """A graph that calls `submod_0`, `submod_1` and so on. Each of them returns a tuple, as AOTAutograd demands."""
     whole = split_module(graph, graph, numbers.__getitem__, keep_original_order=True)
+    private.forget_inputs(whole.graph)
     for node in whole.graph.find_nodes(op="call_module"):
         part = getattr(whole, node.target)
         output = part.graph.output_node()

@@ -40,6 +40,7 @@ def nodes(graph: GraphModule) -> Iterator[Node]:
 def copy_of(graph: GraphModule) -> GraphModule:
     """Its nodes and subgraphs are its own, and any tensor that it holds is still the model's."""
     result = GraphModule(graph, copy.deepcopy(graph.graph))
+    private.forget_inputs(result.graph)
     for name, child in [*result.named_children()]:
         if isinstance(child, GraphModule):
             setattr(result, name, own := copy_of(child))

@@ -38,6 +38,7 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "optimize_ddp": False,  # Our own cuts let DDP reduce one block's gradients during the next one's backward.
+    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that has a weak reference.
     "suppress_errors": False,
     "record_runtime_overhead": False,  # It marks each call for a profiler, even when none is running.
     # The router bounds compiles. Dynamo's own count is shared by all instances of a class, dead ones too.

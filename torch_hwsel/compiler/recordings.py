@@ -25,6 +25,7 @@ from .cuda_graphs import Memory
 from .modes import Modes, RandomState
 from .runs import Refusal
 
+_MOST_UNCHECKED_CALLS = 16  # Each runs the captured code again, for the check of a backward that may not come.
 _numbers = itertools.count()
 
 
@@ -70,10 +71,12 @@ class Recording:
         # The captured result and leaves. The autograd graph between them holds the saved tensors.
         self._tape: tuple[torch.Tensor, list[torch.Tensor]] | None = None
         self._backward: _Backward | None = None
+        self._unchecked_calls = 0
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
         with check.alone(part.facts):
             # Before the capture, whose memory then takes the place of what these runs have used.
             self._expected: Expectation | None = check.expectation(part.function, part.facts, args)
+            self._expected_for: str | None = self._random_state()  # None once the next call is no longer this one
             with self.modes.restored():
                 replay, (self._inputs, self._outputs) = pool.memory.capture(lambda: self._record(args))
             self._forward = pool.memory.in_turn(replay) if part.facts.is_random else replay
@@ -82,6 +85,9 @@ class Recording:
             pool.holding.add(self.number)
         else:
             self._expected = None
+
+    def _random_state(self) -> str:
+        return RandomState(self.part.facts.devices).fingerprint() if self.part.facts.is_random else ""
 
     def _check(self, results: Results) -> None:
         assert self._expected
@@ -152,6 +158,7 @@ class Recording:
 
     def call(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any] | None:
         """The outputs, or None if it cannot be replayed now."""
+        expected_for, self._expected_for = self._expected_for, None
         if self._written and any(args[i].untyped_storage().data_ptr() in self._written for i in self._inputs):
             return None  # A copy would not see what the graph writes.
         with self.pool.lock:
@@ -161,11 +168,17 @@ class Recording:
                 with torch.no_grad():
                     return self.forward(args)
             outputs: list[Any] = []
-            forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
-            _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
+            with check.alone(self.part.facts):
+                if self._expected and expected_for != self._random_state():  # The captured call had no backward.
+                    self._expected = check.expectation(self.part.function, self.part.facts, args)
+                forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
+                _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
         forward.keep(args, [args[i] for i in self.saved])
         if self._expected:
             forward.back_up_the_rest()  # for the check of the backward
+            self._unchecked_calls += 1
+            if self._unchecked_calls > _MOST_UNCHECKED_CALLS:
+                self._end_capture(Refusal("the script no longer runs its backward"))
         return outputs
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
@@ -214,16 +227,21 @@ class Recording:
             return Incoming(gradient), Outgoing(gradients, keeps_aliases=False)
 
         self.pool.holding.discard(self.number)
-        error = None
+        error: BaseException | None = None
         try:
             replay, (gradient, gradients) = self.pool.memory.capture(record)
             self._backward = _Backward(replay, gradient, gradients, frozenset(self.pool.holding))
             self._check_backward(forward, like)
-        except Exception as caught:
+        except BaseException as caught:
             error = caught
-        finally:
-            if error or self._expected:
-                self._tape = self._backward = self._expected = None
+        self._end_capture(error)
+        if error and not isinstance(error, Exception):  # Ctrl-C
+            raise error
+
+    def _end_capture(self, error: BaseException | None) -> None:
+        if error:
+            self.pool.holding.discard(self.number)
+            self._tape = self._backward = self._expected = None
         if captured := self._captured():
             captured(self, error)
 

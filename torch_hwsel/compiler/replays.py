@@ -99,13 +99,13 @@ class Replays:
         self._spans[recording] = span
         return None
 
-    def _captured_backward(self, recording: Recording, error: Exception | None) -> None:
+    def _captured_backward(self, recording: Recording, error: BaseException | None) -> None:
         if error or not recording.pool.memory.fits():
             self._refuse(self._spans[recording], recording.pool, error)
             items = [*self._recordings.items()]
             self._recordings = {key: found for key, found in items if recording not in found}
 
-    def _refuse(self, span: Span, pool: Pool | None, error: Exception | None) -> str:
+    def _refuse(self, span: Span, pool: Pool | None, error: BaseException | None) -> str:
         """Unless it is our own refusal, the pool is too large or in an unknown state. It goes, with all its graphs."""
         if error is None or isinstance(error, torch.OutOfMemoryError):
             reason = self._refused[None] = _TOO_LARGE

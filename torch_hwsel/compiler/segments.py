@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from . import buffers, check, precompile, recompute, runs
+from . import buffers, check, other_threads, precompile, recompute, runs
 from .analysis import Facts
 from .buffers import Copy
 from .forms import Forms
@@ -41,11 +41,10 @@ class Segment:
             self.give_up(facts.unsupported)
         self._sizes: set[Hashable] | None = set()  # those that it has served. None once no check is left.
         self._inconclusive = 0
-        # Until the first run shows what the compiled code saves for its backward, assume that it saves everything.
-        self._has_run = False
-        self._saved_inputs: Sequence[int] = facts.tensors
+        self._has_run = False  # Its first run, in the check, shows what the compiled code saves for its backward.
+        self._saved_inputs: Sequence[int] = ()
         self._saved_outputs: Sequence[int] = ()
-        self._copied_inputs = facts.free_inputs
+        self._copied_inputs: Sequence[int] = ()
 
     def use(self, compiled: Callable[..., Any], route: str, waits: Sequence[Callable[[], None]]) -> None:
         self._compiled, self._route, self._waits = compiled, route, waits
@@ -120,7 +119,13 @@ class Segment:
         ):
             self._explain(run)
             return self._eager(args)
-        modes = Modes.current()
+        if not facts.is_random or facts.result is None:
+            return self._serve(compiled, args, run)
+        with other_threads.held_back():  # A repeated forward must draw what this one does.
+            return self._serve(compiled, args, run)
+
+    def _serve(self, compiled: Callable[..., Any], args: Sequence[Any], run: runs.Run | None) -> Sequence[Any]:
+        modes, facts = Modes.current(), self.facts
         forward = recompute.Forward(self._forms.rewritten, facts, modes, args, run)
         try:
             outputs, node, inputs, saved = self._run(compiled, args)
