@@ -339,7 +339,9 @@ def take_over_backward(node: Any, backward: Callable[[Any, Any, Callable[[], Any
     @hidden_from_dynamo
     def ours(ctx: Any, *given: Any) -> Any:
         gradients = given[0] if type(given[0]) is list else given
-        return backward(ctx, next((each for each in gradients if each is not None), None), lambda: compiled(ctx, *given))
+        return backward(
+            ctx, next((each for each in gradients if each is not None), None), lambda: compiled(ctx, *given)
+        )
 
     function.backward = staticmethod(ours)
     # AOTAutograd would go by the process's setting for donated buffers, and refuse a second backward.
@@ -380,7 +382,9 @@ def _random_ops() -> Iterator[Any]:
     """Those that have kernels of their own. The others call these."""
     for name in _c._dispatch_get_all_op_names():
         packet, _, form = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and any(_c._dispatch_has_kernel_for_dispatch_key(name, k) for k in ("CPU", "CUDA")):
+        if name.startswith("aten::") and any(
+            _c._dispatch_has_kernel_for_dispatch_key(name, k) for k in ("CPU", "CUDA")
+        ):
             op = getattr(getattr(torch.ops.aten, packet), form or "default")
             if torch.Tag.nondeterministic_seeded in op.tags:
                 yield op

@@ -204,7 +204,11 @@ def test_the_check_fires_no_hook_and_counts_no_change(device):
         for _ in range(STEPS + 1):
             (x := s.batch().requires_grad_()).register_hook(lambda gradient: fired.append("input"))
             total(s.model(x)).backward()
-            yield private.versions([x]), private.versions([s.model.last.weight]) == start, s.model.norm.num_batches_tracked.item()
+            yield (
+                private.versions([x]),
+                private.versions([s.model.last.weight]) == start,
+                s.model.norm.num_batches_tracked.item(),
+            )
         yield sorted(fired)
 
     compare(Net, script, device, warms_up=False)

@@ -36,6 +36,7 @@ def test_ceil_mode_average_pool_gradient(device):
 
 def test_kept_output_is_not_the_buffer(device):
     """pytorch#195451"""
+
     class Memory(nn.Module):
         def __init__(self):
             super().__init__()
@@ -56,6 +57,7 @@ def test_kept_output_is_not_the_buffer(device):
 
 def test_division_by_one_gives_a_new_tensor(device):
     """pytorch#197893"""
+
     class Head(nn.Module):
         def __init__(self):
             super().__init__()
@@ -75,6 +77,7 @@ def test_division_by_one_gives_a_new_tensor(device):
 
 def test_in_place_op_after_an_idle_dropout(device):
     """pytorch#195422"""
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
@@ -93,6 +96,7 @@ def test_in_place_op_after_an_idle_dropout(device):
 
 def test_history_buffer_shifts_by_one_row(device):
     """pytorch#197829"""
+
     class History(nn.Module):
         def __init__(self):
             super().__init__()
@@ -166,7 +170,8 @@ def test_a_key_appears_in_dunder_dict(device):
     assert "`__dict__`" in str(report(model))
 
 
-def test_an_except_clause_runs(device):
+def test_an_except_clause_runs(device, monkeypatch):
+    monkeypatch.delenv("HWSEL_WGPU_STRICT")  # That device has no Cholesky kernel.
     eye = torch.eye(4, device=device)
 
     @hw.compile
@@ -262,6 +267,7 @@ def test_dropped_models_leave_few_objects(device, monkeypatch):
 
 def test_a_pipeline_is_still_itself(device):
     """As with a diffusers pipeline, which is callable and is no Module."""
+
     class Pipeline:
         def __init__(self):
             self.net, self.steps = nn.Hardtanh(-99, 99), 2

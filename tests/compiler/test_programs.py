@@ -60,7 +60,7 @@ STEPS_OF_A_PROGRAM = [
     lambda m, x: F.adaptive_avg_pool2d(x, (5, 3)),
     lambda m, x: F.interpolate(x, scale_factor=1.5),
     lambda m, x: F.interpolate(x, (7, 5), mode="bilinear"),
-    lambda m, x: F.pad(x, (1, 0, 0, 2), mode="replicate"),
+    lambda m, x: F.pad(x, (1, 0, 0, 2), value=0.5),
     _write_rows,
     _write_through_a_view,
     _in_place_after_an_idle_op,

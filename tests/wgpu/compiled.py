@@ -225,8 +225,9 @@ def test_even_zero_padding_joins_the_convolution(sides, value, merges, device, l
     torch.testing.assert_close(*([t.cpu() for t in side] for side in results))
 
 
-def test_batch_norm_and_its_activation_take_three_launches_and_one_for_the_counter(device, launches):
+def test_batch_norm_and_its_activation_take_three_launches_and_two_for_bookkeeping(device, launches):
+    """Those count the batch, and back up the bias, which the script may change before a second derivative."""
     model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.ReLU()).to(device)
     compiled = warm(model, x := torch.randn(4, 3, 5, 5, device=device))
-    assert launches(compiled, x) == 4 and model[0].num_batches_tracked == CALLS + 1
+    assert launches(compiled, x) == 5 and model[0].num_batches_tracked == CALLS + 1
     torch.testing.assert_close(model[0].running_mean.cpu(), x.mean((0, 2, 3)).cpu() * (1 - 0.9 ** (CALLS + 1)))

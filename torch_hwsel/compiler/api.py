@@ -156,5 +156,5 @@ def compile(model: Model, enabled: bool = True) -> Model:
         elif not model.router:
             result = _FunctionCall(model.__wrapped__)
     elif enabled:
-        result = _FunctionCall(model) if _is_function(model) else _ObjectCall(model)
+        result = _FunctionCall(result) if _is_function(model) else _ObjectCall(model)
     return result

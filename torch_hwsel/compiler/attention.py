@@ -47,7 +47,7 @@ def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: con
 
 def _original(dropped_mask: Callable[[], torch.Tensor] | None) -> Callable[..., torch.Tensor]:
     def attend(**arguments: Any) -> torch.Tensor:
-        masking = {"attn_mask": dropped_mask(), "is_causal": False} if dropped_mask else {}
+        masking: dict[str, Any] = {"attn_mask": dropped_mask(), "is_causal": False} if dropped_mask else {}
         return F.scaled_dot_product_attention(**arguments | masking)
 
     return attend

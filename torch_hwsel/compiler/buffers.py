@@ -63,6 +63,22 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_contiguous() else Copy.apply(tensor)
 
 
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        return (*private.clone_all([*tensors]),)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        return gradients
+
+
+def copies_of(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Several must be contiguous, and alike in their dtype and in needing a gradient. They then share a launch."""
+    return _Copies.apply(*tensors) if len(tensors) > 1 else [copy_of(tensors[0])]
+
+
 @contextlib.contextmanager
 def unfilled() -> Iterator[None]:
     """In deterministic mode, torch fills each new tensor with NaN. A graph would do so again, over its inputs."""

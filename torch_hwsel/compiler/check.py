@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from . import comparison, other_threads, rounding
+from . import comparison, other_threads, rounding, runs
 from .analysis import Facts
 from .buffers import Copy, without_repeats
-from .comparison import Expectation, Results
+from .comparison import Expectation, Results, Summary
 from .forms import Function
 from .modes import Modes, RandomState
 
@@ -87,7 +87,9 @@ def _run(
         if facts.result is not None and outputs[facts.result].requires_grad:
             gradient = gradient_for(result := outputs[facts.result])
             with Modes.current().without_autocast().restored():
-                found = torch.autograd.grad(result, [inputs[i] for i in wanted], gradient.mul_(factor), allow_unused=True)
+                found = torch.autograd.grad(
+                    result, [inputs[i] for i in wanted], gradient.mul_(factor), allow_unused=True
+                )
             scaled = [each if each is None or factor == 1 else each / factor for each in found]
             gradients = gradient_results(facts, dict(zip(wanted, scaled, strict=True)))
         results = forward_results(facts, inputs, outputs, copied)
@@ -95,35 +97,41 @@ def _run(
     return results | gradients | comparison.sharing(given, gradients)
 
 
-@contextlib.contextmanager
-def _or_inconclusive(errors: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except errors as error:
-        raise Inconclusive(f"{type(error).__name__}: {error}") from None
+def _report_errors(device: torch.device) -> None:
+    """A GPU reports an op's error at the next read."""
+    torch.zeros((), device=device).item()
 
 
-def disagreement(reference: Function, candidate: Function, facts: Facts, args: Sequence[Any]) -> str | None:
-    """How the candidate's results differ, if they do. The reference must run op by op."""
+def fault(reference: Function, candidate: Function, facts: Facts, args: Sequence[Any]) -> str | None:
+    """What is wrong with the candidate, in words for the report. The reference must run op by op."""
     global count
     count += 1
+    _report_errors(facts.device)  # An earlier op's are the script's.
     with alone(facts):
-        return _disagreement(reference, candidate, facts, args)
+        try:
+            expected = Expectation(_run(reference, facts, args), _MARGIN)
+            _report_errors(facts.device)
+        except Exception as error:
+            raise Inconclusive(runs.explain(error, "checking")) from None
+        try:
+            found = expected.summary(_run(candidate, facts, args))
+            difference = expected.mismatch(found) or _beyond_rounding(expected, found, reference, facts, args)
+        except torch.OutOfMemoryError as error:
+            raise Inconclusive(runs.explain(error, "checking")) from None
+        except Exception as error:
+            return runs.explain(error)
+    return difference and f"its compiled code disagrees with eager mode: {difference}"
 
 
-def _disagreement(reference: Function, candidate: Function, facts: Facts, args: Sequence[Any]) -> str | None:
-    with _or_inconclusive(Exception):
-        expected = Expectation(_run(reference, facts, args), _MARGIN)
-    with _or_inconclusive(torch.OutOfMemoryError):
-        found = expected.summary(_run(candidate, facts, args))
-        if mismatch := expected.mismatch(found):
-            return mismatch
-        for round_ in range(rounding.ROUNDS):
-            if not expected.excess(found):
-                return None
-            with contextlib.suppress(torch.linalg.LinAlgError):  # Rounding can make a matrix singular.
-                expected.allow(_run(reference, facts, args, rounding.Coarse(round_)))
-        return expected.excess(found)
+def _beyond_rounding(
+    expected: Expectation, found: Summary, reference: Function, facts: Facts, args: Sequence[Any]
+) -> str | None:
+    for round_ in range(rounding.ROUNDS):
+        if not expected.excess(found):
+            return None
+        with contextlib.suppress(torch.linalg.LinAlgError):  # Rounding can make a matrix singular.
+            expected.allow(_run(reference, facts, args, rounding.Coarse(round_)))
+    return expected.excess(found)
 
 
 def expectation(function: Function, facts: Facts, args: Sequence[Any]) -> Expectation:

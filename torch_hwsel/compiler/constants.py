@@ -35,7 +35,8 @@ def _ancestors(node: Node) -> list[Node]:
 
 def recipe(last: Node) -> Callable[[], Any]:
     """What computes a constant anew, even once its nodes have been erased."""
-    graph, copies = Graph(), {}
+    graph = Graph()
+    copies: dict[Node, Node] = {}
     for node in _ancestors(last):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(copies[last])

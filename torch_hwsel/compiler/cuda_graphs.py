@@ -95,7 +95,7 @@ class Memory:
                 torch.addmm(x[0], x, x, out=out)
 
     def in_turn(self, replay: Callable[[], None]) -> Callable[[], None]:
-        """For a graph that draws random numbers. All graphs read the generator's offset from one place on the device."""
+        """For a graph that draws random numbers. All read the generator's offset from one place on the device."""
         device, stream = self.device, self._replayed_on
 
         def replay_in_turn() -> None:

@@ -104,7 +104,9 @@ class _Analyser(torch.fx.Interpreter):
 
 
 def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[Any]) -> Segment:
-    segment = Segment(forms.of(graph), facts, _place([node for node in graph.graph.nodes if node.op.startswith("call")]))
+    segment = Segment(
+        forms.of(graph), facts, _place([node for node in graph.graph.nodes if node.op.startswith("call")])
+    )
     if not (facts.is_trivial or facts.unsupported):
         target = targets.TARGETS[facts.device.type]
         # Tracing builds the choice of attention into the code, and torch's cache leaves that out of its key.

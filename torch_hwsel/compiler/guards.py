@@ -109,10 +109,12 @@ class Reads:
         elif issubclass(type(value), types.ModuleType | types.FunctionType):
             self._owners[id(value)] = value
         else:
-            self._owners.update((id(base), base) for base in (value if issubclass(type(value), type) else type(value)).__mro__)
+            self._owners.update(
+                (id(base), base) for base in (value if issubclass(type(value), type) else type(value)).__mro__
+            )
 
     def guard(self) -> Callable[[], bool]:
-        """It says whether each of those names is still missing where it was, and each function and order is the same."""
+        """It says whether those names are still missing where they were, and each function and order is the same."""
         owners = [*filter(_is_scripts, self._owners.values())]
         missing = [(weakref.ref(owner), self._names - vars(owner).keys()) for owner in owners]
         builtin = self._names & vars(builtins).keys()

@@ -1,4 +1,4 @@
-"""Which `try` statements surround an instruction. It reads bytecode, since a notebook or a prompt may have no source."""
+"""Which `try` statements surround an instruction. It reads bytecode, since a prompt has no source."""
 
 import dis
 import sys

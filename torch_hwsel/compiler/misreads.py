@@ -74,6 +74,6 @@ class Observer:
         return None if is_library else "it calls a function that has a cache, which a graph would bypass"
 
     def hides_the_compiler(self, stack: Stack) -> bool:
-        """Whether `is_compiling()` says no. Libraries ask in order to be traceable, but a module's result may differ."""
+        """Whether `is_compiling()` says no. Libraries ask so as to be traceable, but a module's result may differ."""
         code = stack[-1].code
         return bool(_owner(stack)) or (code.co_name == "forward" and sources.is_torchs_or_ours(code.co_filename))

@@ -49,7 +49,12 @@ class Forward:
     """What one call keeps so that it can be repeated. Make it before the call, and call `keep` after."""
 
     def __init__(
-        self, function: Callable[..., Any], facts: analysis.Facts, modes: Modes, args: Sequence[Any], run: runs.Run | None
+        self,
+        function: Callable[..., Any],
+        facts: analysis.Facts,
+        modes: Modes,
+        args: Sequence[Any],
+        run: runs.Run | None,
     ) -> None:
         self._function, self._facts, self._modes = function, facts, modes
         self._stay_eager = run.stay_eager if run else None
@@ -57,13 +62,13 @@ class Forward:
         self.old_values = {i: args[i].clone() for i in facts.read_and_written}
         self._is_spent = False  # whether a backward has freed what the compiled code saved
 
-    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor]) -> None:
+    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor], backed_up: Sequence[int]) -> None:
         self.inputs, self._saved = [*inputs], saved
         tensors = [inputs[i] for i in self._facts.tensors]
         self._memory = [*map(torch.Tensor.detach, tensors)]  # Assigning to `.data` leaves these as they are.
         self._versions, self._saved_versions = private.versions(tensors), private.versions(saved)
-        if self._facts.backed_up:
-            self._back_up(self._facts.backed_up)
+        if backed_up:
+            self._back_up(backed_up)
 
     def _back_up(self, positions: Iterable[int]) -> None:
         by_dtype = collections.defaultdict(list)
@@ -99,19 +104,19 @@ class Forward:
         return [i for i, old in pairs if self.inputs[i].data_ptr() != old.data_ptr()]
 
     def backward(
-        self,
-        node: Any,
-        gradient: torch.Tensor | None,
-        wanted: Sequence[int],
-        compiled: Callable[[], Gradients | None],
+        self, node: Any, gradient: torch.Tensor | None, wanted: Sequence[int], compiled: Callable[[], Gradients | None]
     ) -> Gradients:
         """The gradients of the `wanted` inputs: those of `compiled()`, if it can take this pass and gives any."""
         if gradient is None:
             return [None] * len(wanted)
         if not self.inputs:
-            raise BackwardError("Trying to backward through the graph a second time. Pass retain_graph=True to the first")
+            raise BackwardError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True to the first"
+            )
         if self._saved and self._saved_versions != private.versions(self._saved):  # AOTAutograd checks only some.
-            raise BackwardError("a tensor that the backward needs was modified by an inplace operation after the forward")
+            raise BackwardError(
+                "a tensor that the backward needs was modified by an inplace operation after the forward"
+            )
         is_plain = self._is_plain(gradient) and not self._is_spent and not self._moved()
         if not is_plain or (gradients := compiled()) is None:
             result, inputs = self._repeat(wanted)

@@ -173,7 +173,7 @@ class Recording:
                     self._expected = check.expectation(self.part.function, self.part.facts, args)
                 forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
                 _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
-        forward.keep(args, [args[i] for i in self.saved])
+        forward.keep(args, [args[i] for i in self.saved], self.part.facts.backed_up)
         if self._expected:
             forward.back_up_the_rest()  # for the check of the backward
             self._unchecked_calls += 1

@@ -13,7 +13,10 @@ from . import sketches
 from .analysis import tensors_in
 from .buffers import without_repeats
 
-ROUNDS = 5  # Each rounds to other numbers. Between them they move every number both up and down.
+_NEAREST_ROUNDS = 5  # Each rounds to the nearest of other numbers. Between them they move every number up and down.
+# The last two round all of float32 up, and then down. Errors that go one way do not cancel in a long sum, as when
+# every element has had the same inexact mean subtracted. The half types do such arithmetic in float32 too.
+ROUNDS = _NEAREST_ROUNDS + 2
 # The integer type with a float's bits, and the steps between the numbers that coarse rounding keeps.
 _GRIDS = {
     torch.float64: (torch.int64, 1025),
@@ -36,7 +39,12 @@ def _round_in_place(tensor: torch.Tensor, round_: int, steps: int | None = None)
     integer, steps = _GRIDS[real.dtype][0], steps or _GRIDS[real.dtype][1]
     for piece in sketches.pieces(real):
         bits = piece.view(integer)
-        moves = (bits.remainder(steps) + steps * round_ // ROUNDS).remainder(steps) - steps // 2
+        moves = bits.remainder(steps)  # towards zero
+        if round_ < _NEAREST_ROUNDS or real.itemsize == 2:
+            moves = (moves + steps * round_ // _NEAREST_ROUNDS % steps).remainder(steps) - steps // 2
+        else:
+            is_away_from_zero = (piece > 0) if round_ == _NEAREST_ROUNDS else (piece < 0)
+            moves = (moves - steps).where(is_away_from_zero & (moves > 0), moves)
         rounded = (bits - moves).view(piece.dtype)
         stays_between = (rounded.floor() == piece.floor()) & (rounded.ceil() == piece.ceil())
         piece.copy_(rounded.where(stays_between, piece))
@@ -61,7 +69,7 @@ class Coarse(private.DispatchMode):
 
     def _as_tf32(self, value: Any) -> Any:
         is_operand = isinstance(value, torch.Tensor) and value.is_cuda and value.dtype is torch.float32
-        return _round_in_place(value.clone(), self._round, _TF32_STEPS) if is_operand else value
+        return _round_in_place(value.clone(), self._round % _NEAREST_ROUNDS, _TF32_STEPS) if is_operand else value
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         writes = private.op_schema(op).is_mutable and torch.Tag.inplace_view not in op.tags

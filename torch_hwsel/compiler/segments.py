@@ -4,6 +4,7 @@ Its kernels compile in the background, while Dynamo goes on to the next graph. S
 eagerly, however far the compilers have got, and waits for all of them at its own end. The next call checks it.
 """
 
+import collections
 import threading
 import time
 import weakref
@@ -44,7 +45,7 @@ class Segment:
         self._has_run = False  # Its first run, in the check, shows what the compiled code saves for its backward.
         self._saved_inputs: Sequence[int] = ()
         self._saved_outputs: Sequence[int] = ()
-        self._copied_inputs: Sequence[int] = ()
+        self._copied_inputs: Sequence[list[int]] = ()  # in batches
 
     def use(self, compiled: Callable[..., Any], route: str, waits: Sequence[Callable[[], None]]) -> None:
         self._compiled, self._route, self._waits = compiled, route, waits
@@ -86,8 +87,14 @@ class Segment:
 
     def _watch_weights(self, node: Any, args: Sequence[Any]) -> None:
         """Autograd cannot see a change through `.data`. Compiled code recomputes from weights, so it would differ."""
-        weights = [args[i].detach() for i in self.facts.tensors if i not in (*self.facts.variables, *self.facts.written)]
-        versions, sums, give_up = private.versions(weights), [t.sum() for t in weights], weakref.WeakMethod(self.give_up)
+        weights = [
+            args[i].detach() for i in self.facts.tensors if i not in (*self.facts.variables, *self.facts.written)
+        ]
+        versions, sums, give_up = (
+            private.versions(weights),
+            [t.sum() for t in weights],
+            weakref.WeakMethod(self.give_up),
+        )
 
         @private.hidden_from_dynamo
         def before_backward(gradients: Any) -> None:
@@ -133,7 +140,7 @@ class Segment:
             error = caught
         else:
             if node:
-                forward.keep(inputs, saved)
+                forward.keep(inputs, saved, [i for i in facts.backed_up if inputs[i] is args[i] or i in facts.detached])
                 node.set_materialize_grads(False)
                 node.hwsel_forward = forward
             if run:
@@ -178,20 +185,17 @@ class Segment:
     def _check(self, compiled: Callable[..., Any], args: Sequence[Any]) -> bool:
         forms, facts = self._forms, self.facts
         try:
-            found = check.disagreement(forms.reference, lambda *inputs: self._run(compiled, inputs)[0], facts, args)
-            if not found and forms.without_dropout:
-                found = check.disagreement(*forms.without_dropout, facts, args)
+            fault = check.fault(forms.reference, lambda *inputs: self._run(compiled, inputs)[0], facts, args)
+            if not fault and forms.without_dropout:
+                fault = check.fault(*forms.without_dropout, facts, args)
         except check.Inconclusive as error:
             self._inconclusive += 1
             if self._inconclusive >= _MOST_INCONCLUSIVE:
-                self.give_up(f"it could not be checked: {str(error).splitlines()[0]:.200}")
+                self.give_up(str(error))
             return False
-        except Exception as error:
-            self.give_up(runs.explain(error))
-            return False
-        if found:
-            self.give_up(f"its compiled code disagrees with eager mode: {found}")
-        return not found
+        if fault:
+            self.give_up(fault)
+        return not fault
 
     def for_capture(self, *args: Any) -> Sequence[Any]:
         """A captured call needs no way back, since none of its kernels runs."""
@@ -221,8 +225,9 @@ class Segment:
             with torch.enable_grad():  # A segment may start inside a `no_grad` block, and leave it.
                 for i in facts.scattered:
                     inputs[i] = inputs[i].clone()
-                for i in self._copied_inputs:
-                    inputs[i] = inputs[i] if i in facts.scattered else buffers.copy_of(inputs[i])
+                for batch in self._copied_inputs:
+                    for i, copy in zip(batch, buffers.copies_of([inputs[i] for i in batch]), strict=True):
+                        inputs[i] = copy
         statistics = [args[i] for i in facts.statistics if not args[i].is_inference()]
         versions, node, saved = private.versions(statistics), None, []
         outputs = [*compiled(*inputs)]
@@ -256,4 +261,9 @@ class Segment:
             ]
 
         self._saved_inputs, self._saved_outputs = among_them(inputs), among_them(outputs)
-        self._copied_inputs = [i for i in self.facts.free_inputs if i in (*self._saved_inputs, *self.facts.overwritten)]
+        facts, batches = self.facts, collections.defaultdict(list)
+        for i in facts.free_inputs:
+            if i in (*self._saved_inputs, *facts.overwritten) and i not in facts.scattered:
+                is_dense_weight = i not in facts.variables and inputs[i].is_contiguous()
+                batches[(inputs[i].dtype, inputs[i].requires_grad) if is_dense_weight else i].append(i)
+        self._copied_inputs = [*batches.values()]
