@@ -11,6 +11,7 @@ import torch
 import torch_hwsel as hw
 
 from . import models
+from .agreement import assert_eagers_gradients
 
 
 def compiled() -> int:
@@ -31,7 +32,10 @@ def main(contender: str, steps: int) -> dict[str, float]:
     with hw.timer(device) as rest:
         for batch in batches:
             step(*batch)
-    return {"first": first.seconds, "rest": rest.seconds, "at first": before, "later": compiled() - before}
+    found = {"first": first.seconds, "rest": rest.seconds, "at first": before, "later": compiled() - before}
+    hw.accelerate(False)
+    assert_eagers_gradients(job, job.model, torch.float32, lambda: hw.accelerate(contender == "hwsel"))
+    return found
 
 
 if __name__ == "__main__":

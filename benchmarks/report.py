@@ -70,7 +70,7 @@ def row(result: Result) -> dict[str, str]:
     if peaks := result.get("peaks"):
         cells["peak memory"] = f"{peaks['hwsel'] / peaks['torch']:.2f}x"
     if reserved := result.get("reserved"):
-        cells["reserved memory"] = " / ".join(f"{reserved[name] / reserved['eager']:.2f}x" for name in [*reserved][:2])
+        cells["reserved memory"] = " / ".join(f"{reserved[name] / reserved['eager']:.2f}x" for name in [*reserved][:-1])
     return cells | ({"first call": duration(result["first_call"])} if "first_call" in result else {})
 
 

@@ -16,18 +16,23 @@ class Gain(NamedTuple):
     dtype: str
     work: str
     line: str
-    group: str  # the heading of its table
-    case: str = ""  # a regular expression for the rows that count
+    group: str  # the heading of its table, which must have the same models as every other's
 
 
 GAINS = [
     Gain("bfloat16", "training", COMPILE, "hw.compile, bfloat16 training step"),
-    Gain("bfloat16", "inference", COMPILE, "hw.compile, inference", "bfloat16"),
+    Gain("bfloat16", "inference", COMPILE, "hw.compile, bfloat16 inference"),
     Gain("float32", "training", COMPILE, "hw.compile, float32 training step"),
+    Gain("float32", "inference", COMPILE, "hw.compile, float32 inference"),
     Gain("float32", "training", ACCELERATE, "float32 training step with accelerate"),
-    Gain("float32", "inference", COMPILE, "hw.compile, inference", "float32"),
-    Gain("float32", "`generate` with a static cache", COMPILE, "hw.compile, generation", "static"),
 ]
+# Each column of peers, and the names that the tables have for it. Where torch.compile cannot run, eager mode stands in.
+PEERS = {
+    "vs eager": ["eager", "torch"],
+    "vs eager, TF32 on": ["eager with TF32", "TF32"],
+    "vs `torch.compile`": ["reduce-overhead", "eager"],
+    "vs `torch.compile`, TF32 on": ["reduce-overhead with TF32", "eager with TF32"],
+}
 
 
 class Headline(NamedTuple):
@@ -38,14 +43,18 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
-    Headline("bfloat16 training step, `hw.compile`", "hw.compile, bfloat16 training step", "reduce-overhead"),
-    Headline("the same, not tuned on", "hw.compile, bfloat16 models that were not tuned on", "reduce-overhead"),
-    Headline("float32 training step, `hw.compile`", "hw.compile, float32 training step", "reduce-overhead"),
-    Headline("the same", "hw.compile, float32 training step", "accelerate()"),
-    Headline("float32 training step, `hw.accelerate()`", "float32 training step with accelerate", "torch"),
-    Headline("the same", "float32 training step with accelerate", "TF32"),
-    Headline("the same, with checkpointing", "checkpointed float32 training step with accelerate", "torch"),
-    Headline("the same, under bfloat16 autocast", "bfloat16 autocast training step with accelerate", "torch"),
+    Headline(
+        "bfloat16 step, `hw.compile`, not tuned on",
+        "hw.compile, bfloat16 models that were not tuned on",
+        "reduce-overhead",
+    ),
+    Headline("float32 step, `hw.compile`", "hw.compile, float32 training step", "accelerate()"),
+    Headline("`generate` with a static cache", "hw.compile, generation", "transformers' static cache", "static"),
+    Headline("`generate` by default", "hw.compile, generation", "transformers' static cache", "dynamic"),
+    Headline(
+        "checkpointed float32 step, `hw.accelerate()`", "checkpointed float32 training step with accelerate", "torch"
+    ),
+    Headline("bfloat16 step, `hw.accelerate()`", "bfloat16 autocast training step with accelerate", "torch"),
     Headline("programs that the host bounds, `hw.accelerate()`", "host-bound models with accelerate", "torch"),
     Headline("linear and convolution layers, both ways", "layers at torch's defaults, forward and backward", "eager"),
     Headline("float32 matmul, 4096³", "float32 matmul", "cuBLAS", "4096"),
@@ -82,22 +91,29 @@ def _stall(docs: Path, tables: list[pages.Table], gain: Gain, rows: list[pages.R
         cells = re.findall(r"`accelerate` adds ([\d.]+) s from empty", (docs / "performance.md").read_text("utf-8"))
     else:
         rows = _find(tables, FIRST_STEPS, f", {gain.dtype}")[1] if gain.work == "training" else rows
-        cells = [row["stall"] for row in rows if row.get("stall")]
+        cells = [row["stall"] for row in rows if row.get("stall") not in (None, "", "0 s")]
     if not (seconds := [round(pages.numbers(cell)[0]) for cell in cells]):
         return ""
     return f"{min(seconds)} to {max(seconds)} s" if len(set(seconds)) > 1 else f"{seconds[0]} s"
 
 
+def _ratio(row: pages.Row, names: list[str]) -> float | None:
+    return next((pages.numbers(row[f"vs {name}"])[-1] for name in names if row.get(f"vs {name}")), None)
+
+
 def gains(docs: Path) -> str:
-    tables, lines = [*pages.tables(docs)], []
+    tables, lines, covered = [*pages.tables(docs)], [], set()
     for gain in GAINS:
-        card, rows = _find(tables, gain.group, gain.case)
-        if ratios := [pages.numbers(row.get("vs eager") or row["vs torch"])[-1] for row in rows]:
-            cells = {"precision": gain.dtype, "work": gain.work, "add this line": gain.line, "speed": _summary(ratios)}
-            stall = _stall(docs, tables, gain, rows)
-            lines.append(cells | {"first stall": stall, "models": str(len(rows)), "card": card})
-    columns = ["precision", "work", "add this line", "speed", "first stall", "models", "card"]
-    return "\n".join(pages.markdown(lines, columns))
+        card, rows = _find(tables, gain.group, "")
+        covered.add((card, frozenset(row["case"].partition(" (")[0] for row in rows)))
+        cells = {"precision": gain.dtype, "work": gain.work, "add this line": gain.line}
+        for column, names in PEERS.items():
+            ratios = [ratio for row in rows if (ratio := _ratio(row, names))]
+            cells[column] = _summary(ratios) if ratios else ""
+        lines.append(cells | {"first stall": _stall(docs, tables, gain, rows)})
+    if len(covered) > 1:
+        raise ValueError(f"the README's rows must cover the same models on one card, not {covered}")
+    return "\n".join(pages.markdown(lines, ["precision", "work", "add this line", *PEERS, "first stall"]))
 
 
 def overview(docs: Path) -> str:
@@ -112,7 +128,7 @@ def overview(docs: Path) -> str:
 
 
 def rewrite(docs: Path) -> None:
-    for page, table in ((docs.parent / "README.md", gains(docs)), (docs / "performance.md", overview(docs))):
+    for page, table in ((docs.parent / "README.md", gains), (docs / "performance.md", overview)):
         if page.exists() and START in (text := page.read_text("utf-8")):
             head, _, rest = text.partition(START)
-            page.write_text(f"{head}{START}\n\n{table}\n\n{END}{rest.partition(END)[2]}", "utf-8")
+            page.write_text(f"{head}{START}\n\n{table(docs)}\n\n{END}{rest.partition(END)[2]}", "utf-8")

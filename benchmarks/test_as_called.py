@@ -33,22 +33,14 @@ MISALIGNED = [tuple(8 + 16 * _seeded.randint(64, 512) for _ in "mnk") for _ in r
 AUTOTUNED = [*GELU[:4], (8192, 3072, 768)]  # the last is GPT-2's. torch.compile takes 20 s for each
 
 
-def in_tf32(x):
-    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-
-
 @pytest.fixture
 def race_layer(race):
-    def run(case, ours, eager, tensors, rounds_alone=False):
-        """`rounds_alone` is for a layer that we round to TF32 and cuDNN does not. The report shows both errors."""
+    def run(case, ours, eager, tensors):
         torch.backends.cudnn.benchmark, torch.backends.cudnn.conv.fp32_precision = False, "tf32"
         args, peer = [torch.randn_like(eager(*tensors)), *tensors], with_backward(eager)
         exact = peer(*(t.double() for t in args))
         # A relu that rounding flips moves the gradients, so the limit follows torch's own error.
-        error, (x, weight, bias) = relative_error(peer(*args), exact), tensors
-        if rounds_alone:
-            rounded = args[0], in_tf32(x), in_tf32(weight), bias
-            error = max(error, relative_error(peer(*(t.double() for t in rounded)), exact))
+        error = relative_error(peer(*args), exact)
         race(
             "layers at torch's defaults, forward and backward",
             case,
@@ -85,11 +77,7 @@ def test_convolution(layer, dtype, cuda, race_layer):
 @both_dtypes
 @pytest.mark.parametrize("case", OTHERS)
 def test_other_convolution(case, dtype, cuda, race_layer):
-    race_layer(
-        label(case, dtype, OTHERS[case][:4]),
-        *convolution(OTHERS[case], dtype, cuda),
-        rounds_alone=(case, dtype) == ("patches", torch.float32),
-    )
+    race_layer(label(case, dtype, OTHERS[case][:4]), *convolution(OTHERS[case], dtype, cuda))
 
 
 @both_dtypes

@@ -61,6 +61,7 @@ def test_list_and_run(driver, benchmark, request):
         "torch": ([sys.executable, "-c", "import torch"], environment(PYTHONDONTWRITEBYTECODE=None)),
     }
     commands |= {"smi": (["nvidia-smi"], env)} if is_real and shutil.which("nvidia-smi") else {}
+    assert b"cuda:0" in subprocess.run([*HWSEL, "list"], env=env, capture_output=True).stdout
     times = {which: [] for which in commands}
     benchmark.pedantic(lambda: [times[n].append(seconds(*commands[n])) for n in commands], rounds=5, warmup_rounds=1)
     typical = {which: statistics.median(samples[1:]) for which, samples in times.items()}

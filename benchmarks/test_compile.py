@@ -1,5 +1,6 @@
 """hw.compile beside eager mode and torch.compile. Every side has fused AdamW."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -15,12 +16,13 @@ from torch_hwsel._dispatch import cpp
 from torch_hwsel.compiler import replays, routing, timing
 
 from . import compiled_steps, models
-from .compiled_steps import CONTENDERS, built, peer_on
+from .agreement import assert_eagers_gradients
+from .compiled_steps import CONTENDERS, assert_no_alarm, built, peer_on, tf32
 from .conftest import relative_error
 from .summaries import FIRST_STEPS
 
 REPLAYED = routing.COMMON + routing.WARM_UP + replays.COMMON + 1  # calls
-SETTLED = REPLAYED + 2 * timing.TIMED  # The router has timed the result, and gone back to eager if that is faster.
+SETTLED = REPLAYED + 2 * timing.TIMED + 1  # The router has timed the result, and gone back to eager if that is faster.
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 LARGE = [*models.MODELS][:6]
 
@@ -51,43 +53,56 @@ def main_kind():
     return max(hw.acceleration().models[-1].kinds, key=lambda kind: kind.calls)
 
 
+def peers_for(device, dtype, can_compile=True):
+    """Each one's name in the report, what wraps its model, and the context that it runs in."""
+    names = ["eager", peer_on(device)] if can_compile else ["eager"]
+    peers = {name: (CONTENDERS[name], contextlib.nullcontext) for name in names}
+    if dtype is torch.float32 and device.type == "cuda":  # TF32 is less accurate, and many scripts turn it on.
+        peers |= {f"{name} with TF32": (CONTENDERS[name], tf32) for name in names}
+    return peers
+
+
+def warmed(function, calls, context, device):
+    with context():
+        for _ in range(calls):
+            function()
+    hw.empty_cache(device)
+    return function
+
+
 @DTYPES
 @pytest.mark.parametrize("case", compiled_steps.MODELS)
 def test_steps(case, dtype, device, race):
+    def step_of(model):
+        return functools.partial(models.stepper(model, job.loss, fused=True), *job.batch)
+
     job, steps, under = job_for(case, device, dtype), {}, {}
-
-    def warm(name, calls):
-        model = CONTENDERS[name](copy.deepcopy(job.model))
-        steps[name] = functools.partial(models.stepper(model, job.loss, fused=True), *job.batch)
-        for _ in range(calls):
-            steps[name]()
-        hw.empty_cache(device)
-
-    warm("eager", 4)
-    if "second derivative" not in case:  # torch.compile has none.
-        warm(peer_on(device), 4)
+    # torch.compile has no second derivatives.
+    for name, (wrap, context) in peers_for(device, dtype, "second derivative" not in case).items():
+        steps[name], under[name] = warmed(step_of(wrap(copy.deepcopy(job.model))), 4, context, device), context
     if device.type == "cuda":
         cpp.load(waits=True)  # as any run but a machine's first would have it
     if dtype is torch.float32 and device.type == "cuda":
-        steps["accelerate()"], under["accelerate()"] = steps["eager"], hw.accelerate
-        with hw.accelerate():
-            steps["eager"]()
-        hw.empty_cache(device)
-    warm("hwsel", SETTLED)
-    kind = main_kind()
+        steps["accelerate()"], under["accelerate()"] = warmed(steps["eager"], 1, hw.accelerate, device), hw.accelerate
+    model = hw.compile(copy.deepcopy(job.model))
+    ours, kind = warmed(step_of(model), SETTLED, contextlib.nullcontext, device), main_kind()
     assert kind.compile_seconds or "second derivative" in case, str(kind)
     sort = "models that were not tuned on" if case in models.UNTUNED else "training step"
-    if device.type == "cuda" and case in models.MODELS.keys() - LARGE:
-        sort = "MLPs"
     options = {"replay": False, "rounds": 3 if device.type == "cpu" else 5, "seconds": 0.1, "first_call": None}
-    race(
-        f"hw.compile, {name_of(dtype)} {sort}",
-        f"{case} ({kind.route})",
-        steps.pop("hwsel"),
-        steps,
-        under=under,
-        **options,
-    )
+    race(f"hw.compile, {name_of(dtype)} {sort}", f"{case} ({kind.route})", ours, steps, under=under, **options)
+    assert_no_alarm()
+    assert_eagers_gradients(job, model, dtype)
+
+
+@pytest.mark.parametrize("case", models.MODELS | models.UNTUNED)
+def test_float16_raises_no_alarm(case, cuda):
+    """The other benchmarks see to the other types."""
+    job = job_for(case, cuda, torch.float16)
+    step = models.stepper(hw.compile(job.model), job.loss, fused=True)
+    for _ in range(REPLAYED):
+        step(*job.batch)
+    assert_no_alarm()
+    assert main_kind().route == "replayed" or "second derivative" in case
 
 
 @DTYPES
@@ -116,9 +131,9 @@ def test_gradient_error(case, dtype, device, benchmark):
 
 
 @DTYPES
-@pytest.mark.parametrize("case", [*LARGE, "BERT, width 256, 12 layers, 8x64"])
+@pytest.mark.parametrize("case", [*models.MODELS, "BERT, width 256, 12 layers, 8x64"])
 def test_first_steps(case, dtype, device, benchmark, tmp_path):
-    """Each side has a new process and empty caches."""
+    """Each side has a new process and empty caches. Ours then checks its gradients."""
     skip_unless_it_suits(case, device, dtype)
 
     def run(name):
@@ -127,24 +142,29 @@ def test_first_steps(case, dtype, device, benchmark, tmp_path):
         arguments = name, case, device, name_of(dtype)
         return json.loads(python("-m", "benchmarks.compiled_steps", *arguments, timeout=1800, **caches).stdout)
 
-    found = benchmark.pedantic(lambda: {name: run(name) for name in ("hwsel", peer_on(device), "eager")})
+    names = ["hwsel", "eager"] if "second derivative" in case else ["hwsel", peer_on(device), "eager"]
+    found = benchmark.pedantic(lambda: {name: run(name) for name in names})
     seconds, reserved = ({name: each[key] for name, each in found.items()} for key in ("seconds", "reserved"))
     info = {"eager": seconds, "stall": found["hwsel"]["stall"]} | ({"reserved": reserved} if reserved["eager"] else {})
     record(benchmark, device, group=FIRST_STEPS, case=f"{case}, {name_of(dtype)}", **info)
 
 
 @DTYPES
-@pytest.mark.parametrize("case", ["BERT base, 32x128", "ResNet-50, batch 64"])
+@pytest.mark.parametrize("case", models.MODELS)
 def test_inference(case, dtype, cuda, race):
-    job, calls = job_for(case, cuda, dtype), {}
-    for name in ("hwsel", "eager", peer_on(cuda)):
-        model = CONTENDERS[name](copy.deepcopy(job.model).eval())
-        calls[name] = torch.no_grad()(functools.partial(job.loss, model, *job.batch))
-        for _ in range(SETTLED if name == "hwsel" else 4):
-            calls[name]()
-    torch.testing.assert_close(calls["hwsel"](), calls["eager"](), rtol=3e-2 if dtype.itemsize == 2 else 3e-3, atol=0)
+    """The forward and its loss, without gradients. The MLP whose loss has derivatives gives its outputs."""
+    job, calls, under = job_for(case, cuda, dtype), {}, {}
+    forward = job.loss
+    if "second derivative" in case:
+        forward = torch.autocast("cuda", torch.bfloat16, dtype is torch.bfloat16)(lambda model, x: model(x))
+    for name, (wrap, context) in ({"hwsel": (hw.compile, contextlib.nullcontext)} | peers_for(cuda, dtype)).items():
+        call = torch.no_grad()(functools.partial(forward, wrap(copy.deepcopy(job.model).eval()), *job.batch))
+        calls[name], under[name] = warmed(call, SETTLED if name == "hwsel" else 4, context, cuda), context
+    assert relative_error(calls["hwsel"](), calls["eager"]()) <= (3e-2 if dtype.itemsize == 2 else 3e-3)
+    assert_no_alarm()
     info = {"replay": False, "rounds": 5, "seconds": 0.05, "first_call": None, "stall": compiled_steps.stall()}
-    race("hw.compile, inference", f"{case}, {name_of(dtype)} ({main_kind().route})", calls.pop("hwsel"), calls, **info)
+    group, case = f"hw.compile, {name_of(dtype)} inference", f"{case} ({main_kind().route})"
+    race(group, case, calls.pop("hwsel"), calls, under=under, **info)
 
 
 def seconds_of(function, *args):
@@ -158,9 +178,8 @@ def seconds_of(function, *args):
 def test_random_lengths(cuda, benchmark):
     """Both sides take each step in turn."""
     job, lengths = built("BERT base, 32x128", cuda, torch.bfloat16), random.Random(0)
-    ours, eager = (
-        models.stepper(model, job.loss, fused=True) for model in (hw.compile(copy.deepcopy(job.model)), job.model)
-    )
+    compiled = hw.compile(copy.deepcopy(job.model))
+    ours, eager = (models.stepper(model, job.loss, fused=True) for model in (compiled, job.model))
 
     def take(count):
         batches = ([t.to(cuda) for t in models.bert_batch(lengths.randint(40, 200))] for _ in range(count))
@@ -175,11 +194,15 @@ def test_random_lengths(cuda, benchmark):
         f"**{third[1] / third[0]:.2f}x**."
     )
     record(benchmark, cuda, note=note)
+    assert_no_alarm()
+    assert main_kind().route != "eager"
+    fresh = built("BERT base, 32x128", cuda, torch.bfloat16)
+    assert_eagers_gradients(fresh._replace(batch=[t.to(cuda) for t in models.bert_batch(77)]), compiled, torch.bfloat16)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(cache, cuda, race):
-    """With a static cache, transformers would call torch.compile itself, on either side. That is turned off."""
+    """With a static cache, transformers calls torch.compile itself. That is the best peer, and is off on our side."""
     job = built("GPT-2 small, 8x1024", cuda, torch.float32)
     model, prompt = job.model.eval(), job.batch[0][:1, :32]
     options = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "use_cache": True, "pad_token_id": 0}
@@ -189,12 +212,14 @@ def test_generate(cache, cuda, race):
 
     static = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
     ours, eager = generating(hw.compile(copy.deepcopy(model)), **static), generating(model)
-    expected = eager()
+    theirs, expected = generating(copy.deepcopy(model), cache_implementation="static"), eager()
+    assert all(torch.equal(theirs(), expected) for _ in range(3))
     for _ in range(SETTLED):  # A prompt's call comes only once in each, and may be compiled too.
         assert torch.equal(ours(), expected)
     case = f"GPT-2 small, float32, 64 tokens of generate, {cache} cache ({main_kind().route})"
     info = {"replay": False, "rounds": 7, "first_call": None, "stall": compiled_steps.stall()}
-    race("hw.compile, generation", case, ours, {"eager": eager}, **info)
+    race("hw.compile, generation", case, ours, {"eager": eager, "transformers' static cache": theirs}, **info)
+    assert_no_alarm()
 
 
 def test_loss_curve(cuda, benchmark, monkeypatch):

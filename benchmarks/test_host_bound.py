@@ -1,5 +1,6 @@
 """Programs that accelerate() cannot speed up, since the host bounds them. It must not slow them down either."""
 
+import functools
 import statistics
 import time
 
@@ -9,6 +10,7 @@ import torch
 import torch_hwsel as hw
 
 from . import models
+from .agreement import assert_eagers_gradients
 from .test_training import built
 
 SECONDS, BATCH_SECONDS = 15, 0.03
@@ -16,7 +18,9 @@ SECONDS, BATCH_SECONDS = 15, 0.03
 
 def training(build, dtype, device):
     job = built(build, device)
-    step = models.stepper(job.model, torch.autocast("cuda", dtype)(job.loss) if dtype else job.loss)
+    job = job._replace(loss=torch.autocast("cuda", dtype)(job.loss)) if dtype else job
+    assert_eagers_gradients(job, job.model, dtype or torch.float32, hw.accelerate)
+    step = models.stepper(job.model, job.loss)
     return lambda: step(*job.batch)
 
 
@@ -24,7 +28,9 @@ def generation(device):
     job = built(models.gpt2, device)
     model, prompt = job.model.eval(), job.batch[0][:1, :32]
     options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "use_cache": True, "pad_token_id": 0}
-    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    generate = functools.partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+    assert torch.equal(hw.accelerate()(generate)(), generate())
+    return generate
 
 
 CASES = {

@@ -10,6 +10,7 @@ import torch
 import torch_hwsel as hw
 from tests.children import python
 
+from .conftest import relative_error
 from .test_training import on_hopper
 
 
@@ -59,6 +60,8 @@ def test_host_time_of_a_matmul(case, cuda, benchmark):
 
     before = taken()
     benchmark.pedantic(turn, rounds=15)
+    with hw.accelerate():
+        assert relative_error(torch.mm(a, b), a.double() @ b.double()) < 2e-6
     assert (taken() > before) == (case != "left to torch" and on_hopper())
     benchmark.extra_info.update(
         device=f"{torch.cuda.get_device_name(cuda)} (cuda)",

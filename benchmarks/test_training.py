@@ -11,6 +11,8 @@ import torch
 import torch_hwsel as hw
 
 from . import models
+from .agreement import assert_eagers_gradients
+from .compiled_steps import tf32
 from .conftest import relative_error
 
 
@@ -34,14 +36,6 @@ TAKEN = {
     models.swin: Taken("mm layer_norm"),
     models.mobilenet: Taken("batch_norm convolution"),
 }
-
-
-@contextlib.contextmanager
-def tf32():
-    conv = torch.backends.cudnn.conv.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32"
-    yield
-    torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision = "ieee", conv
 
 
 def built(build, device):
@@ -143,6 +137,7 @@ def test_checkpointed(case, cuda, race):
     build = (models.MODELS | models.UNTUNED)[case]
     job, modes = built(build, cuda), {"hwsel": hw.accelerate, "torch": contextlib.nullcontext}
     models.checkpointed(job.model)
+    assert_eagers_gradients(job, job.model, torch.float32, hw.accelerate)
     step = models.stepper(job.model, job.loss)
     peaks, run = peak_memory(step, job.batch, modes), lambda: step(*job.batch)
     with taking(TAKEN[build].float32.partition(" ")[0], peaks):

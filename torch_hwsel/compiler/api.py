@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -97,7 +97,7 @@ def _modules_in(holder: Any, depth: int = 0) -> Iterator[torch.nn.Module]:
     if isinstance(holder, torch.nn.Module):
         yield holder
     elif depth < _DEEPEST and not (isinstance(holder, type | types.ModuleType) or inspect.isroutine(holder)):
-        if isinstance(holder, Mapping):
+        if isinstance(holder, dict):
             values = [*holder.values()]
         else:
             values = [*holder] if isinstance(holder, list | tuple) else [*getattr(holder, "__dict__", {}).values()]

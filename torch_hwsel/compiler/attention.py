@@ -40,15 +40,20 @@ def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: con
                     _interleave_query(node)
                 mask = before[1].get("attn_mask")
                 is_dropped = mask is not after[1].get("attn_mask")
-                node.meta[forms.ORIGINAL] = _original(constants.recipe(outer.get(mask, mask)) if is_dropped else None)
+                if is_dropped or node.target is not without_cudnn:  # That alone is still one of torch's own backends.
+                    torchs = without_cudnn if node.target is without_cudnn else F.scaled_dot_product_attention
+                    dropped = constants.recipe(outer.get(mask, mask)) if is_dropped else None
+                    node.meta[forms.ORIGINAL] = _original(torchs, dropped)
                 constants.erase_unused(mask)
     graph.recompile()
 
 
-def _original(dropped_mask: Callable[[], torch.Tensor] | None) -> Callable[..., torch.Tensor]:
+def _original(
+    torchs: Callable[..., torch.Tensor], dropped_mask: Callable[[], torch.Tensor] | None
+) -> Callable[..., torch.Tensor]:
     def attend(**arguments: Any) -> torch.Tensor:
         masking: dict[str, Any] = {"attn_mask": dropped_mask(), "is_causal": False} if dropped_mask else {}
-        return F.scaled_dot_product_attention(**arguments | masking)
+        return torchs(**arguments | masking)
 
     return attend
 

@@ -15,7 +15,8 @@ from .analysis import Facts
 from .buffers import Copy, without_repeats
 from .comparison import Expectation, Results, Summary
 from .forms import Function
-from .modes import Modes, RandomState
+from .modes import Modes
+from .random_state import RandomState, drawing_from
 
 # Coarse rounding is several times the real one already. A repeated run has only the real one, so it needs more room.
 _MARGIN, _MARGIN_OF_REPEATS = 3, 8
@@ -34,7 +35,7 @@ def isolated(random: RandomState | None) -> Iterator[None]:
     modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)  # It would keep each run's casts until the script's block ends.
-        with other_threads.drawing_from(random), torch.autograd.set_multithreading_enabled(False):
+        with drawing_from(random), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
@@ -102,7 +103,9 @@ def _report_errors(device: torch.device) -> None:
     torch.zeros((), device=device).item()
 
 
-def fault(reference: Function, candidate: Function, facts: Facts, args: Sequence[Any]) -> str | None:
+def fault(
+    reference: Function, candidate: Function, facts: Facts, args: Sequence[Any], runs_to_settle: int = 0
+) -> str | None:
     """What is wrong with the candidate, in words for the report. The reference must run op by op."""
     global count
     count += 1
@@ -114,6 +117,8 @@ def fault(reference: Function, candidate: Function, facts: Facts, args: Sequence
         except Exception as error:
             raise Inconclusive(runs.explain(error, "checking")) from None
         try:
+            for _ in range(runs_to_settle):
+                _run(candidate, facts, args)
             found = expected.summary(_run(candidate, facts, args))
             difference = expected.mismatch(found) or _beyond_rounding(expected, found, reference, facts, args)
         except torch.OutOfMemoryError as error:
@@ -139,6 +144,7 @@ def expectation(function: Function, facts: Facts, args: Sequence[Any]) -> Expect
     expected = Expectation(_run(function, facts, args), _MARGIN_OF_REPEATS)
     for factor in _FACTORS:
         expected.allow(_run(function, facts, args, factor=factor))
+    expected.move_to_host()
     return expected
 
 

@@ -68,8 +68,12 @@ class Expectation:
         return Summary(exact, {name: sketches.sketch(results[name], self._typical[name]) for name in alike})
 
     def _distances(self, summary: Summary) -> dict[str, list[float]]:
-        expected = [self._expected.sketches[name] for name in summary.sketches]
+        expected = [self._expected.sketches[name].to(each.device) for name, each in summary.sketches.items()]
         return dict(zip(summary.sketches, _distances([*summary.sketches.values()], expected), strict=True))
+
+    def move_to_host(self) -> None:
+        """A sketch that stays on the device keeps the allocator from freeing the whole block that it lies in."""
+        self._expected.sketches.update({name: each.cpu() for name, each in self._expected.sketches.items()})
 
     def allow(self, results: Results) -> None:
         """These differ from the expected ones by rounding alone."""

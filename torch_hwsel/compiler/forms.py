@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
-from .modes import RandomState
+from .random_state import RandomState
 
 Function = Callable[..., Sequence[Any]]
 ORIGINAL = "hwsel_original"  # a function of the node's present arguments

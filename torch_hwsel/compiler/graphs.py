@@ -118,7 +118,7 @@ def _compile_segment(graph: GraphModule, facts: analysis.Facts, examples: list[A
                 private.cache_tag(tag),
                 private.overlapping_compiles() as waits,
             ):
-                segment.use(target.compile(forms.copy_of(graph), examples), target.route, waits)
+                segment.use(target.compile(forms.copy_of(graph), examples), target, waits)
         except Exception as error:
             segment.give_up(runs.explain(getattr(error, "inner_exception", error)))
     return segment

@@ -1,8 +1,7 @@
-"""The settings and the random state that change what a graph computes."""
+"""The settings that change what a graph computes."""
 
 import contextlib
-import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -62,19 +61,3 @@ class Modes(NamedTuple):
             yield
         finally:
             outside.restore()
-
-
-class RandomState:
-    """That of the default generators, on the CPU and on some devices."""
-
-    def __init__(self, devices: Collection[torch.device]) -> None:
-        self.devices, self._cpu = devices, torch.get_rng_state()
-        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"}
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        for device, state in self._others.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    def fingerprint(self) -> str:
-        return f"{zlib.crc32(torch.cat([self._cpu, *self._others.values()]).numpy().tobytes()):08x}"

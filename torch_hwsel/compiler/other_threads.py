@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _torch_private as private
-from .modes import RandomState
 
 _SETTLE = 0.05  # seconds, for calls that began before there was a gate
 _ours: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
@@ -78,21 +77,6 @@ def held_back() -> Iterator[None]:
             yield
         finally:
             _gate.closed_by = before
-
-
-@contextlib.contextmanager
-def drawing_from(state: RandomState | None) -> Iterator[None]:
-    """The block draws from that state, and the generators are then as they were. With None, it must draw nothing."""
-    if state is None:
-        yield
-        return
-    with held_back():
-        present = RandomState(state.devices)
-        try:
-            state.restore()
-            yield
-        finally:
-            present.restore()
 
 
 def _started() -> list[threading.Thread]:

@@ -11,8 +11,9 @@ import torch
 
 from .. import _torch_private as private
 from ..errors import HwselError
-from . import analysis, buffers, other_threads, runs
-from .modes import Modes, RandomState
+from . import analysis, buffers, runs
+from .modes import Modes
+from .random_state import RandomState, drawing_from
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -158,7 +159,7 @@ class Forward:
         return inputs
 
     def _repeat(self, wanted: Sequence[int]) -> tuple[torch.Tensor, list[Any]]:
-        with self._modes.restored(), private.outside_batched_backward(), other_threads.drawing_from(self.random):
+        with self._modes.restored(), private.outside_batched_backward(), drawing_from(self.random):
             torch.clear_autocast_cache()
             with torch.enable_grad():
                 inputs = self._as_they_were(wanted)

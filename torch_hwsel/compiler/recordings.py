@@ -22,7 +22,8 @@ from . import analysis, check, recompute, runs
 from .buffers import Incoming, Outgoing, unfilled, view_of, without_repeats
 from .comparison import Expectation, Results
 from .cuda_graphs import Memory
-from .modes import Modes, RandomState
+from .modes import Modes
+from .random_state import RandomState
 from .runs import Refusal
 
 _MOST_UNCHECKED_CALLS = 16  # Each runs the captured code again, for the check of a backward that may not come.
@@ -73,6 +74,7 @@ class Recording:
         self._backward: _Backward | None = None
         self._unchecked_calls = 0
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
+        pool.memory.empty_cache()  # It may be full of an eager step's blocks, in other sizes.
         with check.alone(part.facts):
             # Before the capture, whose memory then takes the place of what these runs have used.
             self._expected: Expectation | None = check.expectation(part.function, part.facts, args)

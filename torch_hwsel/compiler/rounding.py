@@ -21,8 +21,8 @@ ROUNDS = _NEAREST_ROUNDS + 2
 _GRIDS = {
     torch.float64: (torch.int64, 1025),
     torch.float32: (torch.int32, 65),
-    torch.float16: (torch.int16, 5),
-    torch.bfloat16: (torch.int16, 5),
+    torch.float16: (torch.int16, 3),
+    torch.bfloat16: (torch.int16, 3),
 }
 _TF32_STEPS = 3 << 13  # It has 13 bits fewer than float32.
 
@@ -41,7 +41,7 @@ def _round_in_place(tensor: torch.Tensor, round_: int, steps: int | None = None)
         bits = piece.view(integer)
         moves = bits.remainder(steps)  # towards zero
         if round_ < _NEAREST_ROUNDS or real.itemsize == 2:
-            moves = (moves + steps * round_ // _NEAREST_ROUNDS % steps).remainder(steps) - steps // 2
+            moves = (moves + max(1, steps // _NEAREST_ROUNDS) * round_).remainder(steps) - steps // 2
         else:
             is_away_from_zero = (piece > 0) if round_ == _NEAREST_ROUNDS else (piece < 0)
             moves = (moves - steps).where(is_away_from_zero & (moves > 0), moves)

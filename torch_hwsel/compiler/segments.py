@@ -19,6 +19,7 @@ from .analysis import Facts
 from .buffers import Copy
 from .forms import Forms
 from .modes import Modes
+from .targets import Target
 
 CHECKED_SIZES = (1, 2, 3, 4, 8, 16, 32)  # Code for any size is checked on the first that comes, the second, and so on.
 _MOST_INCONCLUSIVE = 3
@@ -26,16 +27,18 @@ _finishing = threading.Lock()
 
 
 def _restride(tensor: torch.Tensor, strides: tuple[int, ...]) -> None:
-    """Inductor may give an axis of size 1 any stride. Dynamo's guards see that one too."""
+    """Inductor may pad a result's rows, and give an axis of size 1 any stride. Dynamo's guards see that one too."""
     if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
         tensor.data = tensor.data.as_strided(tensor.shape, strides)
+    else:
+        tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.data)
 
 
 class Segment:
     def __init__(self, forms: Forms, facts: Facts, place: str) -> None:
         self._forms, self.facts, self.place = forms, facts, place
         self._compiled: Callable[..., Any] | None = None
-        self._route = ""
+        self._route, self._runs_to_settle = "", 0
         self._waits: Sequence[Callable[[], None]] | None = None  # for its kernels. None once they are ready.
         self._reason: str | None = None  # why it is no faster
         if facts.unsupported and not facts.is_trivial:
@@ -47,8 +50,9 @@ class Segment:
         self._saved_outputs: Sequence[int] = ()
         self._copied_inputs: Sequence[list[int]] = ()  # in batches
 
-    def use(self, compiled: Callable[..., Any], route: str, waits: Sequence[Callable[[], None]]) -> None:
-        self._compiled, self._route, self._waits = compiled, route, waits
+    def use(self, compiled: Callable[..., Any], target: Target, waits: Sequence[Callable[[], None]]) -> None:
+        self._compiled, self._waits = compiled, waits
+        self._route, self._runs_to_settle = target.route, target.runs_to_settle
 
     def _finish(self, run: runs.Run | None) -> None:
         with _finishing:
@@ -87,19 +91,15 @@ class Segment:
 
     def _watch_weights(self, node: Any, args: Sequence[Any]) -> None:
         """Autograd cannot see a change through `.data`. Compiled code recomputes from weights, so it would differ."""
-        weights = [
-            args[i].detach() for i in self.facts.tensors if i not in (*self.facts.variables, *self.facts.written)
-        ]
-        versions, sums, give_up = (
-            private.versions(weights),
-            [t.sum() for t in weights],
-            weakref.WeakMethod(self.give_up),
-        )
+        others = *self.facts.variables, *self.facts.written
+        weights = [args[i].detach() for i in self.facts.tensors if i not in others and args[i].is_floating_point()]
+        versions, give_up = private.versions(weights), weakref.WeakMethod(self.give_up)
+        sums = [weight.sum(dtype=torch.float32) for weight in weights]
 
         @private.hidden_from_dynamo
         def before_backward(gradients: Any) -> None:
             for weight, was, now, old in zip(weights, versions, private.versions(weights), sums, strict=True):
-                if was == now and old.isfinite() and weight.sum() != old and (method := give_up()):
+                if was == now and old.isfinite() and weight.sum(dtype=old.dtype) != old and (method := give_up()):
                     method("the script changes its weights through `.data` between the forward and the backward")
             handle.remove()
 
@@ -183,9 +183,12 @@ class Segment:
         return True
 
     def _check(self, compiled: Callable[..., Any], args: Sequence[Any]) -> bool:
+        def candidate(*inputs: Any) -> Sequence[Any]:
+            return self._run(compiled, inputs)[0]
+
         forms, facts = self._forms, self.facts
         try:
-            fault = check.fault(forms.reference, lambda *inputs: self._run(compiled, inputs)[0], facts, args)
+            fault = check.fault(forms.reference, candidate, facts, args, self._runs_to_settle)
             if not fault and forms.without_dropout:
                 fault = check.fault(*forms.without_dropout, facts, args)
         except check.Inconclusive as error:

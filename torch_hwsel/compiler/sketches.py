@@ -12,7 +12,7 @@ import torch
 
 _EXACT_UP_TO = 1 << 16  # elements, each with an entry of its own
 _MOST_IN_AN_ENTRY = 16
-_PIECE = 1 << 22  # elements that are converted at a time
+_PIECE = 1 << 23  # elements that are converted at a time
 _NAN = 1000.0  # further from any number's entry than two numbers' entries can be from each other
 _MODULUS = 8191  # Integers are compared by their remainders, which a float32 holds exactly.
 

@@ -15,6 +15,7 @@ class Target(NamedTuple):
     route: str  # its name in the report
     cuts_blocks: bool  # whether to compile repeated blocks once, at the price of a call for each
     graphs: type[Memory] | None = None  # what captures compiled code, where that can be done
+    runs_to_settle: int = 0  # how often its code runs in some other way, before the way that then lasts
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -42,6 +42,7 @@ def register(chosen_index: int) -> None:
         for op, function in dispatch.COMPOSITES.items():
             library.impl(op, private.hidden_from_dynamo(function), key)
     autocast.register(library, catch_all)
-    targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed", cuts_blocks=False)
+    # A graph runs op by op, and then again to be recorded. Its replays are what a check must see.
+    targets.TARGETS["wgpu"] = targets.Target(compile_segment, "replayed", cuts_blocks=False, runs_to_settle=2)
     patches.apply(library)
     libraries.apply()

@@ -13,6 +13,8 @@ from . import depthwise, packed, portable, tma
 from .problem import Problem, Tensors, describe
 
 __all__ = ["Problem", "Tensors", "depthwise", "describe", "plan", "plan_as", "work"]
+# With fewer, as in a stem or a patch layer, cuDNN mostly computes in full float32 even where it may use TF32.
+_FEWEST_CHANNELS_IN_TF32 = 8
 
 
 def _kinds(p: Problem, precision: str) -> list[str]:
@@ -36,7 +38,7 @@ def plan(builder: Builder, p: Problem, tensors: Tensors, finish: Epilogue, allow
     if depthwise.suits(p):
         return depthwise.plan(builder, p, tensors, finish)
     chip = target.of(builder.device)
-    precision = chip.precision(p.dtype, allow_tf32)
+    precision = chip.precision(p.dtype, allow_tf32 and p.w_shape[1] >= _FEWEST_CHANNELS_IN_TF32)
     kinds, may_use_tma = _kinds(p, precision), True
     if kinds == ["conv half channels-last"]:  # Only this kind has TMA read the caller's own tensors.
         may_use_tma = tma.suits(p) and builder.is_aligned(tensors.x) and builder.is_aligned(tensors.weight)
