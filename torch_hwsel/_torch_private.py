@@ -212,7 +212,7 @@ def dispatch_mode_active() -> bool:
 
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` or `torch.fx.symbolic_trace` is."""
-    return torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return bool(_c._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def in_autograd_function() -> bool:
@@ -224,10 +224,13 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return bool(_c._functorch.is_legacy_batchedtensor(tensor) or _c._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+_version = operator.attrgetter("_version")
+
+
 def versions(tensors: list[torch.Tensor]) -> list[int]:
     """How often each was changed in place."""
     try:
-        return [tensor._version for tensor in tensors]
+        return [*map(_version, tensors)]
     except RuntimeError:  # An inference tensor keeps no count.
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 

@@ -1,5 +1,6 @@
 """What the router knows of a call before it runs: its signature, and whether it must run eagerly."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from .. import _torch_private as private
 
 _DEEPEST = 4  # levels of containers to look into. Dynamo's guards see the rest.
+_CPU = torch.device("cpu")
 Shapes = tuple[torch.Size, ...]
 
 
@@ -48,12 +50,18 @@ def _signature(values: Iterable[Any], tensors: list[torch.Tensor], depth: int = 
     return tuple(signature)
 
 
+@functools.cache
+def _autocast_name(device: torch.device) -> str | None:
+    """Asking a device for its type takes longer than the rest of `classify`."""
+    return device.type if torch.amp.is_autocast_available(device.type) else None
+
+
 def classify(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Family, Shapes]:
     tensors: list[torch.Tensor] = []
     arguments = (*kwargs, *_signature((*args, *kwargs.values()), tensors))
-    device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-    casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    autocast = torch.get_autocast_dtype(device.type) if casts else None
+    device = next((t.device for t in tensors if not t.is_cpu), _CPU)
+    name = _autocast_name(device)
+    autocast = torch.get_autocast_dtype(name) if name and torch.is_autocast_enabled(name) else None
     is_training = model.training if isinstance(model, torch.nn.Module) else None
     family = Family(arguments, device, is_training, torch.is_grad_enabled(), autocast)
     return family, tuple([t.shape for t in tensors])

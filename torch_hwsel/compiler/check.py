@@ -42,11 +42,6 @@ def isolated(random: RandomState | None) -> Iterator[None]:
         modes.restore()
 
 
-def alone(facts: Facts) -> contextlib.AbstractContextManager[None]:
-    """Around runs that must draw the same numbers."""
-    return other_threads.held_back() if facts.is_random else contextlib.nullcontext()
-
-
 def gradient_for(result: torch.Tensor) -> torch.Tensor:
     """Random, since ones would cancel in a softmax or a norm. It is small enough for a long sum to fit in float16."""
     generator = torch.Generator(result.device).manual_seed(0)
@@ -110,7 +105,7 @@ def fault(
     global count
     count += 1
     _report_errors(facts.device)  # An earlier op's are the script's.
-    with alone(facts):
+    with other_threads.held_back_if(facts.is_random):
         try:
             expected = Expectation(_run(reference, facts, args), _MARGIN)
             _report_errors(facts.device)

@@ -67,11 +67,13 @@ class _Frame:
         weakref.finalize(self, release).atexit = False
 
 
-def _entering(frame: "weakref.ref[_Frame]", *conditions: Callable[[], bool]) -> Callable[[], bool]:
+def _entering(
+    frame: "weakref.ref[_Frame]", first: Callable[[], bool], second: Callable[[], bool]
+) -> Callable[[], bool]:
     """The last of a frame's guards."""
 
     def holds() -> bool:
-        if not ((alive := frame()) and all(condition() for condition in conditions)):
+        if not ((alive := frame()) and first() and second()):
             return False
         if run := runs.current():
             run.frames.append(alive)
@@ -112,7 +114,7 @@ class Tracer:
         try:
             result = runs.during(run, self._traced, model, args, kwargs)
         except Exception:
-            if not (run.may_start_over and run.frames[0].is_entry):
+            if not run.may_start_over:
                 raise
             result = _FAILED
         finally:

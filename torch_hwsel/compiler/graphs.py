@@ -153,15 +153,15 @@ def _segments(found: Mapping[str, _Found], whole: GraphModule, limits: Mapping[i
     return segments
 
 
-def _watcher_of(graph: GraphModule) -> Callable[[], str | None]:
+def _objection_to(graph: GraphModule) -> Callable[[], str | None]:
     """What says why the graph must run eagerly now. Dynamo has no guard on `sdpa_kernel`."""
     nodes = [*forms.nodes(graph)]
     if any(map(cuts.passes_on_a_sparse_gradient, nodes)):
         return lambda: "a sparse gradient flows through it"
     if not any(_ATTENDS.search(str(node.target)) for node in nodes if node.op == "call_function"):
-        return calls.watcher
+        return lambda: None
     allowed = attention_backends()
-    return lambda: calls.watcher() if attention_backends() == allowed else "`sdpa_kernel` has chosen other backends"
+    return lambda: None if attention_backends() == allowed else "`sdpa_kernel` has chosen other backends"
 
 
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -169,7 +169,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     _check(graph, inputs)
     devices = {value.device.type for value in inputs if isinstance(value, torch.Tensor)}
     present = [target for name, target in targets.TARGETS.items() if name in devices]
-    eager, watcher = forms.eager(graph), _watcher_of(graph)
+    eager, objection = forms.eager(graph), _objection_to(graph)
     attention.improve(graph)
     channels_last.turn(graph)
     whole = cuts.split(graph, cuts.segment_numbers(graph, all(target.cuts_blocks for target in present)))
@@ -189,7 +189,9 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
     def run(*args: Any) -> Any:
         current = runs.current()
-        if (reason := watcher()) and current:
+        is_first = bool(current and len(current.frames) == 1 and current.frames[0].is_entry)
+        # The router has just asked `calls.watcher`, and none of the script has run since.
+        if (reason := objection() or (None if is_first else calls.watcher())) and current:
             current.reasons[f"a part runs eagerly: {reason}"] = None
         modes = Modes.current() if changes_modes else None
         try:
@@ -198,7 +200,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             if modes:  # The graph has no `finally` where the script had a `with`.
                 modes.restore()
             if current:
-                current.may_start_over = len(current.frames) == 1 and not has_effects
+                current.may_start_over = is_first and not has_effects
             raise
 
     return run

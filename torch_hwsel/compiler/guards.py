@@ -65,7 +65,9 @@ def for_calls(calls: Iterable[private.InlinedCall], tensor_methods: Iterable[str
             now: list[Any] = [read(class_()) for read, class_ in readers]
         except AttributeError:
             return False
-        return now == values and all(os.environ.get(name) == value for name, value in variables.items())
+        return now == values and (
+            not variables or all(os.environ.get(name) == value for name, value in variables.items())
+        )
 
     return holds
 

@@ -21,6 +21,9 @@ from .. import _torch_private as private
 
 _SETTLE = 0.05  # seconds, for calls that began before there was a gate
 _ours: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_without_scripts: list[threading.Thread] = []  # all threads, when none was the script's
+_compiling: list[list[threading.Thread]] = []  # the threads at the start of each compile that is under way
+_NOTHING = contextlib.nullcontext()
 
 
 class _Gate:
@@ -57,18 +60,27 @@ def _install() -> None:
 @contextlib.contextmanager
 def starting_our_own() -> Iterator[None]:
     """Threads that start in the block are the compilers', and draw nothing."""
-    before = threading.enumerate()
+    _compiling.append(before := threading.enumerate())
     try:
         yield
     finally:
+        _compiling.remove(before)
         _ours.update(set(threading.enumerate()).difference(before))
+
+
+def _script_has_threads() -> bool:
+    """Python also lists the threads of C++, such as autograd's, that have asked it for their name."""
+    caller = private.in_backward() and threading.main_thread()
+    threads = next(iter(_compiling), None) or threading.enumerate()
+    others = (each for each in threads if each is not threading.current_thread() and each is not caller)
+    return any(each not in _ours and not each.name.startswith("Dummy-") for each in others)
 
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    thread, caller = threading.get_ident(), private.in_backward() and threading.main_thread()
-    if any(each.ident != thread and each not in _ours and each is not caller for each in _started()):
+    if _script_has_threads():
         _install()
+    thread = threading.get_ident()
     with _gate.lock:
         before, _gate.closed_by = _gate.closed_by, thread
         try:
@@ -79,6 +91,12 @@ def held_back() -> Iterator[None]:
             _gate.closed_by = before
 
 
-def _started() -> list[threading.Thread]:
-    """Python also lists the threads of C++, such as autograd's, that have asked it for their name."""
-    return [thread for thread in threading.enumerate() if not thread.name.startswith("Dummy-")]
+def held_back_if(draws: bool) -> contextlib.AbstractContextManager[None]:
+    """For each call of a model, so it is quick where the script has no threads."""
+    global _without_scripts
+    if not draws or (threads := threading.enumerate()) == _without_scripts:
+        return _NOTHING
+    if _script_has_threads():
+        return held_back()
+    _without_scripts = threads
+    return _NOTHING

@@ -4,7 +4,8 @@ It runs the forward again, from the inputs and the random state that it had, and
 """
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .modes import Modes
 from .random_state import RandomState, drawing_from
 
 Gradients = Sequence[torch.Tensor | None]
+_address, _data = torch.Tensor.data_ptr, operator.attrgetter("data")
 
 
 class BackwardError(HwselError, RuntimeError):
@@ -24,7 +26,7 @@ class BackwardError(HwselError, RuntimeError):
 
 def _separate(gradients: Gradients) -> Gradients:
     """A compiler computes equal gradients once. Two parameters must not end up with one `.grad` between them."""
-    starts = [each.data_ptr() for each in gradients if each is not None]
+    starts = [_address(each) for each in gradients if each is not None]
     if len(set(starts)) == len(starts):
         return gradients
     seen, separate = set(), []
@@ -46,6 +48,22 @@ class _WithValues(torch.autograd.Function):
         return gradient, None
 
 
+class Backups:
+    """How each call copies some of its inputs. Few ever read the copies, so those of one dtype share a launch."""
+
+    def __init__(self, facts: analysis.Facts, args: Sequence[Any], positions: Sequence[int]) -> None:
+        # A change in place would also change the history of these, which their copies keep.
+        self.with_history = [i for i in positions if args[i].requires_grad and i in facts.variables]
+        batches = collections.defaultdict(list)
+        for i in positions:
+            if i not in self.with_history:
+                batches[args[i].dtype, args[i].device].append(i)
+        # Each batch's inputs, with their places among the tensors and whether they are flat already.
+        self.joined = [
+            (each, [(facts.tensors.index(i), args[i].dim() == 1) for i in each]) for each in batches.values()
+        ]
+
+
 class Forward:
     """What one call keeps so that it can be repeated. Make it before the call, and call `keep` after."""
 
@@ -60,49 +78,49 @@ class Forward:
         self._function, self._facts, self._modes = function, facts, modes
         self._stay_eager = run.stay_eager if run else None
         self.random = RandomState(facts.devices) if facts.is_random else None
-        self.old_values = {i: args[i].clone() for i in facts.read_and_written}
+        self._old_values = {i: args[i].clone() for i in facts.read_and_written}
+        self._joined: list[tuple[list[int], torch.Tensor]] = []
         self._is_spent = False  # whether a backward has freed what the compiled code saved
 
-    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor], backed_up: Sequence[int]) -> None:
-        self.inputs, self._saved = [*inputs], saved
-        tensors = [inputs[i] for i in self._facts.tensors]
-        self._memory = [*map(torch.Tensor.detach, tensors)]  # Assigning to `.data` leaves these as they are.
+    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor], backups: Backups) -> None:
+        self.inputs, self._saved = inputs, saved
+        self._tensors = tensors = [inputs[i] for i in self._facts.tensors]
+        self._memory = memory = [*map(_data, tensors)]  # Assigning to `.data` leaves these as they are.
         self._versions, self._saved_versions = private.versions(tensors), private.versions(saved)
-        if backed_up:
-            self._back_up(backed_up)
+        for batch, places in backups.joined:
+            flat = [memory[place] if is_vector else memory[place].reshape(-1) for place, is_vector in places]
+            self._joined.append((batch, torch.cat(flat)))
+        for i in backups.with_history:
+            with torch.enable_grad():
+                self._old_values[i] = inputs[i].clone()
 
-    def _back_up(self, positions: Iterable[int]) -> None:
-        by_dtype = collections.defaultdict(list)
-        for i in positions:
-            if type(value := self.inputs[i]) is torch.nn.Parameter:
-                by_dtype[value.dtype].append(i)
-            elif value.requires_grad:  # A change in place would also change its history, which the copy keeps.
-                with torch.enable_grad():
-                    self.old_values[i] = value.clone()
-            else:
-                self.old_values[i] = buffers.without_repeats(value).clone()
-        with torch.no_grad():
-            for batch in by_dtype.values():
-                self.old_values.update(zip(batch, private.clone_all([self.inputs[i] for i in batch]), strict=True))
+    def old_values(self) -> dict[int, torch.Tensor]:
+        """Of the inputs that have been backed up, and of those that the call itself has read and written."""
+        found = self._old_values.copy()
+        for batch, joined in self._joined:
+            pieces = joined.split([self.inputs[i].numel() for i in batch])
+            found |= {i: piece.view(self.inputs[i].shape) for i, piece in zip(batch, pieces, strict=True)}
+        return found
 
     def back_up_the_rest(self) -> None:
-        """For a call whose next backward will have to repeat it."""
-        self._back_up({*self._facts.free_inputs} - self.old_values.keys() - self.changed())
+        """For a call whose backward may have to run it again. These inputs are too large to copy on every call."""
+        done = {i for batch, _ in self._joined for i in batch} | self._old_values.keys() | self.changed()
+        with torch.enable_grad():
+            self._old_values |= {i: self.inputs[i].clone() for i in self._facts.free_inputs if i not in done}
 
     def drop_unneeded_backups(self) -> None:
         """Those that `back_up_the_rest` has made of inputs that are still as they were."""
         for i in {*self._facts.free_inputs} - {*self._facts.backed_up} - self.changed():
-            self.old_values.pop(i, None)
+            self._old_values.pop(i, None)
 
     def changed(self) -> set[int]:
         """The inputs that the script has since changed in place."""
-        now = zip(self._facts.tensors, private.versions(self._memory), self._versions, strict=True)
+        now = zip(self._facts.tensors, private.versions(self._tensors), self._versions, strict=True)
         return {i for i, version, was in now if version != was and i not in self._facts.written}
 
-    def _moved(self) -> list[int]:
-        """The inputs that the script has since given other memory."""
-        pairs = zip(self._facts.tensors, self._memory, strict=True)
-        return [i for i, old in pairs if self.inputs[i].data_ptr() != old.data_ptr()]
+    def _has_moved(self) -> bool:
+        """Whether the script has since given an input other memory."""
+        return [*map(_address, self._tensors)] != [*map(_address, self._memory)]
 
     def backward(
         self, node: Any, gradient: torch.Tensor | None, wanted: Sequence[int], compiled: Callable[[], Gradients | None]
@@ -118,7 +136,7 @@ class Forward:
             raise BackwardError(
                 "a tensor that the backward needs was modified by an inplace operation after the forward"
             )
-        is_plain = self._is_plain(gradient) and not self._is_spent and not self._moved()
+        is_plain = self._is_plain(gradient) and not self._is_spent and not self._has_moved()
         if not is_plain or (gradients := compiled()) is None:
             result, inputs = self._repeat(wanted)
             gradients = torch.autograd.grad(
@@ -128,7 +146,8 @@ class Forward:
             self._is_spent = True
             # Eager mode frees only the saved tensors of the ops that this pass has run.
             if self._facts.saves_tensors and private.backward_runs_all_after(node):
-                self.inputs, self._memory, self._saved, self.old_values = [], [], [], {}
+                self.inputs = self._tensors = self._memory = self._saved = []
+                self._old_values, self._joined = {}, []
         return gradients
 
     def _is_plain(self, gradient: torch.Tensor) -> bool:
@@ -142,13 +161,16 @@ class Forward:
     def _as_they_were(self, wanted: Sequence[int]) -> list[Any]:
         """Each is a new node for autograd. One input may come from another, and its gradient must stop here."""
         facts, inputs, changed = self._facts, [*self.inputs], self.changed()
-        if lost := sorted(changed - self.old_values.keys()):
+        old_values = self.old_values()
+        if lost := sorted(changed - old_values.keys()):
             raise BackwardError(
                 f"{facts.names[lost[0]]} was modified by an inplace operation after the forward, which this backward "
                 "must repeat. Change it after the backward, or call hw.compile(model, enabled=False) before the forward"
             )
         for i, memory in zip(facts.tensors, self._memory, strict=True):
-            values, old = memory, self.old_values.get(i, memory)
+            # Where it can, it shares the input's count of changes, so that a later backward refuses a stale one.
+            values = inputs[i] if _address(inputs[i]) == _address(memory) else memory
+            old = old_values.get(i, memory)
             if i in changed or i in facts.written:
                 values = buffers.laid_out_like(memory, old.detach())
             if i in wanted:
@@ -164,8 +186,9 @@ class Forward:
             with torch.enable_grad():
                 inputs = self._as_they_were(wanted)
             result = self._function(*inputs)[self._facts.result]
-        for i in self._moved():  # An op that has saved the tensor itself, and no view of it, sees the new memory.
-            inputs[i].data = self.inputs[i].data
+        for i, memory in zip(self._facts.tensors, self._memory, strict=True):
+            if _address(self.inputs[i]) != _address(memory):
+                inputs[i].data = self.inputs[i].data  # An op that has saved the tensor, and no view of it, sees this.
         return result, inputs
 
 

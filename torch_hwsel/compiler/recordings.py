@@ -18,7 +18,7 @@ import torch
 from torch.autograd.graph import increment_version, saved_tensors_hooks
 
 from .. import _torch_private as private
-from . import analysis, check, recompute, runs
+from . import analysis, check, other_threads, recompute, runs
 from .buffers import Incoming, Outgoing, unfilled, view_of, without_repeats
 from .comparison import Expectation, Results
 from .cuda_graphs import Memory
@@ -73,9 +73,10 @@ class Recording:
         self._tape: tuple[torch.Tensor, list[torch.Tensor]] | None = None
         self._backward: _Backward | None = None
         self._unchecked_calls = 0
+        self._backups = recompute.Backups(part.facts, args, part.facts.backed_up)
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
         pool.memory.empty_cache()  # It may be full of an eager step's blocks, in other sizes.
-        with check.alone(part.facts):
+        with other_threads.held_back_if(part.facts.is_random):
             # Before the capture, whose memory then takes the place of what these runs have used.
             self._expected: Expectation | None = check.expectation(part.function, part.facts, args)
             self._expected_for: str | None = self._random_state()  # None once the next call is no longer this one
@@ -114,10 +115,10 @@ class Recording:
         self._expected = None
         del gradients
         self._evict_all_but(self._spares)
-        changed = forward.changed()
+        changed, old_values = forward.changed(), forward.old_values()
         with check.undoing_writes({*facts.written, *changed}, args, forward.random):
             for i in {*facts.read_and_written, *changed}:
-                without_repeats(args[i].data).copy_(without_repeats(forward.old_values[i].detach()))
+                without_repeats(args[i].data).copy_(without_repeats(old_values[i].detach()))
             self._replay_forward(args)
 
     def _record(self, args: Sequence[Any]) -> tuple[dict[int, Incoming], Outgoing]:
@@ -170,12 +171,12 @@ class Recording:
                 with torch.no_grad():
                     return self.forward(args)
             outputs: list[Any] = []
-            with check.alone(self.part.facts):
+            with other_threads.held_back_if(self.part.facts.is_random):
                 if self._expected and expected_for != self._random_state():  # The captured call had no backward.
                     self._expected = check.expectation(self.part.function, self.part.facts, args)
                 forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
                 _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
-        forward.keep(args, [args[i] for i in self.saved], self.part.facts.backed_up)
+        forward.keep(args, [args[i] for i in self.saved], self._backups)
         if self._expected:
             forward.back_up_the_rest()  # for the check of the backward
             self._unchecked_calls += 1
@@ -201,7 +202,7 @@ class Recording:
     def backward(self, gradient: torch.Tensor, forward: recompute.Forward) -> list[Any] | None:
         """Of the pending call. It gives None if the backward cannot be replayed."""
         if self._expected:
-            if not forward.changed() <= forward.old_values.keys():  # The check could not replay this call's forward.
+            if not forward.changed() <= forward.old_values().keys():  # The check could not replay this call's forward.
                 return None
             forward.drop_unneeded_backups()
             self._prepare_backward(forward, gradient)

@@ -5,6 +5,7 @@ eagerly, however far the compilers have got, and waits for all of them at its ow
 """
 
 import collections
+import itertools
 import threading
 import time
 import weakref
@@ -49,6 +50,7 @@ class Segment:
         self._saved_inputs: Sequence[int] = ()
         self._saved_outputs: Sequence[int] = ()
         self._copied_inputs: Sequence[list[int]] = ()  # in batches
+        self._backups = recompute.Backups(facts, (), ())
 
     def use(self, compiled: Callable[..., Any], target: Target, waits: Sequence[Callable[[], None]]) -> None:
         self._compiled, self._waits = compiled, waits
@@ -126,9 +128,8 @@ class Segment:
         ):
             self._explain(run)
             return self._eager(args)
-        if not facts.is_random or facts.result is None:
-            return self._serve(compiled, args, run)
-        with other_threads.held_back():  # A repeated forward must draw what this one does.
+        # A repeated forward must draw what this one does.
+        with other_threads.held_back_if(facts.is_random and facts.result is not None):
             return self._serve(compiled, args, run)
 
     def _serve(self, compiled: Callable[..., Any], args: Sequence[Any], run: runs.Run | None) -> Sequence[Any]:
@@ -140,7 +141,7 @@ class Segment:
             error = caught
         else:
             if node:
-                forward.keep(inputs, saved, [i for i in facts.backed_up if inputs[i] is args[i] or i in facts.detached])
+                forward.keep(inputs, saved, self._backups)
                 node.set_materialize_grads(False)
                 node.hwsel_forward = forward
             if run:
@@ -270,3 +271,5 @@ class Segment:
                 is_dense_weight = i not in facts.variables and inputs[i].is_contiguous()
                 batches[(inputs[i].dtype, inputs[i].requires_grad) if is_dense_weight else i].append(i)
         self._copied_inputs = [*batches.values()]
+        copied = {*facts.scattered, *itertools.chain(*self._copied_inputs)}
+        self._backups = recompute.Backups(facts, inputs, [i for i in facts.backed_up if i not in copied])

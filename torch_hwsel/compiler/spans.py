@@ -149,6 +149,7 @@ class _Joiner:
             is_random=any(facts.is_random for facts, _ in each),
             names=input_names(inputs),
             tensors=[*storages],
+            variables=inputs_among(lambda facts: facts.variables),
             scattered=[i for i in storages if i not in as_they_are],
             free_inputs=[i for i in storages if i not in saved and i not in written],
             backed_up=[i for i in inputs_among(lambda facts: facts.backed_up) if i not in written],
