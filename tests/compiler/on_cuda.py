@@ -119,7 +119,7 @@ def a_bias_is_clamped_before_the_backward():
     @torch.no_grad()
     def clamp(model):
         model[0].bias.clamp_(-0.05, 0.05)
-        model[3].bias.mul_(0.9)
+        model[2].bias.mul_(0.9)
 
     same(lambda model: train(model, between=clamp))
 

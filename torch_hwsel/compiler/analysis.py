@@ -16,6 +16,7 @@ from . import targets
 
 _FEWEST_OPS = 2  # One op gains nothing from a compiler.
 KNOWN = ("aten", "prim", "prims", "hwsel", "hwsel_wgpu")  # namespaces whose ops only launch kernels
+SMALL = 256 << 10  # bytes, which take no longer to copy than a launch does
 _SCATTERED = 4  # An input whose elements are spread over this many times their size is gathered first.
 _SOLVER = re.compile("linalg_(?!vector_norm|cross)")  # These read an error code from the device.
 

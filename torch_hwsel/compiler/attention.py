@@ -15,11 +15,11 @@ from torch.fx import GraphModule, Node
 from .. import _torch_private as private
 from ..overrides.attention import ScaledDotProductAttention
 from . import constants, forms, kernels
+from .modes import has_backends_besides_cudnn, without_cudnn
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 # Up to this many scores, cuDNN saves less than the host needs to launch a layer. It takes 100 ms to plan for a shape.
 _FEW_SCORES = 2**26
-_cuda = torch.backends.cuda
 
 
 def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: constants.Known | None = None) -> None:
@@ -40,20 +40,20 @@ def improve(graph: GraphModule, outer: dict[Node, Any] | None = None, known: con
                     _interleave_query(node)
                 mask = before[1].get("attn_mask")
                 is_dropped = mask is not after[1].get("attn_mask")
-                if is_dropped or node.target is not without_cudnn:  # That alone is still one of torch's own backends.
-                    torchs = without_cudnn if node.target is without_cudnn else F.scaled_dot_product_attention
+                if (
+                    is_dropped or node.target is not _attend_without_cudnn
+                ):  # That alone is still one of torch's own backends.
                     dropped = constants.recipe(outer.get(mask, mask)) if is_dropped else None
-                    node.meta[forms.ORIGINAL] = _original(torchs, dropped)
+                    node.meta[forms.ORIGINAL] = _original(dropped)
                 constants.erase_unused(mask)
     graph.recompile()
 
 
-def _original(
-    torchs: Callable[..., torch.Tensor], dropped_mask: Callable[[], torch.Tensor] | None
-) -> Callable[..., torch.Tensor]:
+def _original(dropped_mask: Callable[[], torch.Tensor] | None) -> Callable[..., torch.Tensor]:
     def attend(**arguments: Any) -> torch.Tensor:
-        masking: dict[str, Any] = {"attn_mask": dropped_mask(), "is_causal": False} if dropped_mask else {}
-        return torchs(**arguments | masking)
+        # With an expanded mask, torch would store every score.
+        masking: dict[str, Any] = {"attn_mask": dropped_mask().contiguous(), "is_causal": False} if dropped_mask else {}
+        return _attend_without_cudnn(**arguments | masking)
 
     return attend
 
@@ -92,19 +92,14 @@ def _with_target(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str, 
     scores = [*query.shape[:-1], key.shape[-2]]
     is_small = math.prod(map(private.size_hint, scores)) <= _FEW_SCORES
     varies = any(isinstance(size, torch.SymInt) and not private.is_constant(size) for size in scores)
-    has_others = _cuda.mem_efficient_sdp_enabled() and _cuda.math_sdp_enabled()
-    if query.is_cuda and dtype.itemsize == 2 and varies and is_small and has_others:
-        return without_cudnn, arguments
+    if query.is_cuda and dtype.itemsize == 2 and varies and is_small and has_backends_besides_cudnn():
+        return _attend_without_cudnn, arguments
     return node.target, arguments
 
 
-def without_cudnn(**arguments: Any) -> torch.Tensor:
-    was_enabled = _cuda.cudnn_sdp_enabled()
-    _cuda.enable_cudnn_sdp(False)
-    try:
+def _attend_without_cudnn(**arguments: Any) -> torch.Tensor:
+    with without_cudnn():
         return F.scaled_dot_product_attention(**arguments)
-    finally:
-        _cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _ordered(source: Node, attention: Node, place: Node) -> Node:

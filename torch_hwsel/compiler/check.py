@@ -5,6 +5,7 @@ numbers, which are given back afterwards. So the script sees nothing of it.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -91,6 +92,16 @@ def _run(
         results = forward_results(facts, inputs, outputs, copied)
     given = {facts.names[i]: inputs[i] for i in facts.tensors}
     return results | gradients | comparison.sharing(given, gradients)
+
+
+@functools.cache
+def load_kernels(device: torch.device) -> None:
+    """CUDA loads each of torch's kernels at its first use. This is for when the compilers are busy in any case."""
+    for dtype in (torch.float32, torch.bfloat16):
+        sample = gradient_for(torch.empty(1 << 17, dtype=dtype, device=device))
+        expected = Expectation({"sample": sample}, _MARGIN)
+        rounding.Coarse(0).round(sample)
+        expected.allow({"sample": sample})
 
 
 def _report_errors(device: torch.device) -> None:

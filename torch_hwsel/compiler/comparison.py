@@ -1,6 +1,6 @@
 """Whether two runs of one graph agree, up to rounding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,11 +43,13 @@ def _describe(value: Any) -> Any:
     return f"{value.dtype} {[*value.shape]} on {value.device}{', with a gradient' if value.requires_grad else ''}"
 
 
-def _distances(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> list[list[float]]:
-    """The largest difference of each pair, which shows one wrong element, and the mean, which shows many."""
-    differences = ((a - b).abs() for a, b in zip(ours, theirs, strict=True))
-    queued = [torch.stack([each.max(), each.mean()]) for each in differences]
-    return [pair.tolist() for pair in queued]
+def _on_host(vectors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """With one wait for the device, and not one for each."""
+    found = {}
+    for kind in {(each.device, each.dtype) for each in vectors.values()}:
+        alike = {name: each for name, each in vectors.items() if (each.device, each.dtype) == kind}
+        found |= zip(alike, torch.cat([*alike.values()]).cpu().split([*map(len, alike.values())]), strict=True)
+    return {name: found[name] for name in vectors}
 
 
 class Expectation:
@@ -68,12 +70,16 @@ class Expectation:
         return Summary(exact, {name: sketches.sketch(results[name], self._typical[name]) for name in alike})
 
     def _distances(self, summary: Summary) -> dict[str, list[float]]:
-        expected = [self._expected.sketches[name].to(each.device) for name, each in summary.sketches.items()]
-        return dict(zip(summary.sketches, _distances([*summary.sketches.values()], expected), strict=True))
+        """The largest difference of each result, which shows one wrong element, and the mean, which shows many."""
+        distances = {}
+        for name, found in summary.sketches.items():
+            differences = (found - self._expected.sketches[name].to(found.device, non_blocking=True)).abs()
+            distances[name] = torch.stack([differences.max(), differences.mean()])
+        return {name: pair.tolist() for name, pair in _on_host(distances).items()}
 
     def move_to_host(self) -> None:
         """A sketch that stays on the device keeps the allocator from freeing the whole block that it lies in."""
-        self._expected.sketches.update({name: each.cpu() for name, each in self._expected.sketches.items()})
+        self._expected.sketches.update(_on_host(self._expected.sketches))
 
     def allow(self, results: Results) -> None:
         """These differ from the expected ones by rounding alone."""

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from .. import _torch_private as private
+from .modes import without_cudnn
 from .random_state import RandomState
 
 Function = Callable[..., Sequence[Any]]
@@ -75,7 +76,10 @@ def _drops(node: Node) -> bool:
 def _dropping_nothing(function: Any) -> Callable[..., Any]:
     def attend(**arguments: Any) -> Any:
         random = RandomState([arguments["query"].device])
-        result = function(**arguments | {"dropout_p": _NEVER if function is torch.ops.hwsel.attention.default else 0.0})
+        with without_cudnn():
+            result = function(
+                **arguments | {"dropout_p": _NEVER if function is torch.ops.hwsel.attention.default else 0.0}
+            )
         random.restore()  # Later ops draw the same numbers on both sides.
         return result
 

@@ -26,8 +26,8 @@ _AOT_SETTINGS = {
     "force_non_lazy_backward_lowering": True,  # A failure must come while we can still fall back.
 }
 
-# The bytes of a weight or a buffer, and of any other input, that each call may copy in case it has to be repeated.
-_LARGEST_FIXED_BACKUP, _LARGEST_BACKUP = 256 << 10, 64 << 20
+# The bytes of an input that each call may copy, in case it has to be repeated. A weight or a buffer must be small.
+_LARGEST_BACKUP = 64 << 20
 
 
 @functools.cache
@@ -128,7 +128,7 @@ def _backup_limits(whole: GraphModule, values: spans.Values, fixed: set[Node]) -
     """By storage, for the tensors that the script can reach."""
     ends = [*whole.graph.find_nodes(op="placeholder"), *whole.graph.output_node().all_input_nodes]
     return {
-        private.storage_id(tensor): _LARGEST_FIXED_BACKUP if node in fixed else _LARGEST_BACKUP
+        private.storage_id(tensor): analysis.SMALL if node in fixed else _LARGEST_BACKUP
         for node in ends
         for tensor in analysis.tensors_in(values[node])
     }

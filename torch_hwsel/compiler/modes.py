@@ -22,6 +22,21 @@ def attention_backends() -> list[bool]:
     return [is_enabled() for is_enabled, _ in _ATTENTION_BACKENDS]
 
 
+def has_backends_besides_cudnn() -> bool:
+    return bool(_cuda.mem_efficient_sdp_enabled() and _cuda.math_sdp_enabled())
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """For attention, where the script allows other backends. cuDNN takes 100 ms or more to plan each new call."""
+    was_enabled = _cuda.cudnn_sdp_enabled()
+    _cuda.enable_cudnn_sdp(was_enabled and not has_backends_besides_cudnn())
+    try:
+        yield
+    finally:
+        _cuda.enable_cudnn_sdp(was_enabled)
+
+
 class Modes(NamedTuple):
     has_gradients: bool
     autocast: list[tuple[str, bool, torch.dtype]]  # for each type of device

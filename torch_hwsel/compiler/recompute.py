@@ -49,19 +49,23 @@ class _WithValues(torch.autograd.Function):
 
 
 class Backups:
-    """How each call copies some of its inputs. Few ever read the copies, so those of one dtype share a launch."""
+    """How each call copies some of its inputs. Few ever read the copies, so small ones of a dtype share a launch."""
 
     def __init__(self, facts: analysis.Facts, args: Sequence[Any], positions: Sequence[int]) -> None:
-        # A change in place would also change the history of these, which their copies keep.
-        self.with_history = [i for i in positions if args[i].requires_grad and i in facts.variables]
         batches = collections.defaultdict(list)
+        self.alone = []
         for i in positions:
-            if i not in self.with_history:
+            # A change in place would also change a tensor's history, which a copy of its own keeps.
+            if (args[i].requires_grad and i in facts.variables) or args[i].nbytes > analysis.SMALL:
+                self.alone.append(i)
+            else:
                 batches[args[i].dtype, args[i].device].append(i)
-        # Each batch's inputs, with their places among the tensors and whether they are flat already.
-        self.joined = [
-            (each, [(facts.tensors.index(i), args[i].dim() == 1) for i in each]) for each in batches.values()
-        ]
+        self.batches = [*batches.values()]
+
+    def joined(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """One tensor for each batch."""
+        values = ([args[i].data for i in batch] for batch in self.batches)
+        return [torch.cat([t if t.ndim == 1 else t.reshape(-1) for t in batch]) for batch in values]
 
 
 class Forward:
@@ -82,15 +86,15 @@ class Forward:
         self._joined: list[tuple[list[int], torch.Tensor]] = []
         self._is_spent = False  # whether a backward has freed what the compiled code saved
 
-    def keep(self, inputs: Sequence[Any], saved: list[torch.Tensor], backups: Backups) -> None:
+    def keep(
+        self, inputs: Sequence[Any], saved: list[torch.Tensor], backups: Backups, joined: list[torch.Tensor]
+    ) -> None:
         self.inputs, self._saved = inputs, saved
         self._tensors = tensors = [inputs[i] for i in self._facts.tensors]
-        self._memory = memory = [*map(_data, tensors)]  # Assigning to `.data` leaves these as they are.
+        self._memory = [*map(_data, tensors)]  # Assigning to `.data` leaves these as they are.
         self._versions, self._saved_versions = private.versions(tensors), private.versions(saved)
-        for batch, places in backups.joined:
-            flat = [memory[place] if is_vector else memory[place].reshape(-1) for place, is_vector in places]
-            self._joined.append((batch, torch.cat(flat)))
-        for i in backups.with_history:
+        self._joined = [*zip(backups.batches, joined, strict=True)]
+        for i in backups.alone:
             with torch.enable_grad():
                 self._old_values[i] = inputs[i].clone()
 

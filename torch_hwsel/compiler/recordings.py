@@ -73,7 +73,7 @@ class Recording:
         self._tape: tuple[torch.Tensor, list[torch.Tensor]] | None = None
         self._backward: _Backward | None = None
         self._unchecked_calls = 0
-        self._backups = recompute.Backups(part.facts, args, part.facts.backed_up)
+        self._backups = recompute.Backups(part.facts, args, () if part.facts.result is None else part.facts.backed_up)
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
         pool.memory.empty_cache()  # It may be full of an eager step's blocks, in other sizes.
         with other_threads.held_back_if(part.facts.is_random):
@@ -102,7 +102,7 @@ class Recording:
         facts = self.part.facts
         with check.undoing_writes(facts.written, args, RandomState(facts.devices) if facts.is_random else None):
             with torch.no_grad():
-                outputs = self._replay_forward(args)
+                outputs, _ = self._without_backups(self._replay_forward(args))
             if facts.result is not None:
                 outputs[facts.result].requires_grad_()
             self._check(check.forward_results(facts, args, outputs, facts.written))
@@ -143,6 +143,7 @@ class Recording:
         storages = {i: private.storage_id(inputs[i]) for i in facts.tensors}
         if Modes.current() != self.modes or (facts.result is not None and not self.modes.has_gradients):
             raise Refusal("it changes grad mode or autocast")
+        joined = self._backups.joined(inputs)  # They follow the outputs, and are copied out with those.
         outputs, sources = [*outputs], {storage: i for i, storage in storages.items()}
         for position, output in enumerate(outputs):
             if isinstance(output, torch.Tensor) and private.storage_id(output) in sources:
@@ -157,7 +158,7 @@ class Recording:
             self.wanted = [i for i in edges if edges[i] in reached]
             self.saved = [i for i in storages if storages[i] in saved and i not in facts.bookkeeping]
             self._tape = outputs[facts.result], [inputs[i] for i in self.wanted]
-        return {i: Incoming(inputs[i]) for i in part.copied}, Outgoing(outputs, keeps_aliases=True)
+        return {i: Incoming(inputs[i]) for i in part.copied}, Outgoing([*outputs, *joined], keeps_aliases=True)
 
     def call(self, args: Sequence[Any], run: runs.Run) -> Sequence[Any] | None:
         """The outputs, or None if it cannot be replayed now."""
@@ -176,13 +177,18 @@ class Recording:
                     self._expected = check.expectation(self.part.function, self.part.facts, args)
                 forward = recompute.Forward(self.part.function, self.part.facts, self.modes, args, run)
                 _apply(_Call(self, forward), args, outputs, *[args[i] for i in self.wanted])
-        forward.keep(args, [args[i] for i in self.saved], self._backups)
+        outputs, joined = self._without_backups(outputs)
+        forward.keep(args, [args[i] for i in self.saved], self._backups, joined)
         if self._expected:
             forward.back_up_the_rest()  # for the check of the backward
             self._unchecked_calls += 1
             if self._unchecked_calls > _MOST_UNCHECKED_CALLS:
                 self._end_capture(Refusal("the script no longer runs its backward"))
         return outputs
+
+    def _without_backups(self, results: list[Any]) -> tuple[list[Any], list[Any]]:
+        count = len(results) - len(self._backups.batches)
+        return results[:count], results[count:]
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
         outputs = self._replay_forward(args)

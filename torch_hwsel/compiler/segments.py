@@ -57,6 +57,8 @@ class Segment:
         self._route, self._runs_to_settle = target.route, target.runs_to_settle
 
     def _finish(self, run: runs.Run | None) -> None:
+        if self.facts.device.type == "cuda":
+            check.load_kernels(self.facts.device)
         with _finishing:
             try:
                 for wait in self._waits or ():
@@ -95,15 +97,20 @@ class Segment:
         """Autograd cannot see a change through `.data`. Compiled code recomputes from weights, so it would differ."""
         others = *self.facts.variables, *self.facts.written
         weights = [args[i].detach() for i in self.facts.tensors if i not in others and args[i].is_floating_point()]
-        versions, give_up = private.versions(weights), weakref.WeakMethod(self.give_up)
-        sums = [weight.sum(dtype=torch.float32) for weight in weights]
+        if not (weights := [weight for weight in weights if weight.device == self.facts.device]):
+            return
+
+        def sums() -> torch.Tensor:
+            return torch.stack([weight.sum(dtype=torch.float32) for weight in weights]).nan_to_num()
+
+        versions, before, give_up = private.versions(weights), sums(), weakref.WeakMethod(self.give_up)
 
         @private.hidden_from_dynamo
         def before_backward(gradients: Any) -> None:
-            for weight, was, now, old in zip(weights, versions, private.versions(weights), sums, strict=True):
-                if was == now and old.isfinite() and weight.sum(dtype=old.dtype) != old and (method := give_up()):
-                    method("the script changes its weights through `.data` between the forward and the backward")
             handle.remove()
+            changes = zip((sums() != before).tolist(), versions, private.versions(weights), strict=True)
+            if any(differs and was == now for differs, was, now in changes) and (method := give_up()):
+                method("the script changes its weights through `.data` between the forward and the backward")
 
         handle = node.register_prehook(before_backward)
 
@@ -141,7 +148,7 @@ class Segment:
             error = caught
         else:
             if node:
-                forward.keep(inputs, saved, self._backups)
+                forward.keep(inputs, saved, self._backups, self._backups.joined(inputs))
                 node.set_materialize_grads(False)
                 node.hwsel_forward = forward
             if run:

@@ -51,16 +51,17 @@ def typical_size(tensor: torch.Tensor) -> torch.Tensor | None:
     return mean.nan_to_num(1.0).clamp(min=torch.finfo(tensor.dtype).tiny)
 
 
-def _weights(count: int, like: torch.Tensor) -> torch.Tensor:
+@functools.cache
+def _weights(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Their squares add up to about 1, so independent errors keep their size."""
     dice = random.Random(0)
     weights = [dice.choice((-1, 1)) * dice.uniform(0.8, 1.2) / count**0.5 for _ in range(count)]
-    return torch.tensor(weights, dtype=like.dtype, device=like.device)[:, None]
+    return torch.tensor(weights, dtype=dtype, device=device)[:, None]
 
 
 def sketch(tensor: torch.Tensor, typical: torch.Tensor | None) -> torch.Tensor:
     """Tensors that are to be compared need the same `typical`."""
-    tensor, entries, weights = _real(tensor), [], None
+    tensor, entries = _real(tensor), []
     shared = min(-(-tensor.numel() // _EXACT_UP_TO), _MOST_IN_AN_ENTRY)
     for piece in pieces(tensor):
         if typical is None:
@@ -71,9 +72,8 @@ def sketch(tensor: torch.Tensor, typical: torch.Tensor | None) -> torch.Tensor:
             values = scaled.clamp(-1e18, 1e18).asinh().nan_to_num(_NAN)
         values = values.flatten()
         if shared > 1:
-            weights = _weights(shared, values) if weights is None else weights
             if spare := -len(values) % shared:
                 values = torch.cat([values, values.new_zeros(spare)])
-            values = (values.view(shared, -1) * weights).sum(0)
+            values = (values.view(shared, -1) * _weights(shared, values.dtype, values.device)).sum(0)
         entries.append(values)
     return torch.cat(entries) if len(entries) > 1 else entries[0]
