@@ -75,7 +75,6 @@ class Recording:
         self._unchecked_calls = 0
         self._backups = recompute.Backups(part.facts, args, () if part.facts.result is None else part.facts.backed_up)
         self._views: list[tuple[int, int, Callable[..., Any]]] = []  # the outputs that are inputs, or views of them
-        pool.memory.empty_cache()  # It may be full of an eager step's blocks, in other sizes.
         with other_threads.held_back_if(part.facts.is_random):
             # Before the capture, whose memory then takes the place of what these runs have used.
             self._expected: Expectation | None = check.expectation(part.function, part.facts, args)

@@ -34,6 +34,7 @@ class Replays:
         self._spans: weakref.WeakKeyDictionary[Recording, Span] = weakref.WeakKeyDictionary()
         self._refused: dict[Span | None, str] = {}  # None stands for every span.
         self._window: collections.deque[set[Hashable]] = collections.deque(maxlen=WINDOW)  # each call's keys
+        self._has_made_room = False
         _ALL.add(self)
 
     def begin_call(self) -> None:
@@ -90,6 +91,9 @@ class Replays:
             if not (pool := _pool_for(span)):
                 return "too many earlier calls are waiting for their backward"
             captures += 1
+            if self._has_made_room:  # The check could not use the blocks that the eager step has left, of other sizes.
+                self._has_made_room = False
+                pool.memory.empty_cache()
             recording = Recording(span.part, args, pool, weakref.WeakMethod(self._captured_backward))
         except Exception as error:
             return self._refuse(span, pool, error)
@@ -131,6 +135,7 @@ def make_room(each_kinds: Sequence[Replays]) -> bool:
         return False
     for replays in each_kinds:
         replays.clear()
+        replays._has_made_room = True
     for memory, _ in sizes.values():
         memory.empty_cache()
     return True

@@ -13,7 +13,8 @@ import torch
 _EXACT_UP_TO = 1 << 16  # elements, each with an entry of its own
 _MOST_IN_AN_ENTRY = 16
 _PIECE = 1 << 23  # elements that are converted at a time
-_NAN = 1000.0  # further from any number's entry than two numbers' entries can be from each other
+_INFINITY, _NAN = 100.0, 1000.0  # their entries. That of the largest float32 is below 90.
+_LARGEST_HALF = torch.finfo(torch.float16).max
 _MODULUS = 8191  # Integers are compared by their remainders, which a float32 holds exactly.
 
 
@@ -67,9 +68,10 @@ def sketch(tensor: torch.Tensor, typical: torch.Tensor | None) -> torch.Tensor:
         if typical is None:
             values = piece.long().remainder(_MODULUS).float()
         else:
-            largest = torch.finfo(tensor.dtype).max  # Rounding can take it to infinity.
-            scaled = _widened(piece).clamp(-largest, largest) / typical
-            values = scaled.clamp(-1e18, 1e18).asinh().nan_to_num(_NAN)
+            values = _widened(piece)
+            if tensor.dtype is torch.float16:  # Rounding can take its largest numbers to infinity.
+                values = values.clamp(-_LARGEST_HALF, _LARGEST_HALF)
+            values = (values / typical).asinh().nan_to_num(_NAN, _INFINITY, -_INFINITY)
         values = values.flatten()
         if shared > 1:
             if spare := -len(values) % shared:
