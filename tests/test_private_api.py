@@ -102,7 +102,7 @@ def test_inductors_waits_are_put_off(monkeypatch):
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build, though no GPU")
 def test_what_captures_need_of_cuda():
-    for name in ("getCurrentRawStream", "clearCublasWorkspaces", "endAllocateToPool", "releasePool"):
+    for name in ("getCurrentRawStream", "synchronize", "emptyCache", "endAllocateToPool", "releasePool"):
         assert callable(getattr(torch._C, f"_cuda_{name}"))
 
 

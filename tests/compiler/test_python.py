@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import itertools
 import random
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
+from torch_hwsel.compiler import handlers
 
 from .scripts import STEPS, assert_compiled, assert_same, report
 
@@ -120,6 +122,26 @@ def test_the_report_says_why(agrees):
 def test_a_handler_around_plain_python_costs_nothing(agrees):
     body = "try: gain = int('2')\nfinally: log.append(None)\nwith torch.no_grad(): return net(x) * gain"
     assert "graph breaks" not in str(report(agrees("", body, "")))
+
+
+def test_handlers_are_read_from_bytecode():
+    def function():
+        with contextlib.nullcontext():
+            print([first for _ in range(1)])  # noqa: F821
+        try:
+            try:
+                second()  # noqa: F821
+            except (KeyError, torch.OutOfMemoryError):
+                pass
+        finally:
+            print()
+
+    def around(name):
+        code = function.__code__
+        return sorted(handlers.around(code, next(i.offset for i in dis.get_instructions(code) if i.argval == name)))
+
+    assert around("range") == []
+    assert around("second") == [("except", ["KeyError", "torch", "OutOfMemoryError"]), ("finally", [])]
 
 
 def test_a_checkpoint_is_traced_unless_it_is_reentrant(device):

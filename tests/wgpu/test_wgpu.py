@@ -71,11 +71,17 @@ def test_the_op_suite(files):
 
 
 @pytest.mark.parametrize(
-    "files", ["wgpu/compiled", "compiler/test_habits compiler/test_models compiler/test_libraries"]
+    "files",
+    [
+        "wgpu/compiled",
+        "compiler/test_habits compiler/test_models compiler/test_libraries",
+        "compiler/test_check compiler/test_known_faults compiler/test_late_changes compiler/test_programs",
+    ],
 )
 def test_compiled_code(files):
     paths = (f"tests/{file}.py" for file in files.split())
-    assert outcomes(*paths, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES).keys() == {"passed"}
+    chosen = "-k", "not a_wrong_replay"  # That one is about CUDA graphs.
+    assert outcomes(*paths, *chosen, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES).keys() == {"passed"}
 
 
 def test_the_accelerate_recipe():
