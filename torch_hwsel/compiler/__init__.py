@@ -13,6 +13,6 @@ A call passes through these, from the outside in:
 - `spans` joins segments again, and `replays` decides when a span is captured. `recordings` holds its CUDA graphs, and
   `buffers` copies tensors to and from them. `other_threads` keeps the script's threads out of a capture.
 - `segments` waits for the compilers and runs their code. `recompute` answers a backward pass that asks for more.
-- `check` compares that code with the graph's `forms` in torch's own ops, and a replay with the code. `comparison` does so
-  by `sketches` of the tensors, and `rounding` finds out how far they may differ.
+- `check` compares that code with the graph's `forms` in torch's own ops, and a replay with the code. `comparison` does
+  so by `sketches` of the tensors, and `rounding` finds out how far they may differ.
 """

@@ -45,7 +45,7 @@ def _describe(value: Any) -> Any:
 
 def _on_host(vectors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """With one wait for the device, and not one for each."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for kind in {(each.device, each.dtype) for each in vectors.values()}:
         alike = {name: each for name, each in vectors.items() if (each.device, each.dtype) == kind}
         found |= zip(alike, torch.cat([*alike.values()]).cpu().split([*map(len, alike.values())]), strict=True)
