@@ -217,7 +217,7 @@ def is_tracing() -> bool:
 
 def in_autograd_function() -> bool:
     """Whether this is a backward pass, or the forward of a `torch.autograd.Function`."""
-    return in_backward() or not (_c._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return _c._current_graph_task_id() != -1 or not (_c._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -360,10 +360,6 @@ def backward_runs_all_after(node: Any) -> bool:
         except RuntimeError:  # `autograd.grad` is to return this leaf's gradient.
             continue
     return True
-
-
-def in_backward() -> bool:
-    return bool(_c._current_graph_task_id() != -1)
 
 
 def function_mode_active() -> bool:

@@ -68,12 +68,17 @@ def starting_our_own() -> Iterator[None]:
         _ours.update(set(threading.enumerate()).difference(before))
 
 
-def _script_has_threads() -> bool:
+def _is_native(thread: threading.Thread) -> bool:
     """Python also lists the threads of C++, such as autograd's, that have asked it for their name."""
-    caller = private.in_backward() and threading.main_thread()
+    return thread.name.startswith("Dummy-")
+
+
+def _script_has_threads() -> bool:
+    """Besides the caller's. Autograd's thread works for the main one, unless the script has others in any case."""
+    current = threading.current_thread()
+    caller = threading.main_thread() if _is_native(current) else current
     threads = next(iter(_compiling), None) or threading.enumerate()
-    others = (each for each in threads if each is not threading.current_thread() and each is not caller)
-    return any(each not in _ours and not each.name.startswith("Dummy-") for each in others)
+    return any(each is not caller and each not in _ours and not _is_native(each) for each in threads)
 
 
 @contextlib.contextmanager
