@@ -182,6 +182,7 @@ PAD = _c._nn.pad  # Dynamo puts this in the place of `F.pad`.
 HigherOrderOperator = torch._ops.HigherOrderOperator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 backward_keeps_graph = _c._autograd._get_current_graph_task_keep_graph
 set_versions = _c._autograd._unsafe_set_version_counter
 

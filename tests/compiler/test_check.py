@@ -11,7 +11,7 @@ import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
 from torch_hwsel.compiler import attention, check, comparison, rounding, segments, targets
 
-from .scripts import STEPS, Custom, Net, Script, assert_compiled, compare, fastest_route, report, total
+from .scripts import STEPS, Custom, Net, Script, assert_compiled, compare, fastest_route, interpreted, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 
@@ -226,6 +226,29 @@ def test_a_call_that_eager_mode_refuses_puts_the_check_off(device):
             yield s.step()
 
     compare(lambda: Custom(lambda m, x: F.embedding((x > 100).long() * 99, m.a.weight).sin()), script, device, False)
+
+
+def test_the_error_inside_a_long_sum_raises_no_alarm(monkeypatch):
+    """A confident softmax over a vocabulary, whose gradient cancels. This compiler is more exact than eager mode."""
+
+    def compile(graph, examples):
+        output = graph.graph.output_node()
+        (loss,) = graph.graph.find_nodes(op="call_function", target=F.cross_entropy)
+        with graph.graph.inserting_before(loss):
+            loss.update_arg(0, graph.graph.call_method("double", loss.args[:1]))
+        with graph.graph.inserting_before(output):
+            output.args = ((graph.graph.call_method("float", (loss,)),),)
+        graph.recompile()
+        return interpreted(graph, examples)
+
+    monkeypatch.setitem(targets.TARGETS, "cpu", targets.TARGETS["cpu"]._replace(compile=compile))
+    torch.manual_seed(0)
+    logits, labels = torch.randn(8, 50_000) * 0.1, torch.zeros(8, dtype=torch.long)
+    logits[:, 0] = 17
+    function = hw.compile(lambda x: F.cross_entropy(x, labels))
+    for _ in range(STEPS):
+        function(logits.requires_grad_()).backward()
+    assert_compiled(function)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

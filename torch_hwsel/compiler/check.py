@@ -69,17 +69,15 @@ def gradient_results(facts: Facts, gradients: dict[int, torch.Tensor | None]) ->
     return {f"the gradient of {facts.names[i]}": gradient for i, gradient in gradients.items()}
 
 
-def _run(
-    function: Function, facts: Facts, args: Sequence[Any], coarse: rounding.Coarse | None = None, factor: float = 1
-) -> Results:
+def _run(function: Function, facts: Facts, args: Sequence[Any], mode: Any = None, factor: float = 1) -> Results:
     inputs, copied = [*args], sorted({*facts.variables, *facts.written})
     for i in facts.tensors:
         inputs[i] = Copy.apply(args[i].detach()) if i in copied else args[i].detach()
-        if coarse and i in copied:
-            coarse.round(inputs[i])
+        if isinstance(mode, rounding.Coarse) and i in copied:
+            mode.round(inputs[i])
         inputs[i].requires_grad_(args[i].requires_grad)
     wanted = [i for i in facts.tensors if args[i].requires_grad]
-    with isolated(RandomState(facts.devices) if facts.is_random else None), coarse or contextlib.nullcontext():
+    with isolated(RandomState(facts.devices) if facts.is_random else None), mode or contextlib.nullcontext():
         outputs, gradients = function(*inputs), {}
         if facts.result is not None and outputs[facts.result].requires_grad:
             gradient = gradient_for(result := outputs[facts.result])
@@ -137,11 +135,11 @@ def fault(
 def _beyond_rounding(
     expected: Expectation, found: Summary, reference: Function, facts: Facts, args: Sequence[Any]
 ) -> str | None:
-    for round_ in range(rounding.ROUNDS):
+    for mode in rounding.other_roundings(facts.device):
         if not expected.excess(found):
             return None
         with contextlib.suppress(torch.linalg.LinAlgError):  # Rounding can make a matrix singular.
-            expected.allow(_run(reference, facts, args, rounding.Coarse(round_)))
+            expected.allow(_run(reference, facts, args, mode))
     return expected.excess(found)
 
 

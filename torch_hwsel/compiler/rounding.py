@@ -1,4 +1,4 @@
-"""Runs ops with coarser rounding than their types have. How far that moves a result is how far rounding can explain.
+"""Runs ops with other rounding than their types have. How far that moves a result is how far rounding can explain.
 
 No fixed tolerance could say as much. A gradient that cancels to zero is all rounding error, and where rounding tips a
 relu or a maximum the other way, some elements change entirely.
@@ -82,3 +82,33 @@ class Coarse(private.DispatchMode):
                 if private.storage_id(result) not in given:
                     self.round(result)
         return results
+
+
+def _converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return private.map_tensors(lambda tensor: tensor.to(new) if tensor.dtype is old else tensor, values)
+
+
+class Exact(private.DispatchMode):
+    """Runs the CPU's float32 ops in float64, which shows the error that arises inside them.
+
+    The CPU adds up long rows in order, so a softmax over a vocabulary is further off than coarse rounding makes it.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, private.op_schema(op)
+        tensors = tensors_in((args, kwargs))
+        writes = schema.is_mutable or any(argument.name.startswith("running_") for argument in schema.arguments)
+        sets_dtype = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+        floats = {(tensor.device.type, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
+        is_plain = not (writes or sets_dtype or op.is_view or torch.Tag.nondeterministic_seeded in op.tags)
+        if not is_plain or floats != {("cpu", torch.float32)} or any(tensor.is_complex() for tensor in tensors):
+            return op(*args, **kwargs)
+        args, kwargs = _converted((args, kwargs), torch.float32, torch.float64)
+        results = _converted(op(*args, **kwargs), torch.float64, torch.float32)
+        return _converted(results, torch.complex128, torch.complex64)
+
+
+def other_roundings(device: torch.device) -> list[Coarse | Exact]:
+    """In the order in which to try them."""
+    coarse: list[Coarse | Exact] = [*map(Coarse, range(ROUNDS))]
+    return [*coarse, Exact()] if device.type == "cpu" else coarse
