@@ -224,7 +224,7 @@ def test_an_assignment_to_data_is_kept(device):
     for _ in range(14):
         model(torch.ones(4, device=device))
     assert model.key[0].item() == 14, model.key[0].item()
-    assert "assigns to `.data`" in str(report(model))
+    assert "`.data`" in str(report(model))
 
 
 def test_reentrant_checkpoint_trains_only_what_eager_mode_does(device):

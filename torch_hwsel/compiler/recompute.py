@@ -60,6 +60,8 @@ class Backups:
                 self.alone.append(i)
             else:
                 batches[args[i].dtype, args[i].device].append(i)
+        # On wgpu, `cat` takes a launch for each tensor, and an op on a list does not.
+        self.listed = [batches.pop(key) for key in [*batches] if key[1].type == "wgpu"]
         self.batches = [*batches.values()]
 
     def joined(self, args: Sequence[Any]) -> list[torch.Tensor]:
@@ -94,6 +96,8 @@ class Forward:
         self._memory = [*map(_data, tensors)]  # Assigning to `.data` leaves these as they are.
         self._versions, self._saved_versions = private.versions(tensors), private.versions(saved)
         self._joined = [*zip(backups.batches, joined, strict=True)]
+        for batch in backups.listed:
+            self._old_values.update(zip(batch, private.clone_all([inputs[i].data for i in batch]), strict=True))
         for i in backups.alone:
             with torch.enable_grad():
                 self._old_values[i] = inputs[i].clone()
