@@ -138,10 +138,11 @@ def compile(model: Model, enabled: bool = True) -> Model:
     if isinstance(model, _WRAPPERS):
         compile(model.module, enabled)
     elif isinstance(model, torch.nn.Module):
-        if not enabled:
+        is_compiled = isinstance(vars(model).get(private.CALL_ATTRIBUTE), _ModuleCall)
+        if is_compiled and not enabled:
             _restore(model)
             gc.collect()  # The compiler's remains hold graphs' memory, and weak references that `swap_tensors` refuses.
-        elif not isinstance(vars(model).get(private.CALL_ATTRIBUTE), _ModuleCall):
+        elif enabled and not is_compiled:
             _keep_replicas_eager()
             vars(model)[private.CALL_ATTRIBUTE] = _ModuleCall(model)
     elif held:
