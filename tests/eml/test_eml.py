@@ -177,6 +177,17 @@ def test_a_changed_program_is_read_again(place):
     assert forest(x).item() == pytest.approx(math.e)
 
 
+def test_a_change_that_autograd_cannot_see_counts_wherever_it_is(place):
+    forest = Forest.parse("\n".join(["x0", "eml(x0, 1)"] * 200)).to(place.device)
+    x = torch.tensor([[0.0, 1.0]], device=place.device)
+    assert forest(x)[-2:].flatten().tolist() == [0, 1]
+    forest.program.data[-3] = 1
+    assert forest(x)[-2:].flatten().tolist() == pytest.approx([0, math.e])
+    forest.offsets.data[-2] += 1
+    with pytest.raises(ValueError, match="tree 398 is not one whole"):
+        forest(x)
+
+
 @pytest.mark.parametrize(
     ("tokens", "offsets", "count", "words"),
     [

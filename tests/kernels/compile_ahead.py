@@ -183,6 +183,7 @@ def run_forest(dtype, differentiates, words, variables, slots, longest):
     code, x = new(torch.int32, words + 1), new(dtype, 1024, variables)
     row, grid = new(dtype, 1024) if differentiates else None, eml.Grid.of(x, words, slots, longest)
     compile(eml.plan, x, code, code, code, variables, new(dtype, words), x, row, row, grid)
+    compile(eml.plan_changes, code, code, code, code, code)
 
 
 def run_attention(length, width, mask=None):

@@ -1,7 +1,8 @@
 """eml, eml_forest and eml_forest_mse."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -90,6 +91,20 @@ def _walk_in_triton(
     return torch.where(slopes == 0, 0, out[:, :count].sum(0) * slopes)
 
 
+@contextlib.contextmanager
+def _looking_for_changes(program: torch.Tensor, offsets: torch.Tensor, known: programs.Known) -> Iterator[torch.Tensor]:
+    """The GPU compares before the block's work. The block's end waits for the flag, and not for that work."""
+    from hwsel_kernels import eml as kernels
+
+    flag = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
+    cache.execute(Planned(kernels.plan_changes, program, offsets, *known.copies, flag))
+    compared = torch.cuda.current_stream(program.device).record_event()
+    try:
+        yield flag
+    finally:
+        compared.synchronize()
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class _ForestOp(Op):
     """The trees' values or, with a `target`, their losses. With an `upstream` gradient, that of the constants."""
@@ -134,10 +149,21 @@ class _ForestOp(Op):
         return covers(self.constants, dtypes=KERNEL_DTYPES + wide)
 
     def run(self) -> torch.Tensor:
+        """It starts on the forest as it last was, so that the GPU has work while the host waits to hear of changes."""
+        known = programs.last_built(self.program, self.offsets)
+        on_card = self.x.is_cuda and self.program.device == self.offsets.device == self.x.device
+        if known and on_card and self._fits(known.compiled) and not torch.cuda.is_current_stream_capturing():
+            with _looking_for_changes(self.program, self.offsets, known) as has_changed:
+                result = self.walk(_walk_in_triton, known.compiled)
+            if not has_changed:
+                return result
         return self.walk(_walk_in_triton)
 
-    def walk(self, function: _Walk) -> torch.Tensor:
-        forest = programs.compiled(self.program, self.offsets)
+    def _fits(self, forest: Compiled) -> bool:
+        return len(forest.roles) == self.constants.shape[0] and forest.variables <= self.x.shape[1]
+
+    def walk(self, function: _Walk, forest: Compiled | None = None) -> torch.Tensor:
+        forest = forest or programs.compiled(self.program, self.offsets)
         forest.check_constants(len(self.constants))
         if forest.variables > (features := self.x.shape[1]):
             raise self.error(f"a tree reads x{forest.variables - 1}, but the data has only {features} features")

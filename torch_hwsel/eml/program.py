@@ -137,18 +137,26 @@ def build(tokens: np.ndarray, offsets: np.ndarray) -> Compiled:
     )
 
 
-class _Known(NamedTuple):
-    copies: list[torch.Tensor]  # of the program and the offsets
+class Known(NamedTuple):
+    copies: list[torch.Tensor]  # of the program and the offsets, as they were when it was built
     compiled: Compiled
 
 
 _cache = WeakIdKeyDictionary()
 
 
+def _has_layout_of(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    return (tensor.shape, tensor.dtype, tensor.device) == (copy.shape, copy.dtype, copy.device)
+
+
+def last_built(program: torch.Tensor, offsets: torch.Tensor) -> Known | None:
+    """The values of the two tensors may have changed since."""
+    known: Known | None = _cache.get(program)
+    return known if known and all(map(_has_layout_of, (program, offsets), known.copies)) else None
+
+
 def _is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     """By value, since torch does not count a change made through `.data` or NumPy, or in inference mode."""
-    if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
-        return False
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # The host cannot wait, so each replay checks.
         message = "an EML forest changed after it was captured in a CUDA graph. Run it once, and capture it again"
         private.assert_on_device((tensor == copy).all(), message)
@@ -162,8 +170,8 @@ def compiled(program: torch.Tensor, offsets: torch.Tensor) -> Compiled:
     if program.dim() > 1 or offsets.dim() > 1:
         raise _malformed("with a gradient transform, vmap can run over a forest's constants and data, not its trees")
     with private.outside_transforms():
-        known: _Known | None = _cache.get(program)
+        known = last_built(program, offsets)
         if known is None or not all(map(_is_unchanged, parts, known.copies)):
             built = build(*(t.cpu().numpy().astype(np.int64) for t in parts))
-            known = _cache[program] = _Known([t.clone() for t in parts], built)
+            known = _cache[program] = Known([t.clone() for t in parts], built)
     return known.compiled

@@ -16,6 +16,7 @@ from .runtime.builder import Builder
 from .tuning import target
 
 BLOCK = tl.constexpr(256)
+_PIECES = 16  # of work for each program. With 8, ragged trees take an eighth longer, and with 32, few rows do.
 _MOST_SCRATCH = 256 << 20
 _EXP, _LOG, _ROOT = (tl.constexpr(role) for role in range(3))
 _CONSTANT, _VARIABLE, _PREVIOUS, _SLOT = (tl.constexpr(source) for source in range(4))
@@ -145,7 +146,10 @@ def _operand(
 
 @triton.jit
 def _instruction(code: tl.tensor, at: tl.tensor) -> tl.tuple:
-    return (tl.load(code + 4 * at), tl.load(code + 4 * at + 1), tl.load(code + 4 * at + 2), tl.load(code + 4 * at + 3))
+    """Its four numbers, in two loads."""
+    pairs = code.to(tl.pointer_type(tl.int64)) + 2 * at
+    first, second = tl.load(pairs), tl.load(pairs + 1)
+    return first.to(tl.int32), (first >> 32).to(tl.int32), second.to(tl.int32), (second >> 32).to(tl.int32)
 
 
 @triton.jit
@@ -231,6 +235,46 @@ def hwsel_eml_forest(
             tl.store(out + chunk.to(tl.int64) * trees + tree, tl.sum(errors) / rows)
 
 
+@triton.jit
+def _mark_if_unequal(
+    flag: tl.tensor, values: tl.tensor, copy: tl.tensor, stride: tl.tensor, length: tl.tensor, at: tl.tensor
+) -> None:
+    differs = tl.load(values + at * stride, at < length, 0) != tl.load(copy + at, at < length, 0)
+    tl.store(flag + at * 0, 1, differs)
+
+
+@triton.jit
+def hwsel_eml_changes(
+    flag: tl.tensor,
+    program: tl.tensor,
+    offsets: tl.tensor,
+    old_program: tl.tensor,
+    old_offsets: tl.tensor,
+    program_stride: tl.tensor,
+    offsets_stride: tl.tensor,
+    tokens: tl.tensor,
+    bounds: tl.tensor,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    _mark_if_unequal(flag, program, old_program, program_stride, tokens, at)
+    _mark_if_unequal(flag, offsets, old_offsets, offsets_stride, bounds, at)
+
+
+def plan_changes(
+    builder: Builder,
+    program: torch.Tensor,
+    offsets: torch.Tensor,
+    old_program: torch.Tensor,
+    old_offsets: torch.Tensor,
+    flag: torch.Tensor,
+) -> torch.Tensor:
+    """Set the flag, which may be in pinned memory, if the forest differs from its contiguous copy."""
+    lengths, strides = (program.shape[0], offsets.shape[0]), (program.stride(0), offsets.stride(0))
+    tensors = flag, program, offsets, old_program, old_offsets
+    builder.launch(hwsel_eml_changes, layout.cdiv(max(lengths), BLOCK.value), *tensors, *strides, *lengths)
+    return flag
+
+
 class Grid(NamedTuple):
     """How the trees and the rows are dealt out."""
 
@@ -245,7 +289,7 @@ class Grid(NamedTuple):
         fitting = _MOST_SCRATCH // max((slots + tape) * BLOCK.value * x.itemsize, 1)
         programs = max(1, min(32 * target.of(x.device).multiprocessors, fitting))
         # There must be enough pieces of work to even out ragged trees.
-        chunks = max(1, min(layout.cdiv(len(x), BLOCK.value), layout.cdiv(8 * programs, trees)))
+        chunks = max(1, min(layout.cdiv(len(x), BLOCK.value), layout.cdiv(_PIECES * programs, trees)))
         return cls(min(programs, trees * chunks), chunks, slots, slots + tape)
 
 
