@@ -48,7 +48,7 @@ def _unsupported(call: Attention, with_backward: bool) -> str | None:
 
     too_small, inputs = unsupported_size(q, k), _inputs(call)
     inputs = inputs.with_dropout(call.dropout_p, 0) if call.dropout_p else inputs
-    attention.precompile(inputs, with_backward, waits=bool(too_small))
+    attention.precompile(inputs, with_backward, later=bool(too_small))
     return too_small
 
 

@@ -8,7 +8,6 @@ Each direction has a *lean* plan, which needs no more workspace than torch's ker
 
 import math
 from collections.abc import Sequence
-from concurrent import futures
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -212,11 +211,14 @@ def plan_backward(
 _precompiled: set[tuple[Any, ...]] = set()
 
 
-def precompile(x: Inputs, with_backward: bool, waits: bool = False) -> None:
-    """Start on the kernels for such calls, so that the backward's compile beside the forward's."""
+def precompile(x: Inputs, with_backward: bool, later: bool = False) -> None:
+    """Start on the kernels for such calls, so that the backward's compile beside the forward's.
+
+    With `later`, no call needs them yet.
+    """
     device, of_scores = x.query.device, x.mask is not None and x.mask.requires_grad
     mask = None if x.mask is None else x.mask.dtype
-    kind = device, x.query.shape[3], x.value.shape[3], mask, of_scores, type(x.seed), x.causal, with_backward
+    kind = device, x.query.shape[3], x.value.shape[3], mask, of_scores, type(x.seed), x.causal, with_backward, later
     if kind in _precompiled or not compiler.can_precompile(device):
         return
     _precompiled.add(kind)
@@ -225,6 +227,4 @@ def precompile(x: Inputs, with_backward: bool, waits: bool = False) -> None:
         out, log_sums = plan(builder, True, True, *inputs)
         return plan_backward(builder, out, out, log_sums, of_scores, True, *inputs) if with_backward else ()
 
-    started = compiler.precompile(build(step, *x))
-    if waits:
-        futures.wait(started)
+    compiler.precompile(build(step, *x), later)

@@ -7,6 +7,7 @@ the threads have got. Triton's `AsyncCompileMode` cannot serve here, since it wa
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,8 +19,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .plan import Descriptor, Launch, Plan, Pointer, Scalar
 
 _soon = ThreadPoolExecutor(thread_name_prefix="hwsel compile")
-# Part of each compile holds Python's global lock, so kernels that are not needed yet go two at a time.
-_later = ThreadPoolExecutor(2, thread_name_prefix="hwsel compile")
+# An eighth of each compile holds Python's global lock, so kernels that are not needed yet go a few at a time.
+_later = ThreadPoolExecutor(min(4, os.cpu_count() or 1), thread_name_prefix="hwsel compile")
 
 
 def on(device: torch.device) -> Any:

@@ -192,9 +192,10 @@ def _precompile_linear(device: torch.device, finish: Epilogue) -> None:
         compiler.precompile(build(matmul, a, b, has_lean, device=device), later=True)
 
     new = functools.partial(torch.empty, dtype=torch.float32, device="meta")
-    for width in (1024, 2048):
+    for width in (1024, 2048):  # The likeliest come first: a layer's three products, and then a square weight's.
         x, weight = new(2**16, width), new(1024, width)
-        for a, b in ((x, weight.T), (x, new(width, 1024)), (x.T[:128], x), (x, weight[:128].T)):
+        for a, b in ((x, weight.T), (x, new(width, 1024)), (x.T[:128], x), (x.T, x)):
             start(a, b)
+    start(x, weight[:128].T)
     for a, b in ((x, weight.T), (x, new(2048, 1024)), (x.T[:1024], x), (x.T, x)):
         start(a, b, has_lean=True)
