@@ -13,7 +13,8 @@ import torch
 import torch_hwsel as hw
 from tests.children import python
 from torch_hwsel._dispatch import cpp
-from torch_hwsel.compiler import replays, routing, timing
+from torch_hwsel.compiler.cudagraphs import policy
+from torch_hwsel.compiler.routing import dispatcher, specialization, timing
 
 from . import compiled_steps, models
 from .agreement import assert_eagers_gradients
@@ -21,7 +22,7 @@ from .compiled_steps import CONTENDERS, assert_no_alarm, built, peer_on, tf32
 from .conftest import relative_error
 from .summaries import FIRST_STEPS
 
-REPLAYED = routing.COMMON + routing.WARM_UP + replays.COMMON + 1  # calls
+REPLAYED = dispatcher.COMMON + specialization.WARM_UP + policy.COMMON + 1  # calls
 SETTLED = REPLAYED + 2 * timing.TIMED + 1  # The router has timed the result, and gone back to eager if that is faster.
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 LARGE = [*models.MODELS][:6]

@@ -16,6 +16,7 @@ import torch
 
 from .startup import sitecustomize  # noqa: F401
 
+os.environ["HWSEL_COMPILE_STRICT"] = "1"  # A failure of the compiler's must not hide behind a slower route.
 HAS_GPU = torch.cuda.device_count() > 0 or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

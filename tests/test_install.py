@@ -62,6 +62,7 @@ def test_an_install_runs_the_main_job_with_or_without_triton(source, repository,
             "hwsel_pytest",
         }
         sources = [p for top in ("torch_hwsel", "triton_kernels") for p in (repository / top).rglob("*") if p.is_file()]
+        sources += (repository / "torch_hwsel" / "pytest_plugin").glob("*.py")  # It is also `hwsel_pytest`.
         assert sum(".dist-info" not in name for name in names) == len(sources)
     run(*pip, "install", "--no-deps", "--target", site, requirement, cwd=tmp_path, PYTHONPATH=None)
     outside = {"cwd": tmp_path, "PYTHONPATH": site, "HWSEL_DEVICE": "cpu"}

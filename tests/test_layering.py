@@ -11,25 +11,28 @@ from .children import ROOT, python
 from .sources import MODULES
 
 # A folder imports only those that come before it. A module belongs to the longest name that holds it.
-BASE = ["hwsel_kernels.cache_directory", "errors", "_torch_private", "_version"]
+BASE = ["hwsel_kernels.cache_directory", "errors", "_switches", "_torch_private", "_version"]
 DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch"))]
 KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
-OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn", "compiler"]
-WGPU = ["hwsel_kernels.runtime", "compiler", "wgpu"]
-STACKS = [[*BASE, *DEVICES, "pytest_plugin"], [*BASE, *KERNELS, *OPS], [*BASE, *WGPU]]
+OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
+IN_COMPILER = "state partition passes runtime cudagraphs backends pipeline frontend routing report api".split()
+COMPILER = ["compiler", *(f"compiler.{name}" for name in IN_COMPILER)]
+IN_WGPU = "_private fallbacks driver device shaders replay aten compiler integrations for_ops registration".split()
+WGPU = [*(f"wgpu.{name}" for name in IN_WGPU), "wgpu"]
+STACKS = [
+    [*BASE, *DEVICES, "pytest_plugin"],
+    [*BASE, *KERNELS, *OPS, *COMPILER],
+    [*BASE, "hwsel_kernels.runtime", *COMPILER, *WGPU],
+]
 # These may import anything.
 TOP = ["cli", "report", "_moved", "__main__", "torch_hwsel"]
 # The one place where each other stack reaches wgpu.
 TO_WGPU = {
     ("devices.discovery.wgpu", "wgpu"),
-    ("devices.discovery.wgpu", "wgpu.vulkan"),
+    ("devices.discovery.wgpu", "wgpu.driver"),
+    ("devices.discovery.wgpu", "wgpu.driver.vulkan"),
     ("_dispatch.bridge", "wgpu.for_ops"),
     ("eml.wgsl", "wgpu.shaders.pointwise"),
-}
-# Public conveniences that need something above them, and import it when they are called.
-LATE = {
-    ("devices.policy.backend", "devices.selection.inventory"),  # Backend.is_available
-    ("devices.policy.machine", "devices.selection.inventory"),  # Machine.current and DeviceInfo.torch_device
 }
 
 
@@ -49,8 +52,8 @@ def imports(module, nodes=ast.walk):
             yield from (name if (name := f"{base}.{alias.name}") in MODULES else base for alias in node.names)
 
 
-def edges(nodes=ast.walk):
-    return {(short(a), short(b)) for a in MODULES for b in imports(a, nodes) if b in MODULES and a != b}
+def edges():
+    return {(short(a), short(b)) for a in MODULES for b in imports(a) if b in MODULES and a != b}
 
 
 def folder(module):
@@ -63,7 +66,7 @@ def may_import(a, b):
 
 
 def test_each_folder_imports_only_those_before_it():
-    assert {(a, b) for a, b in edges() if not may_import(folder(a), folder(b))} == TO_WGPU | LATE
+    assert {(a, b) for a, b in edges() if not may_import(folder(a), folder(b))} == TO_WGPU
 
 
 def test_the_ops_folder_holds_ops_alone():
@@ -74,12 +77,11 @@ def test_the_ops_folder_holds_ops_alone():
     assert not {name for name in MODULES if name.startswith("torch_hwsel.ops.")} - defined
 
 
-def test_there_is_no_circle_and_late_imports_are_late():
+def test_there_is_no_circle():
     order = graphlib.TopologicalSorter()
-    for a, b in edges() - LATE:
+    for a, b in edges():
         order.add(a, b)
     order.prepare()  # raises, naming the circle
-    assert LATE <= edges() - edges(ast.iter_child_nodes)
 
 
 @pytest.mark.parametrize("module", [name for name in MODULES if short(name).startswith("devices.policy")])
@@ -107,9 +109,17 @@ def test_no_module_of_ours_is_imported_by_a_string():
     assert not [name for name, path in MODULES.items() if by_string.search(path.read_text("utf-8"))]
 
 
+def test_the_product_imports_no_mocks():
+    assert not [name for name in MODULES if any(each.startswith("unittest") for each in imports(name))]
+
+
 def test_private_api_is_confined():
     private = re.compile(r"\b(torch|triton)(\.\w+)*\._(?!_)\w+|from (torch|triton)\S* import _")
-    users = {short(name) for name, path in MODULES.items() if private.search(path.read_text("utf-8"))}
+    users = {
+        re.sub(r"(_private)\..*", r"\1", short(name))
+        for name, path in MODULES.items()
+        if private.search(path.read_text("utf-8"))
+    }
     assert users == {"_torch_private", "wgpu._private", "hwsel_kernels.runtime._private"}
 
 

@@ -12,6 +12,7 @@ import wrapt
 from . import _moved, wgpu  # noqa: F401
 from ._version import __version__  # noqa: F401
 from .devices.policy import Decision
+from .devices.policy import host as _host
 from .devices.policy.backend import Backend
 from .devices.policy.machine import DeviceInfo, Machine
 from .errors import HwselError, HwselWarning, NoDeviceError, UnknownBackendError
@@ -105,9 +106,16 @@ __all__ = [
 ]
 
 
+def _this_machine() -> _host.Host:
+    from .devices.selection import inventory
+
+    return inventory
+
+
 def _register_ops(torch: object) -> None:
     for name in ("ops", "eml"):
         importlib.import_module(f"{__name__}.{name}")
 
 
+_host.find = _this_machine
 wrapt.register_post_import_hook(_register_ops, "torch")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.utils import fusion
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._torch_private import patching
 from .errors import HwselError
 
 # Every layer of ours, with the modules that hold it and its name in each. A user's module need not be hashable.
@@ -68,5 +68,5 @@ def _install() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_on_adoption)
     # Folding only copies a layer and assigns to it, as harmless code does too, so no hook of a module can tell.
     for name in ("fuse_conv_bn_weights", "fuse_linear_bn_weights"):
-        for module in (fusion, torch.nn.utils):
-            setattr(module, name, _refusing_activated_weights(getattr(module, name)))
+        for module in ("torch.nn.utils.fusion", "torch.nn.utils"):
+            patching.replace(f"{module}:{name}", _refusing_activated_weights)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import frames, targets
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.frontend import tracer
 
 from . import graphs_on_cpu
 from .scripts import interpreted, untimed, without_inductor  # noqa: F401
@@ -19,25 +20,33 @@ else:
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     monkeypatch.setenv("HWSEL_WGPU_STRICT", "1")
-    torch.compiler.reset()  # Dynamo keeps code by function, and would serve what another test's target has compiled.
+    torch.compiler.reset()  # Dynamo keeps code by function, and would serve what another test's backend has compiled.
     if request.param == "cpu-replayed":
-        target = targets.TARGETS["cpu"]._replace(compile=interpreted, graphs=graphs_on_cpu.Memory)
-        monkeypatch.setitem(targets.TARGETS, "cpu", target)
+        backend = BACKENDS["cpu"]._replace(compile=interpreted, graph_pool=graphs_on_cpu.GraphPool)
+        monkeypatch.setitem(BACKENDS, "cpu", backend)
         return torch.device("cpu")
     return hw.resolve(request.param) if request.param.startswith("wgpu") else torch.device(request.param)
 
 
 @pytest.fixture
-def segments(device, monkeypatch):
+def partitions(device, monkeypatch):
     """Lists the graphs that the device's compiler is given."""
-    target, graphs = targets.TARGETS[device.type], []
-    counting = target._replace(compile=lambda graph, inputs: graphs.append(graph) or target.compile(graph, inputs))
-    monkeypatch.setitem(targets.TARGETS, device.type, counting)
+    backend, graphs = BACKENDS[device.type], []
+    counting = backend._replace(
+        compile=lambda graph, inputs, place: graphs.append(graph) or backend.compile(graph, inputs, place)
+    )
+    monkeypatch.setitem(BACKENDS, device.type, counting)
     return graphs
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """For a test in which the compiler is meant to fail."""
+    monkeypatch.setenv("HWSEL_COMPILE_STRICT", "0")
 
 
 @pytest.fixture
 def compiles():
     """Gives the number of frames that have been compiled in this test."""
-    before = frames.compiles
-    return lambda: frames.compiles - before
+    before = tracer.compiles
+    return lambda: tracer.compiles - before

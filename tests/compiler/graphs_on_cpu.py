@@ -4,6 +4,7 @@ Like those, a capture runs nothing, a replay uses the addresses of the capture, 
 Unlike those, it cannot build in a number that the host keeps in a temporary tensor, as it does a complex constant.
 """
 
+import contextlib
 import ctypes
 import weakref
 
@@ -56,7 +57,7 @@ class _Capture(TorchDispatchMode):
                         place.copy_(value)
 
 
-class Memory:
+class GraphPool:
     def __init__(self, device):
         self._blocks, self._free = [], []
 
@@ -81,12 +82,10 @@ class Memory:
         memory = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=like.dtype).set_(memory, 0, like.shape, like.stride())
 
-    def capture(self, function):
+    @contextlib.contextmanager
+    def capturing(self, is_random):
         with _Capture(self._allocate) as capture:
-            return capture.replay, function()
-
-    def in_turn(self, replay):
-        return replay
+            yield capture.replay
 
     @property
     def nbytes(self):

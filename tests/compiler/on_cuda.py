@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import timing
+from torch_hwsel.compiler.routing import timing
 
 from .scripts import busiest, report
 

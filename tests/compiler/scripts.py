@@ -10,10 +10,12 @@ from torch import nn
 
 import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
-from torch_hwsel.compiler import replays, routing, targets, timing
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.cudagraphs import policy
+from torch_hwsel.compiler.routing import dispatcher, specialization, timing
 
 # Up to the call that compiles, then the one that is captured, and a replay.
-STEPS = routing.COMMON + routing.WARM_UP + replays.COMMON + 1
+STEPS = dispatcher.COMMON + specialization.WARM_UP + policy.COMMON + 1
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,7 @@ def _steps(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def interpreted(graph, inputs):
+def interpreted(graph, inputs, place):
     """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds. It still checks strides."""
     is_static = [isinstance(t, torch.Tensor) and all(type(n) is int for n in (*t.shape, *t.stride())) for t in inputs]
     expected = {i: _steps(t) for i, t in enumerate(inputs) if is_static[i]}
@@ -43,7 +45,7 @@ def interpreted(graph, inputs):
 def without_inductor(monkeypatch, request):
     """`--inductor` leaves it in."""
     if not request.config.getoption("--inductor"):
-        monkeypatch.setitem(targets.TARGETS, "cpu", targets.TARGETS["cpu"]._replace(compile=interpreted))
+        monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cpu"]._replace(compile=interpreted))
 
 
 class Net(nn.Module):
@@ -107,14 +109,14 @@ class Script:
 
 def report(model):
     """This model's entry, among those of any others that are still alive."""
-    router = vars(model)[private.CALL_ATTRIBUTE].router if isinstance(model, nn.Module) else model.router
-    routers = [*routing.ROUTERS.values()]
-    return hw.acceleration().models[routers.index(router)]
+    found = vars(model)[private.CALL_ATTRIBUTE].dispatcher if isinstance(model, nn.Module) else model.dispatcher
+    dispatchers = [*dispatcher.DISPATCHERS.values()]
+    return hw.acceleration().models[dispatchers.index(found)]
 
 
 def fastest_route(device, is_captured=True):
-    target = targets.TARGETS[device.type]
-    return "replayed" if target.graphs and is_captured else target.route
+    backend = BACKENDS[device.type]
+    return "replayed" if backend.graph_pool and is_captured else backend.route
 
 
 def assert_same(ours, expected, tolerance=2e-4):
@@ -154,7 +156,7 @@ def compare(build, habit, device, warms_up=True, tolerance=2e-4, is_captured=Tru
         seen[-1] += [[*habit(script)], script.gradients(), [*model.state_dict().items()], torch.rand(1)]
         if warms_up:  # These let it compile again, if the habit has changed something for good.
             script.model.zero_grad()
-            seen[-1] += script.steps(routing.PATIENCE + 2)
+            seen[-1] += script.steps(specialization.PATIENCE + 2)
     assert_same(seen[1], seen[0], tolerance)
     if falls_back:
         assert falls_back in str(report(model)), str(report(model))

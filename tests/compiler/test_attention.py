@@ -8,12 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import analysis, attention, targets
+from torch_hwsel.compiler import values
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.passes import attention
 
 from .scripts import STEPS, Custom, compare, report, total
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
-WITH_INDUCTOR = targets.TARGETS["cpu"]
+WITH_INDUCTOR = BACKENDS["cpu"]
 
 
 @pytest.fixture
@@ -99,7 +101,7 @@ def test_a_script_turns_to_the_math_backend_for_a_second_derivative(forward, dev
     def script(s):
         with sdpa_kernel(SDPBackend.MATH):
             loss = total(s.model(s.batch()))
-            assert "Compiled" not in (names := str(analysis.reached(loss, set()))) and "Replayed" not in names
+            assert "Compiled" not in (names := str(values.reached(loss, set()))) and "Replayed" not in names
         (slope,) = torch.autograd.grad(loss, s.model.a.weight, create_graph=True)
         yield torch.autograd.grad(total(slope), s.model.b.weight)
 
@@ -107,7 +109,7 @@ def test_a_script_turns_to_the_math_backend_for_a_second_derivative(forward, dev
 
 
 def test_inductors_cache_keeps_the_backends_apart(monkeypatch):
-    monkeypatch.setitem(targets.TARGETS, "cpu", WITH_INDUCTOR)
+    monkeypatch.setitem(BACKENDS, "cpu", WITH_INDUCTOR)
     x = torch.randn(1, 2, 3, 8)
 
     def runs_flash(backend):

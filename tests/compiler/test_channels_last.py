@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_hwsel.compiler import channels_last
+from torch_hwsel.compiler.passes import channels_last
 
 from .scripts import compare
 from .test_models import SECOND, penalty
@@ -90,7 +90,7 @@ def _turns_on_this_device(device, monkeypatch, request):
 
 
 @pytest.mark.parametrize("name", NETS)
-def test_values_and_strides_are_eagers(name, device, segments):
+def test_values_and_strides_are_eagers(name, device, partitions):
     def habit(s):
         outputs, gradients = s.step()
         yield outputs, [t.stride() for t in (outputs if isinstance(outputs, tuple) else [outputs])]
@@ -99,11 +99,11 @@ def test_values_and_strides_are_eagers(name, device, segments):
 
     build, is_turned = NETS[name]
     compare(build, habit, device, falls_back=SECOND)
-    formats = {node.kwargs.get("memory_format") for graph in segments for node in graph.graph.nodes}
+    formats = {node.kwargs.get("memory_format") for graph in partitions for node in graph.graph.nodes}
     assert (torch.channels_last in formats) == is_turned
 
 
-def test_its_blocks_compile_once(device, segments):
+def test_its_blocks_compile_once(device, partitions):
     compare(NETS["a view"][0], lambda s: s.steps(1), device)
-    convolutions = [graph.graph.find_nodes(op="call_function", target=torch.conv2d) for graph in segments]
+    convolutions = [graph.graph.find_nodes(op="call_function", target=torch.conv2d) for graph in partitions]
     assert sum(map(len, convolutions)) <= 5  # The stem's, a block's, and those of the last one, which turns back.

@@ -1,5 +1,6 @@
 """Compiled code and replays are checked. Here the compiler is made wrong on purpose, and the script must not notice."""
 
+import contextlib
 import re
 
 import pytest
@@ -9,7 +10,9 @@ from torch import nn
 
 import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
-from torch_hwsel.compiler import attention, check, comparison, rounding, segments, targets
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.passes import attention
+from torch_hwsel.compiler.runtime import check, comparison, rounding
 
 from .scripts import STEPS, Custom, Net, Script, assert_compiled, compare, fastest_route, interpreted, report, total
 
@@ -79,12 +82,12 @@ FAULTS = {
 
 
 @pytest.fixture
-def seed_fault(device, monkeypatch):
+def seed_fault(device, monkeypatch, lenient):
     """`fault(outputs, inputs)` runs after the compiled code."""
 
     def seed(fault):
-        def compile(graph, examples):
-            compiled = target.compile(graph, examples)
+        def compile(graph, examples, place):
+            compiled = backend.compile(graph, examples, place)
 
             def run(*inputs):
                 fault(outputs := [*compiled(*inputs)], inputs)
@@ -92,8 +95,8 @@ def seed_fault(device, monkeypatch):
 
             return run
 
-        target = targets.TARGETS[device.type]
-        monkeypatch.setitem(targets.TARGETS, device.type, target._replace(compile=compile))
+        backend = BACKENDS[device.type]
+        monkeypatch.setitem(BACKENDS, device.type, backend._replace(compile=compile))
 
     return seed
 
@@ -165,12 +168,12 @@ def test_checks_end(device):
     script, before = Script(hw.compile(Net().to(device)), device), check.count
     for size in range(9, 70):
         script.step(size)
-    assert check.count - before == len(segments.CHECKED_SIZES)
+    assert check.count - before == len(check.CHECKED_SIZES)
     assert_compiled(script.model)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
-def test_a_wrong_pass_is_caught(dropout, device, monkeypatch):
+def test_a_wrong_pass_is_caught(dropout, device, monkeypatch, lenient):
     def forward(m, x):
         q, k, v = (layer(x).view(1, 1, 6, 8) for layer in (m.a, m.b, m.c))
         mask = torch.ones(6, 6, dtype=torch.bool, device=x.device).tril()
@@ -182,17 +185,18 @@ def test_a_wrong_pass_is_caught(dropout, device, monkeypatch):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_wrong_replay_is_caught(where, device, monkeypatch):
-    if not (memory := targets.TARGETS[device.type].graphs):
+def test_a_wrong_replay_is_caught(where, device, monkeypatch, lenient):
+    if not (memory := BACKENDS[device.type].graph_pool):
         pytest.skip("it captures no graphs")
-    capture, count = memory.capture, iter(range(where == "forward", 99))
+    capturing, count = memory.capturing, iter(range(where == "forward", 99))
 
-    def stale(self, function):
+    @contextlib.contextmanager
+    def stale(self, is_random):
         """Its replays launch nothing."""
-        replay, result = capture(self, function)
-        return (lambda: None) if next(count) == 1 else replay, result
+        with capturing(self, is_random) as launch:
+            yield (lambda: None) if next(count) == 1 else launch
 
-    monkeypatch.setattr(memory, "capture", stale)
+    monkeypatch.setattr(memory, "capturing", stale)
     model = compare(Net, lambda s: s.steps(4), device, is_captured=False, falls_back="its replay")
     assert report(model).kinds[0].route == "compiled"
 
@@ -231,7 +235,7 @@ def test_a_call_that_eager_mode_refuses_puts_the_check_off(device):
 def test_the_error_inside_a_long_sum_raises_no_alarm(monkeypatch):
     """A confident softmax over a vocabulary, whose gradient cancels. This compiler is more exact than eager mode."""
 
-    def compile(graph, examples):
+    def compile(graph, examples, place):
         output = graph.graph.output_node()
         (loss,) = graph.graph.find_nodes(op="call_function", target=F.cross_entropy)
         with graph.graph.inserting_before(loss):
@@ -239,9 +243,9 @@ def test_the_error_inside_a_long_sum_raises_no_alarm(monkeypatch):
         with graph.graph.inserting_before(output):
             output.args = ((graph.graph.call_method("float", (loss,)),),)
         graph.recompile()
-        return interpreted(graph, examples)
+        return interpreted(graph, examples, place)
 
-    monkeypatch.setitem(targets.TARGETS, "cpu", targets.TARGETS["cpu"]._replace(compile=compile))
+    monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cpu"]._replace(compile=compile))
     torch.manual_seed(0)
     logits, labels = torch.randn(8, 50_000) * 0.1, torch.zeros(8, dtype=torch.long)
     logits[:, 0] = 17

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from torch_hwsel.compiler import guards
+from torch_hwsel.compiler.frontend import guards
 
 from .scripts import Custom, compare, report
 

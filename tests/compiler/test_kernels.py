@@ -12,7 +12,9 @@ import torch_hwsel as hw
 from hwsel_kernels.runtime import compiler
 from hwsel_kernels.runtime.executor import Executor
 from torch_hwsel import _torch_private as private
-from torch_hwsel.compiler import kernels, replays
+from torch_hwsel.compiler import passes
+from torch_hwsel.compiler.cudagraphs import policy
+from torch_hwsel.compiler.passes import kernels
 
 from ..overrides.conftest import lift_limits, overridden  # noqa: F401
 from .scripts import STEPS, Custom, report
@@ -24,6 +26,7 @@ pytestmark = pytest.mark.slow
 def device(overridden, lift_limits, monkeypatch):  # noqa: F811
     lift_limits(matmuls=True)
     monkeypatch.setattr(kernels, "DEVICE_TYPES", [overridden.type])
+    monkeypatch.setattr(passes, "PASSES", [each._replace(device_types=None) for each in passes.PASSES])
     return overridden
 
 
@@ -137,12 +140,12 @@ def test_attention_saves_its_result_once(device, launches):
 @pytest.mark.gpu
 def test_replayed_attention_drops_other_scores_each_time_and_a_second_backward_the_same(device, launches):
     x = torch.randn(32, 8, device=device)
-    model, captures = compiled(Custom(attention, heads=2, p=0.5).to(device), x), replays.captures
+    model, captures = compiled(Custom(attention, heads=2, p=0.5).to(device), x), policy.count
     assert "hwsel_attention" in launches and not torch.equal(model(x), model(x))
     loss = model(x).sum()
     replayed, repeated = (torch.autograd.grad(loss, model.a.weight, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(replayed, repeated, rtol=0, atol=0)
-    assert replays.captures <= captures + 1
+    assert policy.count <= captures + 1
 
 
 def test_a_depthwise_convolution_in_channels_last(device, launches):

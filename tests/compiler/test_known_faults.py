@@ -14,7 +14,7 @@ import torch_hwsel as hw
 
 from .scripts import assert_compiled, report
 
-pytestmark = [pytest.mark.slow, pytest.mark.versions]
+pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.usefixtures("lenient")]
 
 
 def compiled_or_caught(model):

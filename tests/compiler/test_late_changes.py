@@ -6,7 +6,8 @@ from torch import nn
 
 import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
-from torch_hwsel.compiler import buffers
+from torch_hwsel.compiler.cudagraphs import buffers
+from torch_hwsel.compiler.runtime import copies
 
 from .scripts import STEPS, Custom, Script, compare, fastest_route, report, total
 
@@ -161,5 +162,5 @@ def test_a_column_of_a_large_tensor_is_copied_without_its_gaps(device, monkeypat
 def test_a_copy_keeps_any_strides(device):
     base = torch.arange(60.0, device=device)
     for x in (base.view(6, 10)[1::2, 3:5], base[:3, None].expand(3, 4), base.unfold(0, 4, 2), base[:0]):
-        copy = buffers.copy_of(x)
+        copy = copies.copy_of(x)
         assert copy.stride() == x.stride() and copy.equal(x) and private.storage_id(copy) != private.storage_id(x)

@@ -295,12 +295,12 @@ def test_an_error_is_torchs_own_and_leaves_no_mode_on(device):
     check(forward, script, device)
 
 
-def test_repeated_blocks_compile_once(device, segments):
+def test_repeated_blocks_compile_once(device, partitions):
     def build():
         return nn.Sequential(nn.Linear(8, 8), *blocks(5))
 
     compare(build, penalty, device, falls_back=SECOND)
-    assert len(segments) == 1
+    assert len(partitions) == 1
 
 
 def test_a_whole_training_step_as_a_function(device):
@@ -339,7 +339,7 @@ UNCOMPILED = {
 def test_what_is_not_compiled_still_runs(name, device):
     if device.type == "wgpu":
         name = "a tensor subclass"  # It has no sparse tensors, and torch.cond would compile itself.
-    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False, falls_back="of compiling")
+    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False, falls_back="1 compile in")
 
 
 def test_anomaly_detection_names_torchs_own_op(device):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import graphs, other_threads
+from torch_hwsel.compiler.state import other_threads
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, assert_compiled, compare, fastest_route, report
@@ -24,7 +24,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 def test_the_first_compile_in_a_process_changes_no_setting():
     script = """
 import gc, random, sys, warnings, pytest, torch, torch_hwsel as hw
-from torch_hwsel.compiler import other_threads, targets
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.state import other_threads
 from tests.compiler.scripts import Net, Script, assert_compiled, interpreted
 
 def settings():
@@ -36,7 +37,7 @@ def settings():
         torch.autograd.is_multithreading_enabled(), gc.isenabled(), sys.getrecursionlimit(),
     )
 
-targets.TARGETS["cpu"] = targets.TARGETS["cpu"]._replace(compile=interpreted)
+BACKENDS["cpu"] = BACKENDS["cpu"]._replace(compile=interpreted)
 before, script = settings(), Script(hw.compile(Net()), "cpu")
 script.steps()
 assert_compiled(script.model)
@@ -62,11 +63,11 @@ def with_a_graph_break(m, x):
 
 
 @pytest.mark.versions
-def test_compiled_code_goes_with_the_last_model_that_uses_it(device, segments, compiles):
+def test_compiled_code_goes_with_the_last_model_that_uses_it(device, partitions, compiles):
     first, second = (Script(hw.compile(Custom(with_a_graph_break).to(device)), device) for _ in range(2))
     first.steps(), second.steps()
-    count, graph = compiles(), weakref.ref(segments[-1])
-    segments.clear()
+    count, graph = compiles(), weakref.ref(partitions[-1])
+    partitions.clear()
     del first
     gc.collect()
     second.steps()
@@ -155,17 +156,3 @@ def test_a_draw_waits_only_while_the_gate_is_closed():
             drawing = pool.submit(torch.randn, 2)
             assert torch.rand(2).shape == (2,) and not threading.Event().wait(0.2) and not drawing.done()
         assert drawing.result(10).shape == (2,)
-
-
-def test_the_key_of_cached_graphs_has_every_source_file(device, segments, monkeypatch, tmp_path):
-    def hash_with(text):
-        (tmp_path / "compiler" / "any_pass.py").write_text(text)
-        return graphs._source_hash.__wrapped__()
-
-    tags, tag = [], graphs.private.cache_tag
-    monkeypatch.setattr(graphs.private, "cache_tag", lambda text: tags.append(text) or tag(text))
-    Script(hw.compile(Net().to(device)), device).steps()
-    assert tags and all(graphs._source_hash() in each for each in tags)
-    (tmp_path / "compiler").mkdir()
-    monkeypatch.setattr(graphs, "__file__", str(tmp_path / "compiler" / "graphs.py"))
-    assert hash_with("before") != hash_with("after")

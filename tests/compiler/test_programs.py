@@ -97,8 +97,8 @@ def script(s):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_random_program(seed, device, request):
+def test_a_random_program(seed, device, request, lenient):
     """A part may take the slower route where the compiler is wrong. `--programs` tries more."""
     for each in range(seed, request.config.getoption("--programs"), 4):
-        model = compare(lambda each=each: Program(each), script, device, False, falls_back="of compiling")
+        model = compare(lambda each=each: Program(each), script, device, False, falls_back="1 compile in")
         assert report(model).kinds[0].route != "eager" or "disagrees" in str(report(model)), str(report(model))

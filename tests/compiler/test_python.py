@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import handlers
+from torch_hwsel.compiler.frontend import try_blocks
 
 from .scripts import STEPS, assert_compiled, assert_same, report
 
@@ -70,7 +70,7 @@ _numbers = itertools.count()
 
 
 @pytest.fixture
-def agrees(device, segments, monkeypatch):
+def agrees(device, partitions, monkeypatch):
     """The script's function calls a small net, which must be compiled whatever becomes of the rest."""
 
     def run(wrap, setup, body, change):
@@ -95,7 +95,7 @@ def agrees(device, segments, monkeypatch):
         (_, expected), (function, ours) = run(lambda f: f, *program), run(hw.compile, *program)
         assert_same(ours, expected)
         assert isinstance(expected[0], torch.Tensor) and "failed" not in str(report(function))
-        assert any("sin" in graph.code for graph in segments)
+        assert any("sin" in graph.code for graph in partitions)
         return function
 
     return both
@@ -138,7 +138,7 @@ def test_handlers_are_read_from_bytecode():
 
     def around(name):
         code = function.__code__
-        return sorted(handlers.around(code, next(i.offset for i in dis.get_instructions(code) if i.argval == name)))
+        return sorted(try_blocks.around(code, next(i.offset for i in dis.get_instructions(code) if i.argval == name)))
 
     assert around("range") == []
     assert around("second") == [("except", ["KeyError", "torch", "OutOfMemoryError"]), ("finally", [])]

@@ -1,5 +1,6 @@
 """Graphs that share their memory, and the calls that they cannot serve."""
 
+import contextlib
 import gc
 import random
 import threading
@@ -12,7 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import recordings, replays, spans, targets
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.cudagraphs import joining, policy
+from torch_hwsel.compiler.cudagraphs.capture import Capture
 
 from .scripts import STEPS, Custom, Net, Script, compare, report, total
 from .test_models import blocks
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def memory(device):
-    if not (found := targets.TARGETS[device.type].graphs):
+    if not (found := BACKENDS[device.type].graph_pool):
         pytest.skip("it captures no graphs")
     gc.collect()  # Earlier tests' pools go.
     return found
@@ -30,8 +33,8 @@ def memory(device):
 
 @pytest.fixture
 def captures():
-    before = replays.captures
-    return lambda: replays.captures - before
+    before = policy.count
+    return lambda: policy.count - before
 
 
 def is_replayed(tensor):
@@ -43,7 +46,7 @@ def deep():
 
 
 def pools():
-    return [pool for references in replays._pools.values() for each in references if (pool := each())]
+    return [pool for references in policy._pools.values() for each in references if (pool := each())]
 
 
 def test_a_model_of_blocks_is_one_graph_each_way(device, captures):
@@ -51,8 +54,8 @@ def test_a_model_of_blocks_is_one_graph_each_way(device, captures):
     assert captures() == 1 and report(model).kinds[0].reasons == ()
 
 
-def test_a_large_model_is_several_spans_in_one_pool(device, captures, monkeypatch):
-    monkeypatch.setattr(spans, "_MOST_GRADIENTS", 1000)
+def test_a_large_model_is_several_regions_in_one_pool(device, captures, monkeypatch):
+    monkeypatch.setattr(joining, "_MOST_GRADIENTS", 1000)
     model = compare(deep, lambda s: s.steps(2), device)
     assert captures() == 3 and len(pools()) == 1 and report(model).kinds[0].reasons == ()
 
@@ -73,8 +76,8 @@ def test_layers_that_share_code_have_a_graph_each(device, captures):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_forwards_and_backwards_in_a_random_order(seed, device, monkeypatch):
-    """Two kinds of several spans each take turns in the pools. Calls are dropped, and differentiated late or twice."""
-    monkeypatch.setattr(spans, "_MOST_GRADIENTS", 1000)
+    """Two kinds of several regions each take turns in the pools. Calls are dropped, or differentiated late or twice."""
+    monkeypatch.setattr(joining, "_MOST_GRADIENTS", 1000)
     replayed = []
 
     def script(s):
@@ -174,7 +177,7 @@ def test_graphs_that_do_not_fit_are_let_go(allowed, device, memory, monkeypatch,
 
 
 def test_graphs_make_room_for_an_eager_step_but_not_for_each(device, captures, monkeypatch):
-    monkeypatch.setattr(replays, "LARGE", 1)
+    monkeypatch.setattr(policy, "LARGE", 1)
 
     def script(s):
         yield s.step(2)  # Every earlier output is still alive.
@@ -199,15 +202,18 @@ def test_reserved_memory_stays_near_eagers_with_a_short_last_batch(device):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_capture_that_fails_costs_nothing_but_speed(where, device, memory, monkeypatch):
+def test_a_capture_that_fails_costs_nothing_but_speed(where, device, memory, monkeypatch, lenient):
     """Reading a value is an error that CUDA itself reports, and that leaves torch's generator capturing."""
-    capture, count = memory.capture, iter(range(where == "forward", 99))
+    capturing, count = memory.capturing, iter(range(where == "forward", 99))
 
-    def reading(self, function):
-        reads = next(count) == 1
-        return capture(self, lambda: (function(), reads and torch.ones(2, device=device).sum().item())[0])
+    @contextlib.contextmanager
+    def reading(self, is_random):
+        with capturing(self, is_random) as launch:
+            yield launch
+            if next(count) == 1:
+                torch.ones(2, device=device).sum().item()
 
-    monkeypatch.setattr(memory, "capture", reading)
+    monkeypatch.setattr(memory, "capturing", reading)
     model = compare(Net, lambda s: s.steps(3), device, is_captured=False)
     assert "capturing failed" in str(report(model))
     compare(Net, lambda s: s.steps(1), device)
@@ -244,7 +250,7 @@ def test_graphs_go_with_their_model(ending, device):
     else:
         torch.autograd.grad(total(script.model(script.batch())), script.model.last.weight, create_graph=True)
     gc.collect()
-    assert not pool() and not [each for each in gc.get_objects() if type(each) is recordings.Recording]
+    assert not pool() and not [each for each in gc.get_objects() if type(each) is Capture]
 
 
 def test_threads_share_graphs_and_capture_none(device, captures):
@@ -270,10 +276,17 @@ def test_threads_share_graphs_and_capture_none(device, captures):
 
 @pytest.mark.gpu
 def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone(device, memory, monkeypatch):
-    """Each graph first idles, so that one span's dropout would still be to come when the next one's capture starts."""
-    monkeypatch.setattr(spans, "_MOST_GRADIENTS", 1000)
-    capture = memory.capture
-    monkeypatch.setattr(memory, "capture", lambda self, f: capture(self, lambda: (torch.cuda._sleep(10**8), f())[1]))
+    """Each graph first idles, so that one region's dropout is still to come when the next one's capture starts."""
+    monkeypatch.setattr(joining, "_MOST_GRADIENTS", 1000)
+    capturing = memory.capturing
+
+    @contextlib.contextmanager
+    def idling(self, is_random):
+        with capturing(self, is_random) as launch:
+            torch.cuda._sleep(10**8)
+            yield launch
+
+    monkeypatch.setattr(memory, "capturing", idling)
     compare(deep, lambda s: s.steps(1), device)
 
 

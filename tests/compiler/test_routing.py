@@ -21,7 +21,9 @@ from torch import nn
 from torch._inductor.async_compile import AsyncCompile
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import frames, routing, targets, timing
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.frontend import tracer
+from torch_hwsel.compiler.routing import dispatcher, timing
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, compare, fastest_route, report, total
@@ -130,7 +132,7 @@ def test_a_rare_shape_stays_eager(device, compiles):
     script = Script(hw.compile(Net().to(device)), device)
     for _ in range(5):
         script.steps(7), script.step(3)
-    assert compiles() == 1 and sum(report(script.model).eager_calls.values()) == 5 + routing.COMMON - 1
+    assert compiles() == 1 and sum(report(script.model).eager_calls.values()) == 5 + dispatcher.COMMON - 1
 
 
 def test_a_value_that_always_changes_stops_the_compiling(device, compiles):
@@ -142,7 +144,7 @@ def test_a_value_that_always_changes_stops_the_compiling(device, compiles):
     def build():
         return Custom(lambda m, x: m.a(x).sin() * len(m.mode + "."), mode="")
 
-    compare(build, script, device, falls_back="changes on every call")
+    compare(build, script, device, falls_back="this guard fails: module.mode ==")
     assert compiles() <= 3
 
 
@@ -160,8 +162,8 @@ def test_a_device_without_a_compiler_runs_eagerly():
 
 
 @pytest.mark.parametrize("when", ["compiling", "in a worker", "running"])
-def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch):
-    def broken(graph, inputs):
+def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch, lenient):
+    def broken(graph, inputs, place):
         def run(*args):
             graph(*args)  # It fails after it has drawn random numbers, and updated the buffers.
             raise AssertionError("a bug in the compiler")
@@ -171,7 +173,7 @@ def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch)
         return 1 / 0 if when == "compiling" else run
 
     monkeypatch.setattr(AsyncCompile, "wait", lambda self, scope: 1 / 0)
-    monkeypatch.setitem(targets.TARGETS, device.type, targets.TARGETS[device.type]._replace(compile=broken))
+    monkeypatch.setitem(BACKENDS, device.type, BACKENDS[device.type]._replace(compile=broken))
     model = compare(Net, lambda s: s.steps(), device, warms_up=False, falls_back="failed")
     assert routes(model) == [False]
     error = "AssertionError" if when == "running" else "ZeroDivisionError"
@@ -180,9 +182,9 @@ def test_a_failure_of_the_compiler_is_not_the_scripts(when, device, monkeypatch)
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_the_graphs_of_one_call_compile_side_by_side(is_interrupted, device, monkeypatch):
-    events, target = [], targets.TARGETS[device.type]
+    events, backend = [], BACKENDS[device.type]
 
-    def compile(graph, inputs):
+    def compile(graph, inputs, place):
         events.append("compile")
         AsyncCompile().wait({})
         return lambda *args: events.append("run") or graph(*args)
@@ -197,7 +199,7 @@ def test_the_graphs_of_one_call_compile_side_by_side(is_interrupted, device, mon
         x = x.sin().cos()
         return x.exp().tanh() if x.sum() > 0 else x
 
-    monkeypatch.setitem(targets.TARGETS, device.type, target._replace(compile=compile, graphs=None))
+    monkeypatch.setitem(BACKENDS, device.type, backend._replace(compile=compile, graph_pool=None))
     monkeypatch.setattr(AsyncCompile, "wait", wait)
     x = torch.randn(4, device=device)
     while "run" not in events:
@@ -208,7 +210,7 @@ def test_the_graphs_of_one_call_compile_side_by_side(is_interrupted, device, mon
 
 
 @pytest.mark.parametrize("sizes", [[1] * 24, range(2, 26)], ids=["one row", "varying"])
-def test_a_graph_takes_the_results_of_the_last_both_while_that_compiles_and_after(sizes, device, segments):
+def test_a_graph_takes_the_results_of_the_last_both_while_that_compiles_and_after(sizes, device, partitions):
     def forward(m, x):
         view = m.a(x[:, None].expand(-1, 3, -1).sin())  # Eager mode's result is a view.
         if view.isfinite().all():
@@ -219,7 +221,7 @@ def test_a_graph_takes_the_results_of_the_last_both_while_that_compiles_and_afte
     model = compare(lambda: Custom(forward), lambda s: map(s.step, sizes), device, warms_up=False)
     (kind,) = report(model).kinds
     assert kind.route != "eager" and "ran eagerly" not in str(kind)
-    assert sum("linear" in graph.code for graph in segments) == 3
+    assert sum("linear" in graph.code for graph in partitions) == 3
 
 
 @pytest.mark.parametrize(
@@ -275,10 +277,10 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, device, monkey
         def isatty(self):
             return is_terminal
 
-    target = targets.TARGETS[device.type]
-    slow = target._replace(compile=lambda *args: time.sleep(0.7) or target.compile(*args))
-    monkeypatch.setitem(targets.TARGETS, device.type, slow)
-    monkeypatch.setattr(frames, "_QUIET", 0.1)
+    backend = BACKENDS[device.type]
+    slow = backend._replace(compile=lambda *args: time.sleep(0.7) or backend.compile(*args))
+    monkeypatch.setitem(BACKENDS, device.type, slow)
+    monkeypatch.setattr(tracer, "_QUIET", 0.1)
     monkeypatch.setattr(sys, "stderr", screen := Screen())
     warmed(Net(), device)
     assert ("hwsel is compiling Net: 00:0" in screen.getvalue()) == is_terminal

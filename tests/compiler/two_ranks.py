@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_hwsel as hw
-from torch_hwsel.compiler import targets, timing
+from torch_hwsel.compiler.backends import BACKENDS
+from torch_hwsel.compiler.routing import timing
 
 from . import graphs_on_cpu
 from .scripts import STEPS, Custom, Net, Script, assert_same, interpreted, report
@@ -22,8 +23,8 @@ def summed(m, x):
 
 def run(rank, store, device, route):
     if device == "cpu":
-        graphs = graphs_on_cpu.Memory if route == "replayed" else None
-        targets.TARGETS["cpu"] = targets.TARGETS["cpu"]._replace(compile=interpreted, graphs=graphs)
+        graphs = graphs_on_cpu.GraphPool if route == "replayed" else None
+        BACKENDS["cpu"] = BACKENDS["cpu"]._replace(compile=interpreted, graph_pool=graphs)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     timing.CLOSE = math.inf
     torch.manual_seed(0)

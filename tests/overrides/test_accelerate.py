@@ -202,9 +202,9 @@ def test_half_matmuls_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
 
 def test_the_report_says_why_calls_were_left(hopper, taken, monkeypatch):
     from hwsel_kernels.tuning import target
-    from torch_hwsel.compiler import routing
+    from torch_hwsel.compiler.routing import dispatcher
 
-    monkeypatch.setattr(routing, "ROUTERS", {})  # The report would end with other tests' compiled models.
+    monkeypatch.setattr(dispatcher, "DISPATCHERS", {})  # The report would end with other tests' compiled models.
     x = torch.ones(2, 2, 40, 8, device=hopper)
     with hw.accelerate():
         F.layer_norm(x, [8]), F.layer_norm(x.double(), [8]), torch.mm(x[0, 0], x[0, 0].T)
@@ -295,7 +295,7 @@ def test_ddp(job, taken, monkeypatch):
 def test_dynamo_leaves_our_kernels_alone_in_a_frame_that_it_skips(job, taken):
     graphs = []
 
-    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    @torch.compile(backend=lambda graph, inputs, place: graphs.append(graph) or graph)
     def looped(x):
         for _ in range(2):
             torch._dynamo.graph_break()  # in a loop, so the whole frame runs eagerly

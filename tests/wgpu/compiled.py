@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from torch_hwsel.wgpu import runtime
-from torch_hwsel.wgpu.compiler import replay
+from torch_hwsel.wgpu.compiler.graph import _Replayed
+from torch_hwsel.wgpu.driver import runtime
 
 from .interrupts import interrupted
 
@@ -32,7 +32,7 @@ def launches(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(runtime.Runtime, "launch", lambda *given: made.append(1) or launch(*given))
             if is_replay:
-                patch.setattr(replay._Replayed, "_op_by_op", lambda *_: pytest.fail("it was not replayed"))
+                patch.setattr(_Replayed, "_op_by_op", lambda *_: pytest.fail("it was not replayed"))
             function(*args)
         return len(made)
 

@@ -185,7 +185,7 @@ def test_errors_are_clear(device):
 def test_a_driver_that_runs_out_of_memory(call, device, monkeypatch):
     import wgpu
 
-    from torch_hwsel.wgpu import runtime
+    from torch_hwsel.wgpu.driver import runtime
 
     def refuse(*args, **kwargs):
         raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
@@ -347,7 +347,7 @@ def test_threads_share_plans_and_buffers(device):
 
 def test_a_steady_loop_makes_no_bind_groups(device, monkeypatch):
     """Making one costs as much as a launch. torch resizes empty tensors all the time, which must not drop them."""
-    from torch_hwsel.wgpu.native import Binder
+    from torch_hwsel.wgpu.driver.native import Binder
 
     def step():
         x = torch.arange(1000.0, device=device)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torch_hwsel.wgpu.buffers import Block
+from torch_hwsel.wgpu.driver.buffers import Block
 
 from ..children import python
 
@@ -165,7 +165,7 @@ def test_a_signal_handler_may_save_a_checkpoint_at_any_point(device):
 def test_a_submission_that_fails_is_made_again(call, device, monkeypatch):
     import wgpu
 
-    from torch_hwsel.wgpu import runtime
+    from torch_hwsel.wgpu.driver import runtime
 
     def refuse(*args, **kwargs):
         raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
@@ -180,7 +180,7 @@ def test_a_submission_that_fails_is_made_again(call, device, monkeypatch):
 def test_a_submission_that_fails_after_its_op_returned_raises_later_and_loses_nothing(device, monkeypatch):
     import wgpu
 
-    from torch_hwsel.wgpu import runtime
+    from torch_hwsel.wgpu.driver import runtime
 
     def refuse(*args):
         raise wgpu.GPUOutOfMemoryError("Not enough memory left.")

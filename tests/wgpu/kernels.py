@@ -23,7 +23,7 @@ def same(actual, expected, **bounds):
 
 @contextlib.contextmanager
 def launches():
-    from torch_hwsel.wgpu.runtime import Runtime
+    from torch_hwsel.wgpu.driver.runtime import Runtime
 
     seen, launch, together = [], Runtime.launch, Runtime.launch_together
     with pytest.MonkeyPatch.context() as patch:
@@ -170,7 +170,7 @@ def test_optimizers(optimizer, form, device):
 
 
 def test_a_fused_step_is_a_few_launches(device):
-    from torch_hwsel.wgpu.runtime import of
+    from torch_hwsel.wgpu.driver.runtime import of
 
     weights = [torch.ones(5, device=device) for _ in range(48)]
     for weight in weights:
@@ -335,7 +335,7 @@ def test_eye(shape, device):
 @pytest.mark.parametrize("depth, channels, outputs", [(530, 40, 64), (784, 16, 130)], ids=["odd K", "whole steps of K"])
 def test_the_larger_tiles_that_only_hardware_gets(depth, channels, outputs, device, monkeypatch):
     """With 784, K's three parts differ in length. A NaN in the last row must stay there."""
-    from torch_hwsel.wgpu.runtime import of
+    from torch_hwsel.wgpu.driver.runtime import of
 
     monkeypatch.setattr(of(0), "is_software", False)
     check_with_gradients(functional.linear, [(515, depth), (501, depth), 501], device, slack=8)
@@ -347,7 +347,7 @@ def test_the_larger_tiles_that_only_hardware_gets(depth, channels, outputs, devi
 
 @pytest.mark.parametrize("has_subgroups", [False, True])
 def test_folds_with_and_without_subgroups(has_subgroups, device, monkeypatch):
-    from torch_hwsel.wgpu.runtime import of
+    from torch_hwsel.wgpu.driver.runtime import of
 
     assert of(0).has_subgroups
     monkeypatch.setattr(of(0), "has_subgroups", has_subgroups)

@@ -120,7 +120,7 @@ def test_the_survey_fails_when_a_kernel_crashes():
     script = """
 import sys, torch
 from tests.wgpu import survey
-from torch_hwsel.wgpu import aten, dispatch
+from torch_hwsel.wgpu.aten import dispatch
 dispatch.KERNELS[torch.ops.aten.tanh.default] = lambda x: 1 / 0
 sys.exit(survey.main())
 """
@@ -195,7 +195,7 @@ def test_a_lost_device_raises_and_goes_on_raising(moment):
     script = """
 import sys, threading, pytest, torch, torch_hwsel as hw
 x = torch.ones(4, device=hw.resolve("wgpu:0"))
-from torch_hwsel.wgpu import runtime
+from torch_hwsel.wgpu.driver import runtime
 device = runtime.of(0)._device
 if sys.argv[1] == "before":
     device.destroy()

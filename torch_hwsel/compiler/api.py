@@ -14,11 +14,24 @@ import torch
 import wrapt
 
 from .. import _torch_private as private
-from .routing import Router
+from .._switches import is_on
+from . import active_call, reasons, report
+from .routing.dispatcher import Dispatcher
 
 Model = TypeVar("Model")
 _DEEPEST = 3  # levels of containers and objects in which an object may hold its modules
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+_left_eager: "weakref.WeakKeyDictionary[torch.nn.Module, Dispatcher]" = weakref.WeakKeyDictionary()  # for the report
+
+
+def _call(dispatcher: Dispatcher, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if active_call.current():  # This is part of a compiled call, whose Dynamo sees it.
+        return dispatcher.entry(model, *args, **kwargs)
+    result = dispatcher.call(model, args, kwargs)
+    if dispatcher.calls == report.MANY_CALLS:
+        report.warn_if_nothing_is_compiled(dispatcher)
+    return result
 
 
 class _ModuleCall:
@@ -26,12 +39,12 @@ class _ModuleCall:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = weakref.ref(module)  # A cycle would keep a deleted model's memory until the collector ran.
-        self.router = Router(type(module).__name__, private.call_module)
+        self.dispatcher = Dispatcher(type(module).__name__, private.call_module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return private.call_module(self._module(), *args, **kwargs)
-        return self.router.call(self._module(), args, kwargs)
+        return _call(self.dispatcher, self._module(), args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict.get, ({}, None)  # So the pickle names nothing of ours.
@@ -48,12 +61,13 @@ class _FunctionCall:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=functools.WRAPPER_UPDATES if _is_function(function) else ())
-        self.router: Router | None = Router(getattr(function, "__name__", type(function).__name__), _call_function)
+        name = getattr(function, "__name__", type(function).__name__)
+        self.dispatcher: Dispatcher | None = Dispatcher(name, _call_function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.router:
+        if torch.compiler.is_compiling() or not self.dispatcher:
             return self.__wrapped__(*args, **kwargs)
-        return self.router.call(self.__wrapped__, args, kwargs)
+        return _call(self.dispatcher, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -112,8 +126,18 @@ def _restore(module: torch.nn.Module) -> None:
 
 @functools.cache
 def _keep_replicas_eager() -> None:
-    """Each would otherwise call the module that it was copied from."""
+    """Each of DataParallel's would otherwise call the module that it was copied from."""
     private.after_replicating(_restore)
+
+
+def _install(module: torch.nn.Module) -> None:
+    call = _ModuleCall(module)
+    try:
+        _keep_replicas_eager()
+        vars(module)[private.CALL_ATTRIBUTE] = call
+    except private.PatchError as error:
+        call.dispatcher.history.stay_eager(reasons.absorb(error))
+        _left_eager[module] = call.dispatcher
 
 
 def compile(model: Model, enabled: bool = True) -> Model:
@@ -130,6 +154,7 @@ def compile(model: Model, enabled: bool = True) -> Model:
     """
     if not isinstance(enabled, bool):
         raise TypeError(f"compile takes True or False for enabled, not {enabled!r:.40}")
+    is_on(reasons.STRICT)  # A mistyped value raises now, and not at the first failure.
     held = [] if isinstance(model, _ObjectCall) or _is_function(model) else [*_modules_in(model)]
     if isinstance(model, type) or not (callable(model) or held):
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
@@ -143,8 +168,7 @@ def compile(model: Model, enabled: bool = True) -> Model:
             _restore(model)
             gc.collect()  # The compiler's remains hold graphs' memory, and weak references that `swap_tensors` refuses.
         elif enabled and not is_compiled:
-            _keep_replicas_eager()
-            vars(model)[private.CALL_ATTRIBUTE] = _ModuleCall(model)
+            _install(model)
     elif held:
         for module in held:
             compile(module, enabled)
@@ -153,8 +177,8 @@ def compile(model: Model, enabled: bool = True) -> Model:
         model._self_call, result = (call, model) if enabled else (model._self_call, call)
     elif isinstance(model, _FunctionCall):
         if not enabled:
-            model.router, result = None, model.__wrapped__
-        elif not model.router:
+            model.dispatcher, result = None, model.__wrapped__
+        elif not model.dispatcher:
             result = _FunctionCall(model.__wrapped__)
     elif enabled:
         result = _FunctionCall(result) if _is_function(model) else _ObjectCall(model)

@@ -1,22 +1,71 @@
-"""What `acceleration()` says of compiled models."""
+"""What `acceleration()` says of compiled models: whether it helped, and if not, what to do."""
 
+import collections
 import math
-import types
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from . import routing, timing
+from .. import _torch_private as private
+from ..errors import HwselWarning
+from . import reasons, sources
+from .history import COMPILED, EAGER, REPLAYED, ROUTES, History, Loss
+from .reasons import Reason
+from .routing import timing
+from .routing.dispatcher import DISPATCHERS, Dispatcher
+from .routing.specialization import WARMING_UP, Specialization
+
+MANY_CALLS = 100  # A model that has had this many, with nothing compiled, warns.
+_NEED_AN_EDIT = [reasons.Cause[name] for name in ("GRAPH_BREAK", "DATA_DEPENDENT", "UNSUPPORTED_OP", "MUTATION")]
+_MOST_CAUSES = 8  # that are printed
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 - 1e-9 else share:.0%}"
+
+
+def _shares(histories: Iterable[History]) -> tuple[float, float]:
+    """Of the work that is compiled, whether or not it is replayed, and of the work that is replayed."""
+    eager, compiled, replayed = map(sum, zip(*([each.work[r] for r in ROUTES] for each in histories), strict=True))
+    total = eager + compiled + replayed or 1
+    return (compiled + replayed) / total, replayed / total
+
+
+def _describe_shares(compiled: float, replayed: float) -> str:
+    return f"{_percent(compiled)} of the work is compiled, and {_percent(replayed)} is replayed"
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str  # such as "graph_break" or "failing_guard"
+    text: str
+    place: str  # a file and a line
+    remedy: str
+    calls: int
+    share: float  # of the model's work, that it has slowed
+
+    def __str__(self) -> str:
+        return f"{self.text}\n     {_percent(self.share)} of the work, in {_count(self.calls, 'call')}. {self.remedy}"
 
 
 @dataclass(frozen=True)
 class CallKind:
     description: str
     calls: int
-    route: str  # "eager", "compiled" or "replayed"
-    reasons: tuple[str, ...]  # why it is no faster
+    route: str  # the fastest that any part of its last call took
+    reasons: tuple[str, ...]  # why that call was no faster
     seconds_before: float | None  # of a step, from one call to the next
     seconds_after: float | None
     compile_seconds: float
+    routes: Mapping[str, int] = field(default_factory=dict)  # its calls, by the route that did most of each
+    compiled_share: float = 0.0
+    replayed_share: float = 0.0
+    compiles: int = 0
 
     @property
     def break_even(self) -> int | None:
@@ -25,14 +74,20 @@ class CallKind:
             return None
         return math.ceil(self.compile_seconds / (self.seconds_before - self.seconds_after))
 
-    def __str__(self) -> str:
-        parts = [f"{self.description}: {self.route}, {self.calls} calls"]
+    def summary(self) -> str:
+        routes = ", ".join(f"{count} {route}" for route, count in self.routes.items() if count)
+        shares = _describe_shares(self.compiled_share, self.replayed_share)
+        times = [f"{_count(self.compiles, 'compile')} in {self.compile_seconds:.1f} s"] if self.compiles else []
         if self.seconds_before and self.seconds_after:
-            parts.append(f"a step took {1e3 * self.seconds_before:.2f} ms, and {1e3 * self.seconds_after:.2f} compiled")
-        if self.compile_seconds:
             paid = f", which pays off after {self.break_even} steps" if self.break_even else ""
-            parts.append(f"{self.compile_seconds:.1f} s of compiling{paid}")
-        return "\n    ".join(["; ".join(parts), *self.reasons])
+            times += [
+                f"a step took {1e3 * self.seconds_before:.2f} ms, and {1e3 * self.seconds_after:.2f} compiled{paid}"
+            ]
+        lines = [f"{self.description}:", f"{_count(self.calls, 'call')}: {routes}; {shares}", "; ".join(times)]
+        return "\n    ".join(filter(None, lines))
+
+    def __str__(self) -> str:
+        return "\n    ".join([self.summary(), *self.reasons])
 
 
 @dataclass(frozen=True)
@@ -40,39 +95,108 @@ class CompiledModel:
     name: str
     kinds: tuple[CallKind, ...]
     eager_calls: Mapping[str, int]  # the calls that belong to no kind, by reason
+    causes: tuple[Cause, ...] = ()  # the costliest first
+    compiled_share: float = 0.0
+    replayed_share: float = 0.0
 
     def __str__(self) -> str:
-        others = [f"{count} calls ran eagerly: {reason}" for reason, count in self.eager_calls.items()]
-        return "\n  ".join([f"{self.name}:", *([*map(str, self.kinds), *others] or ["not called yet"])])
+        calls = sum(kind.calls for kind in self.kinds) + sum(self.eager_calls.values())
+        shares = _describe_shares(self.compiled_share, self.replayed_share)
+        lines = [f"{self.name}: {_count(calls, 'call')}; {shares}" if calls else f"{self.name}: not called yet"]
+        lines += [kind.summary() for kind in self.kinds]
+        lines += [f"{_count(count, 'other call')} ran eagerly: {why}" for why, count in self.eager_calls.items()]
+        lines += ["Why it is no faster, the costliest first:"] if self.causes else []
+        lines += [f"{number}. {cause}" for number, cause in enumerate(self.causes[:_MOST_CAUSES], 1)]
+        if rest := self.causes[_MOST_CAUSES:]:
+            lines.append(f"and {len(rest)} more, in `.causes`")
+        return "\n  ".join(lines)
 
 
-def _function(code: types.CodeType, kind: routing.Kind) -> str:
-    is_entry = code.co_filename == kind.tracer.entry.__code__.co_filename
-    return "the call as a whole" if is_entry else f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+def _standing(specialization: Specialization) -> list[Reason]:
+    """The reasons that will hold for its next call, and those of its last one."""
+    call, eager_because = specialization.last_call, specialization.history.eager_because
+    first = eager_because or (None if call else WARMING_UP)
+    found = [first, *(reason for _, reason in (call.work if call else ())), *specialization.tracer.python.values()]
+    return [*dict.fromkeys(reason for reason in found if reason)]
 
 
-def _describe(kind: routing.Kind) -> CallKind:
-    run, reasons = kind.last_run, []
-    if kind.eager_because or not run:
-        reasons.append(kind.eager_because or f"a kind's first {routing.WARM_UP} calls are eager")
-    if run:
-        reasons += run.reasons
-        if run.missed:
-            cause = "changes on every call" if kind.keeps_changing else "has changed since it was compiled"
-            reasons.append(f"{_function(run.missed, kind)} ran eagerly: something that it reads {cause}")
-    reasons += [f"the graph breaks{place}: {cause}" for place, cause in kind.tracer.graph_breaks.items()]
-    reasons += [f"{_function(code, kind)} runs as Python: {why}" for code, why in kind.tracer.refused.items()]
-    route = (
-        "eager"
-        if kind.eager_because or not run
-        else max(run.routes, key=("compiled", "replayed").index, default="eager")
+def _describe(specialization: Specialization) -> CallKind:
+    history, call, times = specialization.history, specialization.last_call, specialization.timing
+    taken = [route for route, _ in call.work] if call and not history.eager_because else []
+    before, after = (timing.median(steps) if steps else None for steps in (times.before, times.after))
+    return CallKind(
+        specialization.description,
+        specialization.calls,
+        max(taken, key=ROUTES.index, default=EAGER),
+        tuple(map(str, _standing(specialization))),
+        before,
+        after,
+        specialization.tracer.seconds,
+        {route: history.calls[route] for route in (REPLAYED, COMPILED, EAGER)},
+        *_shares([history]),
+        specialization.compiles,
     )
-    before, after = (timing.median(times) if times else None for times in (kind.timing.before, kind.timing.after))
-    return CallKind(kind.description, kind.calls, route, tuple(reasons), before, after, kind.tracer.seconds)
+
+
+def _remedy(reason: Reason) -> str:
+    """Nobody can rewrite a line of an installed package."""
+    if reason.cause in _NEED_AN_EDIT and (package := sources.package_of(reason.place)):
+        return f"That line is in `{package}`. Turn off the option that leads there, or try another version or none."
+    return reason.cause.value
+
+
+def _causes(dispatcher: Dispatcher) -> tuple[Cause, ...]:
+    """Reasons of one cause and place count as one. The warm-up is a cause only until it has ended."""
+    specializations = dispatcher.specializations()
+    owners: list[Dispatcher | Specialization] = [dispatcher, *specializations]
+    found = [(reason, loss, each.place) for each in owners for reason, loss in [*each.history.losses.items()]]
+    found += [(reason, Loss(), each.place) for each in specializations for reason in _standing(each)]
+    if dispatcher.history.eager_because:
+        found.append((dispatcher.history.eager_because, Loss(), dispatcher.place))
+    total = sum(sum(each.history.work.values()) for each in owners)
+    merged: dict[tuple[reasons.Cause, str], tuple[Reason, Loss]] = {}
+    for reason, loss, place in sorted(found, key=lambda each: -each[1].cost):
+        if not (total and reason.cause is reasons.Cause.WARM_UP):
+            if reason.cause is reasons.Cause.WARM_UP:
+                reason, place = WARMING_UP, dispatcher.place
+            reason = reason._replace(place=reason.place or place)
+            first, so_far = merged.get(key := (reason.cause, reason.place), (reason, Loss()))
+            merged[key] = first, so_far.plus(loss)
+    return tuple(
+        Cause(
+            each.cause.name.lower(),
+            str(each),
+            each.place,
+            _remedy(each),
+            loss.calls,
+            loss.work / (total or dispatcher.calls or 1),
+        )
+        for each, loss in sorted(merged.values(), key=lambda pair: -pair[1].cost)
+    )
+
+
+def of(dispatcher: Dispatcher) -> CompiledModel:
+    specializations, eager_calls = dispatcher.specializations(), collections.Counter[str]()
+    for reason, loss in [*dispatcher.history.losses.items()]:
+        eager_calls[str(reason)] += loss.calls
+    kinds, shares = (
+        tuple(map(_describe, specializations)),
+        _shares([dispatcher.history, *(each.history for each in specializations)]),
+    )
+    return CompiledModel(
+        dispatcher.name, kinds, {why: n for why, n in eager_calls.items() if n}, _causes(dispatcher), *shares
+    )
 
 
 def compiled_models() -> tuple[CompiledModel, ...]:
-    return tuple(
-        CompiledModel(router.name, tuple(map(_describe, router.kinds())), dict(router.eager_calls))
-        for router in [*routing.ROUTERS.values()]
-    )
+    return tuple(map(of, [*DISPATCHERS.values()]))
+
+
+@private.hidden_from_dynamo
+def warn_if_nothing_is_compiled(dispatcher: Dispatcher) -> None:
+    if not (model := of(dispatcher)).compiled_share and model.causes:
+        message = (
+            f"hw.compile has compiled nothing in {dispatcher.calls} calls of {model.name}: {model.causes[0].text}. "
+            f"{model.causes[0].remedy} print(hw.acceleration()) says more."
+        )
+        warnings.warn(message, HwselWarning, stacklevel=4)

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import sysconfig
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,12 @@ def is_library(file: str) -> bool:
     return is_torchs_or_ours(file) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
+def package_of(file: str) -> str | None:
+    """The name of the installed package that has this file."""
+    found = re.search(r"(?:site|dist)-packages[/\\](\w+)", file)
+    return found[1] if found else None
+
+
 def is_standard(file: str) -> bool:
     return file.startswith(_STANDARD) and not is_library(file)
 
@@ -33,6 +41,16 @@ def is_script(file: str) -> bool:
 
 def place(stack: Iterable[tuple[str, Any]]) -> str:
     """The innermost of these files and lines that is the script's, or else a library's other than torch."""
-    outside = [(file, line) for file, line in stack if not is_torchs_or_ours(file)]
+    outside = [(file, line) for file, line in stack if not (is_torchs_or_ours(file) or is_standard(file))]
     own = [(file, line) for file, line in outside if is_script(file)]
-    return "".join(f" ({file}:{line})" for file, line in (own or outside)[-1:])
+    return "".join(f"{file}:{line}" for file, line in (own or outside)[-1:])
+
+
+def place_of_nodes(nodes: Iterable[torch.fx.Node]) -> str:
+    """That of the first op among them that has one."""
+    traces = (node.meta.get("stack_trace") or "" for node in nodes if node.op.startswith("call"))
+    return next(filter(None, (place(re.findall(r'File "(.+)", line (\d+)', trace)) for trace in traces)), "")
+
+
+def place_of_caller() -> str:
+    return place(reversed([(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]))

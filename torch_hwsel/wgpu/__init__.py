@@ -37,7 +37,7 @@ def activate(index: int = 0) -> None:
             return
         if problem := obstacle():
             raise NoDeviceError(f"cannot use wgpu: {problem}")
-        from . import backend
+        from . import registration
 
-        backend.register(index)
+        registration.register(index)
         _active = True

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_private import ALWAYS_ON, forward_ad_active, plain_keys
-from . import device_guard
+from .._torch_private import ALWAYS_ON, forward_ad_active, patching, plain_keys
 
 _c: Any = torch._C
 OpOverload = Any
@@ -101,11 +100,6 @@ def is_plain(*tensors: torch.Tensor) -> bool:
     return True
 
 
-def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-    """Set a function of torch's to `make(function)`."""
-    setattr(owner, name, make(getattr(owner, name)))
-
-
 def answer_for_accelerator(**functions: Callable[..., Any]) -> None:
     """torch.accelerator asks a C++ allocator and a C++ stream, which a Python backend lacks."""
     for name, function in functions.items():
@@ -114,7 +108,7 @@ def answer_for_accelerator(**functions: Callable[..., Any]) -> None:
 
 def around_inductor(make: Callable[[Any], Any]) -> None:
     """Replace what `torch.compile` calls, by default, with each graph and its inputs."""
-    replace(torch._TorchCompileInductorWrapper, "__call__", make)
+    patching.replace("torch:_TorchCompileInductorWrapper.__call__", make)
 
 
 def slot_owner() -> str | None:
@@ -122,34 +116,26 @@ def slot_owner() -> str | None:
     return None if name == "privateuseone" else name
 
 
-def claim_slot(module: object) -> None:
+def claim_slot(module: object, answering: Callable[[Any], property], around_backward: Callable[[Any], Any]) -> None:
+    """`answering(value)` makes a method that returns the value."""
     from torch.utils import backend_registration
 
     class Guard(_c._acc.DeviceGuard):
-        type_ = device_guard.answering(_c._autograd.DeviceType.PrivateUse1)
+        type_ = answering(_c._autograd.DeviceType.PrivateUse1)
 
     class Hooks(_c._acc.PrivateUse1Hooks):  # An interrupt while torch asks these would leak the caller's frames.
-        is_available = is_built = has_primary_context = device_guard.answering(True)
+        is_available = is_built = has_primary_context = answering(True)
 
     backend_registration._setup_privateuseone_for_python_backend("wgpu", module, Hooks(), Guard())
-    replace(torch.autograd, "_engine_run_backward", device_guard.raising)
-    device_guard.wrap_signal_handlers()
+    patching.replace("torch.autograd:_engine_run_backward", around_backward)
 
 
 def before_printing(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Pass every tensor through `convert` before torch formats its values."""
-    formatting: Any = torch._tensor_str
-    original = formatting._tensor_str
-    formatting._tensor_str = lambda tensor, indent: original(convert(tensor), indent)
+    patching.replace("torch._tensor_str:_tensor_str", lambda show: lambda tensor, indent: show(convert(tensor), indent))
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     import torch._decomp
 
     return dict(torch._decomp.decomposition_table)
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    from torch.utils import _pytree
-
-    return _pytree.tree_map(function, tree)

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from . import _private, plans
+from . import _private
 from .aten import convolution, matmul
+from .aten.dispatch import runs_natively
 from .aten.elementwise import ACTIVATIONS
-from .dispatch import runs_natively
+from .replay import plans
 from .shaders.shader import FLOATS, Unsupported
 
 __all__ = ["layer", "runs_natively"]

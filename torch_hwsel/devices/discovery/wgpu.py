@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 from hwsel_kernels import cache_directory
 
 from ... import wgpu as bridge
+from ...wgpu import driver
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
 from . import child, installed_torch, sysfs
 
 if TYPE_CHECKING:  # so that the tools that freeze a program find it
-    from ...wgpu import vulkan  # noqa: F401
+    from ...wgpu.driver import vulkan  # noqa: F401
 
 activate, is_active = bridge.activate, bridge.is_active
 
@@ -30,7 +31,7 @@ _FILES = ("/dev/dri/*", "/dev/nvidia*", "/etc/vulkan/icd.d/*", "/usr/share/vulka
 
 @functools.cache
 def _adapters() -> list[dict[str, Any]]:
-    adapters = child.Probe("adapters", package=bridge, imports_torch=True).answer()
+    adapters = child.Probe("adapters", package=driver, imports_torch=True).answer()
     nvidias = [facts for facts in adapters if (facts["vendor"], facts["arch"]) == ("nvidia", "Vulkan")]
     if len(nvidias) > 1:  # Only their UUIDs tell which of CUDA's cards each one is.
         known = _from_vulkan()
@@ -42,7 +43,7 @@ def _adapters() -> list[dict[str, Any]]:
 
 def _from_vulkan() -> dict[str, dict[str, Any]]:
     with contextlib.suppress(child.ProbeError):
-        return dict(child.Probe("vulkan", package=bridge).answer())
+        return dict(child.Probe("vulkan", package=driver).answer())
     return {}
 
 

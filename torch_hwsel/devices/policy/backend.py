@@ -3,6 +3,7 @@
 import enum
 
 from ...errors import UnknownBackendError
+from . import host
 
 
 class Backend(enum.Enum):
@@ -44,9 +45,7 @@ class Backend(enum.Enum):
 
     def is_available(self) -> bool:
         """Whether this machine has a device of this backend that torch can use."""
-        from ..selection.inventory import device_count
-
-        return device_count(self) > 0
+        return host.find().device_count(self) > 0
 
 
 _ALIASES = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from . import dtypes, snapshot
+from . import dtypes, host, snapshot
 from .backend import TORCH_TYPES, Backend
 
 if TYPE_CHECKING:
@@ -73,9 +73,7 @@ class DeviceInfo:
 
         For a MIG slice that CUDA would not show, it sets CUDA_VISIBLE_DEVICES.
         """
-        from ..selection.inventory import torch_device
-
-        return torch_device(self)
+        return host.find().torch_device(self)
 
 
 def torch_name(device: DeviceInfo) -> str:
@@ -121,9 +119,7 @@ class Machine:
     @classmethod
     def current(cls) -> "Machine":
         """This machine, now."""
-        from ..selection.inventory import current_machine
-
-        return current_machine()
+        return host.find().current_machine()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Machine":

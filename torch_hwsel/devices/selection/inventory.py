@@ -39,7 +39,7 @@ def list_devices() -> list[DeviceInfo]:
     >>> str(list_devices()[0])
     'cpu'
     """
-    return list(Machine.current().devices)
+    return list(current_machine().devices)
 
 
 def available_backends() -> list[Backend]:
@@ -48,7 +48,7 @@ def available_backends() -> list[Backend]:
     >>> available_backends()[-1]
     <Backend.CPU: 'cpu'>
     """
-    machine = Machine.current()
+    machine = current_machine()
     found = {device.backend for device in usable(machine)}
     return [backend for backend in Backend if backend in found]
 
@@ -92,7 +92,7 @@ def usable(machine: Machine) -> list[DeviceInfo]:
 def _machine_for(selector: Selector) -> Machine:
     if selector.backend is Backend.CPU:
         return discovery.native(only=Backend.CPU)
-    return Machine.current() if selector.backend in BRIDGED else queue.counted(discovery.native())
+    return current_machine() if selector.backend in BRIDGED else queue.counted(discovery.native())
 
 
 def devices_named(names: str) -> list[DeviceInfo | tuple[str, str]]:
@@ -102,7 +102,7 @@ def devices_named(names: str) -> list[DeviceInfo | tuple[str, str]]:
     """
     selectors = request.parse_selectors(names)
     bridged = any(selector.backend in BRIDGED for selector in selectors)
-    machine = cards.as_torch_sees(Machine.current() if bridged else discovery.native())
+    machine = cards.as_torch_sees(current_machine() if bridged else discovery.native())
     verdicts = {device: rules.unusable(device, machine) or rules.occupied(device) for device in machine.devices}
     found: dict[str, DeviceInfo | tuple[str, str]] = {}
     for selector in selectors or [None]:

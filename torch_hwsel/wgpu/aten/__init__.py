@@ -1,4 +1,4 @@
-"""The ATen ops that have WGSL kernels. Importing this fills `dispatch.KERNELS`."""
+"""The ATen ops that have WGSL kernels. Importing this fills `dispatch.KERNELS`. `dispatch` serves the other ops too."""
 
 from . import (  # noqa: F401
     attention,

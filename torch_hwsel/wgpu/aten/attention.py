@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from .. import _private, plans, runtime
-from ..dispatch import COMPOSITES, aten
+from .. import _private
+from ..driver import runtime
+from ..replay import plans
 from ..shaders import attention, shader
 from ..shaders.attention import Options
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from . import normalization, random
+from .dispatch import COMPOSITES, aten
 
 Optional = torch.Tensor | None
 _OP = aten.scaled_dot_product_attention.default

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import tensors
-from ..dispatch import aten, kernel
+from ..device import tensors
 from ..shaders import channels, pointwise, shader
 from ..shaders.channels import CHUNK, Sums
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 from .reductions import moments, terms
 
 Optional = torch.Tensor | None

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..dispatch import KERNELS, aten, kernel
 from ..shaders import pointwise
 from ..shaders.pointwise import NAMES, Formula
 from ..shaders.shader import Unsupported
 from . import elementwise, reductions  # noqa: F401  Their kernels are extended here.
+from .dispatch import KERNELS, aten, kernel
 
 # Each sees its operands, and then any `alpha`, as pairs of floats.
 _TO_COMPLEX = {

@@ -9,10 +9,10 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from ..dispatch import aten, kernel
 from ..shaders import gemm
 from ..shaders.access import Access
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 
 Optional = torch.Tensor | None
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .. import faults
-from ..dispatch import KERNELS, aten, decomposed, in_float32
+from ..driver import faults
 from ..shaders import pointwise
+from .dispatch import KERNELS, aten, decomposed, in_float32
 
 _ROUNDS_MIDWAY = """addr mish_backward reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     renorm multi_margin_loss multilabel_margin_loss_forward"""

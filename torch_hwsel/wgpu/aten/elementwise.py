@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import faults
-from ..dispatch import KERNELS, aten, check_writable, numbers_as_tensors
+from ..driver import faults
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import KERNELS, aten, check_writable, numbers_as_tensors
 from .memory import apart_from
 
 ACTIVATIONS = {

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from .. import faults
-from ..dispatch import aten, kernel
+from ..driver import faults
 from ..shaders import pointwise
 from ..shaders.shader import FLOATS, Unsupported
+from .dispatch import aten, kernel
 
 Optional = torch.Tensor | None
 _SUM, _MEAN, _MAX = range(3)

@@ -7,12 +7,12 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
-from ..dispatch import aten, kernel
+from ..device import tensors
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
 from .complexes import compute
+from .dispatch import aten, kernel
 
 _RADIX, _LARGEST_PRIME = 16, 127
 

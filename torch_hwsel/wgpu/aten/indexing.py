@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from .. import _private, faults, tensors
-from ..dispatch import KERNELS, aten, check_writable, kernel
+from .. import _private
+from ..device import tensors
+from ..driver import faults
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import KERNELS, aten, check_writable, kernel
 from .reductions import terms, wrapped
 from .scans import scan
 

@@ -2,11 +2,12 @@
 
 import torch
 
-from .. import faults, tensors
-from ..dispatch import aten, decomposed, kernel
+from ..device import tensors
+from ..driver import faults
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import FLOATS, Unsupported
+from .dispatch import aten, decomposed, kernel
 
 Optional = torch.Tensor | None
 _NONE, _MEAN, _SUM = range(3)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from ..dispatch import aten, kernel
 from ..shaders import gemm, pointwise, shader
 from ..shaders.access import Access
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 from .elementwise import ACTIVATIONS
 from .reductions import kind_of
 

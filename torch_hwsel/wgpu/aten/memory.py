@@ -8,10 +8,11 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import _private, tensors
-from ..dispatch import COMPOSITES, aten, check_writable, decomposed, kernel, on_cpu
+from .. import _private
+from ..device import tensors
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
+from .dispatch import COMPOSITES, aten, check_writable, decomposed, kernel, on_cpu
 
 _CONVERSIONS = {
     (torch.float32, torch.float64): Formula("to_double(a)", "f", "r"),

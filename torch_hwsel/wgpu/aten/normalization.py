@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import tensors
-from ..dispatch import aten, decomposed, kernel
+from ..device import tensors
 from ..shaders import pointwise, rows
 from ..shaders.pointwise import NAMES, Formula
 from ..shaders.reduction import reduce
 from ..shaders.rows import Passes
 from ..shaders.shader import Unsupported
+from .dispatch import aten, decomposed, kernel
 from .reductions import moments, terms, wrapped
 
 Optional = torch.Tensor | None

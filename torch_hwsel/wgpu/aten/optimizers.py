@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from .. import _private
-from ..dispatch import aten, kernel
 from ..shaders import lists, pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 
 Tensors = list[torch.Tensor]
 Optional = torch.Tensor | None

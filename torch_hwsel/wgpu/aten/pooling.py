@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .. import tensors
-from ..dispatch import aten, kernel
+from ..device import tensors
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 
 Pair = Sequence[int]
 _MOST_TAPS = 16384  # software adapters cut longer loops off

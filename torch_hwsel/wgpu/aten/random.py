@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import faults, launch_record, schedule, tensors
-from ..dispatch import aten, check_writable, kernel
+from ..device import tensors
+from ..driver import faults, launch_record
+from ..replay import schedule
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import aten, check_writable, kernel
 
 _SPARE = torch.Generator("cpu")
 _UNIFORM = "unit_interval(random_words(i, a).x)"

@@ -5,7 +5,7 @@ These are made of other ops and run above autograd, so they need no backward of 
 
 import torch
 
-from ..dispatch import COMPOSITES, aten
+from .dispatch import COMPOSITES, aten
 
 Bias = torch.Tensor | None
 

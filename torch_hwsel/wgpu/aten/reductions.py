@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..dispatch import KERNELS, aten, decomposed, kernel
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
+from .dispatch import KERNELS, aten, decomposed, kernel
 
 Dims = int | Sequence[int] | None
 _SAMPLE = 256  # values, whose mean is a first guess at that of all

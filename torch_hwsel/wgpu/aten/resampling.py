@@ -14,11 +14,11 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
-from ..dispatch import KERNELS, aten
+from ..device import tensors
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import KERNELS, aten
 
 _MOST_TAPS = 16384  # software adapters cut longer loops off
 

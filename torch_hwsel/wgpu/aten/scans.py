@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from .. import tensors
-from ..dispatch import aten, kernel
+from ..device import tensors
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 from .reductions import kind_of, terms, wrapped
 
 _RADIX = 16

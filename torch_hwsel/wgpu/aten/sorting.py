@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import faults, tensors
-from ..dispatch import aten, kernel
+from ..device import tensors
+from ..driver import faults
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
+from .dispatch import aten, kernel
 from .reductions import kind_of, wrapped
 
 Pair = tuple[torch.Tensor, torch.Tensor]

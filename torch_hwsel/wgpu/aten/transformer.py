@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..dispatch import aten, kernel
+from .dispatch import aten, kernel
 
 Optional = torch.Tensor | None
 _PADDING = 1  # the mask type that has a row for each sequence, and a column for each key

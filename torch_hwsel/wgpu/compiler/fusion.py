@@ -16,7 +16,7 @@ import torch
 from hwsel_kernels.runtime import layout
 from hwsel_kernels.runtime.layout import Axis
 
-from ..launch_record import PARAMETER_WORDS, Launch, LaunchRecord
+from ..driver.launch_record import PARAMETER_WORDS, Launch, LaunchRecord
 from ..shaders import pointwise, reduction, shader
 from ..shaders.pointwise import NAMES, Formula
 
@@ -85,12 +85,12 @@ def _loop(launch: Launch, slots: list[int]) -> _Loop | None:
 
 def _dense_span(axes: list[Axis], place: int) -> int | None:
     """The number of elements, if the axes visit each of that tensor's once and leave no gaps."""
-    span = 1
+    region = 1
     for axis in sorted(axes, key=lambda axis: axis.strides[place]):
-        if axis.strides[place] != span:
+        if axis.strides[place] != region:
             return None
-        span *= axis.size
-    return span
+        region *= axis.size
+    return region
 
 
 def _joint_axes(loop: _Loop, place: int, producer: _Loop) -> list[Axis] | None:
@@ -112,8 +112,8 @@ def _joint_axes(loop: _Loop, place: int, producer: _Loop) -> list[Axis] | None:
 def _merged(loop: _Loop, slot: int, producer: _Loop) -> _Loop | None:
     """`loop`, computing what `producer` would have stored in `slot`."""
     place, *others = (place for place in loop.loaded() if loop.tensors[place].slot == slot)
-    span = _dense_span(producer.axes, 0)
-    if others or loop.tensors[place] != producer.tensors[0] or not span or _dense_span(loop.axes, place) != span:
+    region = _dense_span(producer.axes, 0)
+    if others or loop.tensors[place] != producer.tensors[0] or not region or _dense_span(loop.axes, place) != region:
         return None
     if (axes := _joint_axes(loop, place, producer)) is None:
         return None

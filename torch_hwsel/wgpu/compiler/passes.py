@@ -4,15 +4,15 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from hwsel_kernels.runtime import layout
 
 from ... import _torch_private as private
-from ...compiler.runs import Refusal
-from ..dispatch import aten
+from ...compiler.reasons import Cause, Unsupported
+from ..aten.dispatch import aten
 
 _PADS = (torch.nn.functional.pad, private.PAD)
 _IN_PLACE = {
@@ -39,7 +39,7 @@ def _assume_no_strides(node: Node) -> None:
         if not statically_known_true(traced.storage_offset() == 0) or not all(
             statically_known_true(size == 1) or statically_known_true(stride == dense) for size, stride, dense in pairs
         ):
-            raise Refusal("it calls as_strided on a view")
+            raise Unsupported(Cause.UNSUPPORTED_OP, "it calls as_strided on a view")
         with node.graph.inserting_before(node):
             node.update_arg(0, node.graph.call_function(_in_order, (source, order)))
 
@@ -76,9 +76,9 @@ def _reaches_output(node: Node) -> bool:
     return node.op == "output" or (is_view and any(map(_reaches_output, node.users)))
 
 
-def pad_in_convolutions(graph: GraphModule) -> None:
-    """In Dynamo's graph. Zeros that are added evenly, just before a convolution, become its own padding."""
-    for conv in graph.graph.find_nodes(op="call_function", target=torch.conv2d):
+def pad_in_convolutions(graph: Graph) -> None:
+    """Zeros that are added evenly, just before a convolution, become its own padding."""
+    for conv in graph.find_nodes(op="call_function", target=torch.conv2d):
         pad = conv.prev
         if (
             len(conv.args) != 7
@@ -94,27 +94,26 @@ def pad_in_convolutions(graph: GraphModule) -> None:
         is_plain = (len(sides), len(own)) == (4, 2) and all(type(n) is int and n >= 0 for n in (*sides, *own))
         if is_plain and sides[0] == sides[1] and sides[2] == sides[3]:
             conv.args = (source, *conv.args[1:4], (own[0] + sides[2], own[1] + sides[0]), *conv.args[5:])
-            graph.graph.erase_node(pad)
-    graph.recompile()
+            graph.erase_node(pad)
 
 
-def prepared_joint(graph: GraphModule) -> GraphModule:
-    for node in graph.graph.nodes:
+def choose_what_is_saved(graph: Graph) -> None:
+    for node in graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for each in (node, *(user for user in node.users if user.target is operator.getitem)):
                 each.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # torch cannot rewind this device's random state.
         elif node.target is aten.native_batch_norm_backward.default and node.args[7]:
             # In training it reads no running statistics. Unsaved, their updates merge into the copies back.
             node.args = (*node.args[:3], None, None, *node.args[5:])
-    return graph
 
 
-def adapted(graph: GraphModule) -> GraphModule:
-    for node in [*graph.graph.nodes]:
+def assume_no_strides(graph: Graph) -> None:
+    for node in [*graph.nodes]:
         _assume_no_strides(node)
-    for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default):
+
+
+def update_in_place(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         _update_in_place(node)
-    for node in graph.graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_functional.default):
+    for node in graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_functional.default):
         _update_statistics_in_place(node)
-    graph.recompile()
-    return graph

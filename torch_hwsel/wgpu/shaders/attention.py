@@ -11,8 +11,8 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
-from ..runtime import Runtime
+from ..device import tensors
+from ..driver.runtime import Runtime
 from . import pointwise, shader
 from .pointwise import Formula
 

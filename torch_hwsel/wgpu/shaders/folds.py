@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import tensors
+from ..device import tensors
 from . import shader
 from .shader import THREADS, TYPES
 

@@ -8,8 +8,8 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
-from ..runtime import Runtime
+from ..device import tensors
+from ..driver.runtime import Runtime
 from . import reduction, shader, thin, tiled
 from .access import Access, Form
 from .folds import Team

@@ -8,9 +8,9 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
-from ..buffers import Block
-from ..launch_record import PARAMETER_WORDS
+from ..device import tensors
+from ..driver.buffers import Block
+from ..driver.launch_record import PARAMETER_WORDS
 from . import shader
 from .shader import THREADS, Unsupported, word
 

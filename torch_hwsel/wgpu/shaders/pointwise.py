@@ -9,7 +9,7 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
+from ..device import tensors
 from . import shader
 from .shader import THREADS, TYPES, Unsupported, word
 

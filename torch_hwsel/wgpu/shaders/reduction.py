@@ -8,7 +8,7 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import tensors
+from ..device import tensors
 from . import pointwise, shader
 from .folds import Team
 from .pointwise import NAMES, Formula

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import tensors
-from ..launch_record import PARAMETER_WORDS
+from ..device import tensors
+from ..driver.launch_record import PARAMETER_WORDS
 
 THREADS = 256
 TYPES = {"f": "f32", "i": "Long", "b": "bool", "r": "Long"}

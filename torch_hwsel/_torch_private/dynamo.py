@@ -1,0 +1,124 @@
+"""Running under Dynamo: frames and guards. It takes seconds to import, so each function imports its own part."""
+
+import contextlib
+import functools
+import linecache
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from . import patching
+
+_c: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Eager code inside a compiled function would have Dynamo trace a Python kernel, and all that it calls."""
+    frames = _c._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callable[..., Any]) -> Function:
+    """`function` under Dynamo. For a frame that has no compiled code, Dynamo runs `on_miss(frame, convert)`.
+
+    That returns `convert()`, which compiles the frame, or `uncompiled_frame()`.
+    """
+    is_skipped = patching.find("torch._dynamo.trace_rules:check")
+    patching.find("torch._dynamo.types:ConvertFrameReturn")  # `uncompiled_frame` runs where no error may escape.
+    validates = torch.distributions.Distribution._validate_args
+    context: Any = torch._dynamo.optimize(backend)
+    convert = getattr(context, "callback", None)  # TORCHDYNAMO_DISABLE leaves none.
+
+    def callback(frame: Any, *rest: Any) -> Any:
+        assert convert
+        if is_skipped(frame.f_code):  # It is library code, which Dynamo only marks to be skipped.
+            return convert(frame, *rest)
+        return on_miss(frame, functools.partial(convert, frame, *rest))
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    context.callback = callback
+    wrapped: Function = context(function)
+    # Dynamo's first use switches this off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(validates)
+    return wrapped
+
+
+def uncompiled_frame(with_callees: bool) -> Any:
+    """Dynamo runs the frame as plain Python, this once."""
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP if with_callees else FrameAction.DEFAULT)
+    return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
+def dynamo_settings(**settings: Any) -> Any:
+    return patching.overriding("torch._dynamo.config", settings)
+
+
+class CompiledFrame(NamedTuple):
+    code: types.CodeType  # the bytecode that Dynamo runs in the function's place
+    guards: Any
+
+    @classmethod
+    def of(cls, converted: Any) -> "CompiledFrame | None":
+        """From the result of `convert()`. None if Dynamo has left the function to Python."""
+        found = converted.guarded_code
+        return found and cls(found.code, found.guard_manager)
+
+    def add_guard(self, holds: Callable[[], bool], description: str) -> None:
+        self.guards.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    def failing_guard(self, frame: Any) -> tuple[int, str]:
+        """How many guards ran before one failed on this frame, and Dynamo's text for that one."""
+        outcome = self.guards.check_verbose(frame.f_locals)
+        return outcome.num_guards_executed, next(iter(outcome.verbose_code_parts), "")
+
+
+@contextlib.contextmanager
+def collecting_what_dynamo_keeps() -> Iterator[Callable[[], None]]:
+    """It gives the function that drops all that Dynamo and Inductor keep of what the block has compiled.
+
+    A frame's guards have a finalizer on each class and function that they name, which holds them and discards the code.
+    """
+    code_cache = patching.find("torch._inductor.codecache:PyCodeCache")
+    instructions = patching.find("torch._dynamo.bytecode_transformation:_cached_cleaned_instructions")
+    finalizers: list[Callable[[], Any]] = []
+    graphs: list[Any] = []
+    modules: set[types.ModuleType] = set()  # Inductor lists each one that it loads, for its own benchmarks.
+    files: set[str] = set()  # of graphs' code, for tracebacks
+
+    def finalize(*args: Any, **kwargs: Any) -> Any:
+        finalizers.append(made := weakref.finalize(*args, **kwargs))
+        return made
+
+    def start_graph(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        graphs.append(self)
+
+    def release() -> None:
+        for each in finalizers:
+            each()
+        code_cache.modules[:] = [module for module in code_cache.modules if module not in modules]
+        instructions.cache_clear()  # It holds the function's code.
+        for file in files:
+            linecache.cache.pop(file, None)
+
+    old_modules, old_files = {*code_cache.modules}, {*linecache.cache}
+    watched = types.SimpleNamespace(**vars(weakref) | {"finalize": finalize})
+    try:
+        with (
+            patching.replacing("torch._dynamo.guards:weakref", lambda original: watched),
+            patching.wrapping("torch._dynamo.output_graph:OutputGraph.__init__", start_graph),
+        ):
+            yield release
+    finally:
+        while graphs:  # A fake tensor's gradient or base leads back to this list, in a cycle that goes through C++.
+            graphs.pop().tracked_fakes.clear()
+        modules.update({*code_cache.modules} - old_modules)
+        files.update(file for file in {*linecache.cache} - old_files if file.startswith("<eval_with_key>"))

@@ -1,0 +1,33 @@
+"""What the nodes of Dynamo's graphs call and hold."""
+
+from typing import Any
+
+import torch
+
+_c: Any = torch._C
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+SET_GRAD_ENABLED, LOG_API_USAGE = _c._set_grad_enabled, _c._log_api_usage_once
+PAD = _c._nn.pad  # Dynamo puts this in the place of `F.pad`.
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def is_checkpoint(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
+
+
+def namespace_of(target: Any) -> str | None:
+    """None if it is no op of `torch.ops`."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return str(target._qualified_op_name.partition("::")[0])
+    return target.namespace if isinstance(target, torch._ops.OpOverload) else None
+
+
+def has_fixed_address(value: Any) -> bool:
+    """As a module's parameters and buffers have, and what `mark_static_address` has marked."""
+    return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
+
+
+def forget_inputs(graph: torch.fx.Graph) -> None:
+    """In a copy of Dynamo's graph. Its placeholders have weak references to the real tensors."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)

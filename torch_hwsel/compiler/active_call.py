@@ -1,0 +1,58 @@
+"""The call that this thread is making under Dynamo. Its graphs note here what they did."""
+
+import collections
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .history import History
+from .reasons import Reason
+
+
+@dataclasses.dataclass
+class ActiveCall:
+    may_compile: bool
+    history: History  # of its specialization
+    captures: Any  # that specialization's `CaptureTable`
+    work: dict[tuple[str, Reason | None], int] = dataclasses.field(default_factory=collections.Counter)
+    missed: Reason | None = None  # why some function had no compiled code for this call
+    not_replayed: Reason | None = None  # why the region that is running is not replayed
+    compiling: dict[Any, None] = dataclasses.field(default_factory=dict)  # the partitions to wait for, at its end
+    seconds_checking: float = 0.0
+    frames: list[Any] = dataclasses.field(default_factory=list)  # the compiled ones that it has entered, in order
+    may_start_over: bool = False  # Its first graph has raised an error, and has changed nothing.
+
+
+class _Thread(threading.local):
+    call: ActiveCall | None = None
+    has_called = False
+
+
+_thread = _Thread()
+_callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+def current() -> ActiveCall | None:
+    return _thread.call
+
+
+def note_thread() -> None:
+    """This thread calls a compiled model."""
+    if not _thread.has_called:
+        _thread.has_called = True
+        _callers.add(threading.current_thread())
+
+
+def other_threads_call() -> bool:
+    return any(thread.is_alive() and thread is not threading.current_thread() for thread in [*_callers])
+
+
+def during(call: ActiveCall | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _thread.call
+    try:
+        _thread.call = call
+        return function(*args, **kwargs)
+    finally:
+        _thread.call = outer

@@ -1,0 +1,1 @@
+"""Capture and replay of CUDA graphs. capture.py explains the idea."""

@@ -1,0 +1,1 @@
+"""Dynamo: its frames, its guards and its graph breaks."""

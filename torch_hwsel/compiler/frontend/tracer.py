@@ -1,0 +1,253 @@
+"""Dynamo, held to its specialization's decisions. It compiles only when allowed to, and its errors never escape.
+
+Dynamo compiles a frame before any of it has run. So a frame that fails to compile can still run as plain Python, and
+nothing happens twice.
+"""
+
+import builtins
+import collections
+import contextlib
+import itertools
+import os
+import threading
+import time
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import tqdm
+
+from ... import _torch_private as private
+from .. import active_call, pipeline
+from ..active_call import ActiveCall
+from ..reasons import Cause, Reason, absorb
+from ..state import collector, other_threads
+from ..state.fallback import fallback_reason
+from . import eager_ops, explanations, graph_breaks, guards
+
+_MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` that has a graph break
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)  # They write to weights in place, which no partition may.
+_OPTIMIZER = Reason(Cause.OPTIMIZER, "it is part of an optimizer's step")
+_FAILED = object()
+_QUIET = 2.0  # seconds of compiling before a terminal shows it
+_SETTINGS = {
+    # Dynamo leaves out these guards for speed, and then misses a new hook or an unfrozen parameter.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,  # In torch 2.11 a list counts as a constant.
+    "use_recursive_dict_tags_for_guards": False,
+    "trace_numpy": False,  # Traced, it draws other random numbers.
+    "rewrite_assert_with_torch_assert": False,  # It would raise another error, and on a GPU end the process.
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "optimize_ddp": False,  # Our own splits let DDP reduce one block's gradients during the next one's backward.
+    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that has a weak reference.
+    "suppress_errors": False,
+    "record_runtime_overhead": False,  # It marks each call for a profiler, even when none is running.
+    # The specialization bounds compiles. Dynamo's own count is shared by all instances of a class, dead ones too.
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+}
+# Sizes and numbers are constants until a recompile finds that they have changed.
+_STATIC = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+}
+_DYNAMIC = {"assume_static_by_default": False, "specialize_float": True, "allow_unspec_int_on_nn_module": False}
+
+compiles = censuses = 0  # in the whole process
+_numbers = itertools.count()
+_lock = threading.RLock()  # Settings are the whole process's, so one thread at a time changes them and puts them back.
+
+
+class _Frame:
+    """A function's compiled code. Dynamo would keep it for ever, so it goes with the last tracer that has used it."""
+
+    def __init__(self, original: types.CodeType, is_entry: bool, release: Callable[[], None]) -> None:
+        self.original, self.is_entry = original, is_entry
+        self.compiled: private.CompiledFrame | None = None
+        self.graph_break: Reason | None = None
+        weakref.finalize(self, release).atexit = False
+
+
+def _entering(
+    frame: "weakref.ref[_Frame]", first: Callable[[], bool], second: Callable[[], bool]
+) -> Callable[[], bool]:
+    """The last of a frame's guards."""
+
+    def holds() -> bool:
+        if not ((alive := frame()) and first() and second()):
+            return False
+        if call := active_call.current():
+            call.frames.append(alive)
+        return True
+
+    return holds
+
+
+class Tracer:
+    """Runs one specialization's calls under Dynamo."""
+
+    def __init__(self, entry: Callable[..., Any], is_dynamic: bool, prepare: Callable[[], None]) -> None:
+        self.entry, self._prepare = entry, prepare
+        self.seconds = 0.0  # spent compiling
+        self.python: dict[types.CodeType, Reason] = {}  # the functions that run as plain Python, wholly or in part
+        self._refused: set[types.CodeType] = set()  # those that are not to be traced again
+        self._settings = _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC)
+        self._compiled_in_call: collections.Counter[types.CodeType] = collections.Counter()
+        self._traced: Callable[..., Any] | None = None
+        # Dynamo keeps compiled code, and the sizes that it has seen, by function. So each tracer gets its own.
+        self._entry_code = entry.__code__.replace(co_name=f"specialization_{next(_numbers)}")
+        self._frames: set[_Frame] = set()
+        self._misses = explanations.Misses()
+        self._census = eager_ops.Census()
+
+    @property
+    def has_started(self) -> bool:
+        return self._traced is not None
+
+    def start(self) -> None:
+        own = types.FunctionType(self._entry_code, {"__name__": __name__, "__builtins__": builtins})
+        self._traced = private.with_dynamo(own, pipeline.compile_graph, self._on_miss)
+
+    def call(self, call: ActiveCall, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        global censuses
+        if call.may_compile:
+            self._compiled_in_call.clear()
+            name = getattr(model, "__name__", type(model).__name__)
+            with other_threads.starting_our_own(), _progress(f"hwsel is compiling {name}"):
+                result = self._call(call, model, args, kwargs)
+        elif self._census.is_due(self.python):
+            censuses += 1
+            with self._census.counting(self.python):
+                result = self._call(call, model, args, kwargs)
+        else:
+            result = self._call(call, model, args, kwargs)
+        self._census.add_to(call)
+        return result
+
+    def _call(self, call: ActiveCall, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._traced
+        try:
+            result = active_call.during(call, self._traced, model, *args, **kwargs)
+        except Exception:
+            if not call.may_start_over:
+                raise
+            result = _FAILED
+        finally:
+            self._adopt(call.frames)
+            self.seconds += call.seconds_checking
+        if result is _FAILED:
+            # Dynamo puts off Python's side effects until after the graph. Eager mode has those before the error.
+            return self.entry(model, *args, **kwargs)
+        for partition in call.compiling:  # A call that raises leaves the waiting to the next one.
+            start = time.perf_counter()
+            partition.wait_for_kernels()
+            self.seconds += time.perf_counter() - start
+        return result
+
+    def _adopt(self, frames: list[_Frame]) -> None:
+        """Another tracer may have compiled them."""
+        if not self._frames.issuperset(frames):
+            self._frames.update(frames)
+            self.python |= {
+                each.compiled.code: each.graph_break for each in frames if each.compiled and each.graph_break
+            }
+
+    def _leave_to_python(self, code: types.CodeType, reason: Reason, with_callees: bool) -> Any:
+        if code not in self.python:
+            self.python[code] = explanations.about(code, code is self._entry_code, reason, "runs as Python")
+        return private.uncompiled_frame(with_callees)
+
+    def _on_miss(self, frame: Any, convert: Callable[[], Any]) -> Any:
+        global compiles
+        call, code = active_call.current(), frame.f_code
+        assert call
+        if reason := fallback_reason():
+            return self._leave_to_python(code, reason, with_callees=True)
+        if code in self._refused:
+            return private.uncompiled_frame(with_callees=False)
+        if code.co_filename.startswith(_OPTIMIZERS):
+            return self._leave_to_python(code, _OPTIMIZER, with_callees=False)
+        if not call.may_compile:
+            versions = (each.compiled for each in [*self._frames] if each.original is code and each.compiled)
+            call.missed = call.missed or explanations.about(
+                code, code is self._entry_code, self._misses.explain(frame, versions), "ran eagerly"
+            )
+            return private.uncompiled_frame(with_callees=True)
+        compiles += 1
+        self._misses.forget()
+        self._compiled_in_call[code] += 1
+        if self._compiled_in_call[code] > _MOST_IN_A_CALL:
+            return self._refuse(
+                code, Reason(Cause.GRAPH_BREAK, f"one call needed over {_MOST_IN_A_CALL} versions of it")
+            )
+        start = time.perf_counter()
+        try:
+            return self._compile(call, code, convert)
+        except Exception as error:
+            return self._refuse(code, absorb(error))
+        finally:
+            self.seconds += time.perf_counter() - start
+
+    def _refuse(self, code: types.CodeType, reason: Reason) -> Any:
+        """The functions that it calls get their own turn."""
+        self._refused.add(code)
+        return self._leave_to_python(code, reason, with_callees=False)
+
+    def _compile(self, call: ActiveCall, code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        """`convert()`, which has Dynamo compile a frame, with our rules and our guard added."""
+        breaks: list[Any] = []
+        inlined: list[private.InlinedCall] = []
+        tensor_methods: set[str] = set()
+        missed: list[tuple[types.CodeType, int]] = []
+        observer = graph_breaks.Observer()
+        with (
+            _lock,
+            collector.paused(),  # It would search the compiler's many objects over and over.
+            warnings.catch_warnings(),
+            private.dynamo_settings(**self._settings),
+            private.leaving_to_python(),
+            private.noting_graph_breaks(breaks),
+            private.noting_calls(inlined, tensor_methods),
+            private.noting_missed_lookups(missed),
+            private.observing(observer),
+            private.collecting_what_dynamo_keeps() as release,
+        ):
+            warnings.simplefilter("ignore")
+            self._prepare()
+            frame = _Frame(code, code is self._entry_code, release)
+            converted = convert()
+        guards.check_lookups(missed)
+        frame.compiled = private.CompiledFrame.of(converted)
+        frame.graph_break = explanations.of_graph_break(breaks[0]) if breaks else None
+        if frame.compiled:
+            conditions = guards.for_calls(inlined, tensor_methods), observer.reads.guard()
+            frame.compiled.add_guard(_entering(weakref.ref(frame), *conditions), explanations.OURS)
+        elif frame.graph_break:  # As in a loop, where Dynamo cannot go on after a break.
+            self.python[code] = frame.graph_break
+        call.frames.append(frame)
+        return converted
+
+
+@contextlib.contextmanager
+def _progress(text: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def show() -> None:
+        with tqdm.tqdm(desc=text, bar_format="{desc}: {elapsed}", delay=_QUIET, leave=False, disable=None) as line:
+            while not done.wait(0.5):
+                line.update()
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,1 @@
+"""Which calls are compiled, and when."""

@@ -1,0 +1,120 @@
+"""Finds each call's specialization. Only counts create one, so two runs of a script compile at the same steps."""
+
+import collections
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch_private as private
+from .. import active_call, sources
+from ..cudagraphs import policy
+from ..frontend import tracer
+from ..history import History
+from ..reasons import Cause, Reason
+from ..runtime import check
+from ..state.fallback import fallback_reason
+from . import signatures, timing
+from .signatures import Shapes, Signature
+from .specialization import Specialization
+
+WINDOW = 12  # Shapes are judged by a signature's latest calls.
+COMMON = 3  # Shapes that come this often in the window get a specialization of their own.
+VARIED = 6  # This many calls in the window without one share one, which is compiled for any size.
+MOST_SHAPES = 4  # specializations of their own, for a signature
+MOST_SIGNATURES = 64
+RECAPTURE = 100  # the fewest calls between two times that a model's graphs make room for an eager step
+
+DISPATCHERS: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()
+
+
+class _Shapes:
+    """One signature's specializations. The key None stands for varying shapes."""
+
+    def __init__(self) -> None:
+        self.specializations: dict[Shapes | None, Specialization] = {}
+        self._window: collections.deque[Shapes] = collections.deque(maxlen=WINDOW)
+
+    def find(self, shapes: Shapes, create: Callable[[Shapes | None], Specialization]) -> Specialization | Reason:
+        self._window.append(shapes)
+        known = self.specializations
+        if shapes not in known:
+            has_room = len(known.keys() - {None}) < MOST_SHAPES
+            if has_room and self._window.count(shapes) >= (WINDOW if None in known else COMMON):
+                known[shapes] = create(shapes)
+            elif None not in known and sum(each not in known for each in self._window) >= VARIED:
+                known[None] = create(None)
+        if found := known.get(shapes) or known.get(None):
+            return found
+        return (
+            Reason(Cause.VARYING_SHAPES, "its shapes were rare")
+            if known
+            else Reason(Cause.WARM_UP, "its shapes were new")
+        )
+
+
+class _TimedStep(NamedTuple):
+    specialization: Specialization
+    device: torch.device
+    start: float
+    size: int
+    stalls: int
+
+
+class Dispatcher:
+    """One model's specializations. `entry(model, *args, **kwargs)` makes a call eagerly."""
+
+    def __init__(self, name: str, entry: Callable[..., Any]) -> None:
+        self.name, self.entry, self.place = name, entry, sources.place_of_caller()
+        self.history = History(name)  # of the calls that have no specialization
+        self.calls = self._keeps_graphs_until = 0
+        self._signatures: dict[Signature, _Shapes] = {}
+        self._step: _TimedStep | None = None
+        self._lock = threading.Lock()
+        DISPATCHERS[id(self)] = self
+
+    def specializations(self) -> list[Specialization]:
+        return [each for shapes in [*self._signatures.values()] for each in [*shapes.specializations.values()]]
+
+    @private.hidden_from_dynamo
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
+        found = self._find(model, args, kwargs)
+        if isinstance(found, Specialization):
+            return found.call(model, args, kwargs)
+        self.history.add_eager(found)
+        return self.entry(model, *args, **kwargs)
+
+    def _find(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization | Reason:
+        """The call's specialization, or why it runs eagerly. It also ends one step's timing, and starts the next."""
+        step, self._step = self._step, None
+        if reason := fallback_reason():
+            return reason
+        active_call.note_thread()
+        if private.has_global_module_hooks():
+            return Reason(Cause.TRANSFORM, "a hook is registered on all modules")
+        if step and step.stalls == _stalls():
+            step.specialization.timed(timing.Step(timing.now(step.device) - step.start, step.size))
+        signature, shapes = signatures.classify(model, args, kwargs)
+        with self._lock:
+            if not (known := self._signatures.get(signature)):
+                if len(self._signatures) == MOST_SIGNATURES:
+                    return Reason(Cause.MANY_SIGNATURES, f"the model has been called in over {MOST_SIGNATURES} ways")
+                known = self._signatures[signature] = _Shapes()
+            found = known.find(shapes, lambda key: Specialization(self.name, signature, key, self.entry))
+        is_eager = isinstance(found, Reason) or found.runs_eagerly()
+        if is_eager and signature.has_gradients and self.calls >= self._keeps_graphs_until:
+            if policy.make_room([each.captures for each in self.specializations()]):
+                self._keeps_graphs_until = self.calls + RECAPTURE
+        if isinstance(found, Specialization) and found.is_timed():
+            size = sum(map(math.prod, shapes))
+            self._step = _TimedStep(found, signature.device, timing.now(signature.device), size, _stalls())
+        return found
+
+
+def _stalls() -> int:
+    """A step in which this changes says nothing of later ones."""
+    return tracer.compiles + tracer.censuses + policy.count + check.count

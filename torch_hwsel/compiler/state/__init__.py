@@ -1,0 +1,1 @@
+"""The state of torch that a graph reads besides its inputs: modes and random generators."""

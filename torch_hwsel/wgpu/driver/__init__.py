@@ -1,0 +1,1 @@
+"""An adapter, its memory and its queue: all that calls wgpu itself."""

@@ -1,0 +1,1 @@
+"""What the bridge changes in torch and in other libraries."""
