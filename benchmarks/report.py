@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from . import pages, summaries
 
 DOCS = Path(__file__).parent.parent / "docs"
-HEADLINE = re.compile("training step|models|defaults|wgpu|hw.compile")  # the groups of performance.md
+HEADLINE = re.compile(r"hw\.compile, (\w+ training step|bfloat16 models|generation)")  # the groups of performance.md
 Result = dict[str, Any]
 
 
@@ -120,13 +120,13 @@ def rewrite(page: Path, devices: dict[str, dict[str, list[Result]]], headline: b
         if versions and (heading := ", torch ".join([device, *sorted(versions)])) != section.heading:
             section = pages.Section(heading)
         for group, results in groups.items():
-            if group == pages.NOTES and headline:
+            if group == pages.NOTES and not headline:
                 section.parts[group] = with_notes(section.parts.get(group, []), results)
             elif group != pages.NOTES and bool(HEADLINE.search(group)) == headline:
                 section.parts[group] = table(results)
         if section.parts:
             sections[device] = section
-    parts = [pages.MARKER, *(["![Each case's speed relative to its peer](performance.png)"] if headline else [])]
+    parts = [pages.MARKER, *([] if headline else ["![Each case's speed relative to its peer](performance.png)"])]
     page.write_text(head + "\n\n".join([*parts, *map(str, sections.values())]) + "\n", "utf-8")
 
 

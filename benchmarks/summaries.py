@@ -56,17 +56,6 @@ HEADLINES = [
     ),
     Headline("bfloat16 step, `hw.accelerate()`", "bfloat16 autocast training step with accelerate", "torch"),
     Headline("programs that the host bounds, `hw.accelerate()`", "host-bound models with accelerate", "torch"),
-    Headline("linear and convolution layers, both ways", "layers at torch's defaults, forward and backward", "eager"),
-    Headline("float32 matmul, 4096³", "float32 matmul", "cuBLAS", "4096"),
-    Headline(
-        "float32 attention, both ways", "float32 attention with accelerate, seeded shapes, fastest plans", "torch"
-    ),
-    Headline("norms and cross entropy, both ways", "norms and the loss, forward and backward", "torch"),
-    Headline("bfloat16 matmul", "bfloat16 matmul, seeded shapes", "cuBLAS"),
-    Headline("the same, in odd multiples of 8", "bfloat16 matmul, sides that are odd multiples of 8", "cuBLAS"),
-    Headline("bfloat16 linear + bias + gelu", "bfloat16 linear + bias + gelu, seeded shapes", "cuBLASLt"),
-    Headline("float16 conv + bias + relu", "float16 channels-last conv + bias + relu", "cuDNN fused"),
-    Headline("EML loss and gradient", "EML, full trees of depth 4", "torch.compile", "gradient"),
     Headline("wgpu through Vulkan, float32 training step", "wgpu, float32", "CUDA", "step"),
     Headline("the same, compiled", "wgpu, float32, compiled", "CUDA", "step"),
 ]
@@ -88,7 +77,7 @@ def _summary(ratios: list[float]) -> str:
 
 def _stall(docs: Path, tables: list[pages.Table], gain: Gain, rows: list[pages.Row]) -> str:
     if gain.line == ACCELERATE:
-        cells = re.findall(r"`accelerate` adds ([\d.]+) s from empty", (docs / "performance.md").read_text("utf-8"))
+        cells = re.findall(r"`accelerate` adds ([\d.]+) s from empty", (docs / "results.md").read_text("utf-8"))
     else:
         rows = _find(tables, FIRST_STEPS, f", {gain.dtype}")[1] if gain.work == "training" else rows
         cells = [row["stall"] for row in rows if row.get("stall") not in (None, "", "0 s")]
@@ -121,10 +110,9 @@ def overview(docs: Path) -> str:
     for work, group, peer, case in HEADLINES:
         card, rows = _find(tables, group, case)
         if ratios := [pages.numbers(row[f"vs {peer}"]) for row in rows if row.get(f"vs {peer}")]:
-            gpu = _summary([pair[0] for pair in ratios]) if len(ratios[0]) == 2 else ""
-            cells = {"work": work, "cases": str(len(ratios)), "peer": peer, "GPU time": gpu, "card": card}
+            cells = {"work": work, "cases": str(len(ratios)), "peer": peer, "card": card}
             lines.append(cells | {"wall time": _summary([pair[-1] for pair in ratios])})
-    return "\n".join(pages.markdown(lines, ["work", "cases", "peer", "wall time", "GPU time", "card"]))
+    return "\n".join(pages.markdown(lines, ["work", "cases", "peer", "wall time", "card"]))
 
 
 def rewrite(docs: Path) -> None:

@@ -77,7 +77,7 @@ def test_a_partial_run_of_the_benchmarks_keeps_the_other_figures(tmp_path):
     from benchmarks import pages
 
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    (device, section), before = next(iter(pages.read(docs / "performance.md")[1].items())), [*pages.tables(docs)]
+    (device, section), before = next(iter(pages.read(docs / "results.md")[1].items())), [*pages.tables(docs)]
     note, version = section.parts[pages.NOTES][0], section.heading.partition(", torch ")[2]
     results = [
         {"group": before[0].heading, "case": "one", "eager": {"hwsel": 1.0, "eager": 7.0}},
@@ -88,5 +88,5 @@ def test_a_partial_run_of_the_benchmarks_keeps_the_other_figures(tmp_path):
     python("-m", "benchmarks.report", tmp_path / "run.json", "--docs", docs)
     first, *others = pages.tables(docs)
     assert first.rows == [{"case": "one", "time": "1.0 s", "vs eager": "7.00x"}] and others == before[1:]
-    notes = pages.read(docs / "performance.md")[1][device].parts[pages.NOTES]
+    notes = pages.read(docs / "results.md")[1][device].parts[pages.NOTES]
     assert notes == [re.sub(r"\d", "9", note), *section.parts[pages.NOTES][1:]]
