@@ -17,7 +17,7 @@ KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.block
 OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
 IN_COMPILER = "state partition passes runtime cudagraphs backends pipeline frontend routing report api".split()
 COMPILER = ["compiler", *(f"compiler.{name}" for name in IN_COMPILER)]
-IN_WGPU = "_private fallbacks driver device shaders replay aten compiler integrations for_ops registration".split()
+IN_WGPU = "fallbacks driver device shaders replay aten compiler integrations for_ops registration".split()
 WGPU = [*(f"wgpu.{name}" for name in IN_WGPU), "wgpu"]
 STACKS = [
     [*BASE, *DEVICES, "pytest_plugin"],
@@ -120,7 +120,7 @@ def test_private_api_is_confined():
         for name, path in MODULES.items()
         if private.search(path.read_text("utf-8"))
     }
-    assert users == {"_torch_private", "wgpu._private", "hwsel_kernels.runtime._private"}
+    assert users == {"_torch_private", "hwsel_kernels.runtime._private"}
 
 
 @pytest.mark.skipif(not (ROOT / "torch_hwsel").exists(), reason="needs the sources")

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_hwsel import _torch_private as private
-from torch_hwsel.wgpu import _private as bridge
+from torch_hwsel._torch_private import privateuse as bridge
 
 
 def test_switches_are_seen():

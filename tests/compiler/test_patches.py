@@ -17,7 +17,9 @@ from ..sources import MODULES
 from .scripts import STEPS, Custom, Net, compare, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions]
-SOURCES = "".join(path.read_text("utf-8") for name, path in MODULES.items() if "_torch_private." in name)
+SOURCES = "".join(
+    path.read_text("utf-8") for name, path in MODULES.items() if re.search("_torch_private.(?!privateuse)", name)
+)
 TARGETS = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCES)))
 ON_A_GPU = "torch._inductor.async_compile:maybe_warm_pool"
 

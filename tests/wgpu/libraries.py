@@ -1,7 +1,9 @@
 """Scripts for other libraries, with no change for wgpu. test_wgpu.py runs this file in a process of its own."""
 
 import copy
+import importlib
 import math
+import warnings
 
 import diffusers
 import peft
@@ -12,7 +14,32 @@ import torch
 import transformers
 from safetensors import safe_open  # It is imported before the device is chosen, as in most scripts.
 
+import torch_hwsel as hw
+from torch_hwsel.wgpu.integrations import libraries
+
 from .scripts import gpt2
+
+
+@pytest.mark.parametrize(
+    "module, name",
+    [
+        ("safetensors", "safe_open"),
+        ("transformers.utils.import_utils", "is_kernels_available"),
+        ("transformers.pipelines.base", "Pipeline"),
+        ("transformers.training_args", "is_torch_bf16_gpu_available"),
+    ],
+)
+def test_each_patch_applies_and_one_that_does_not_says_so(module, name, device, monkeypatch):
+    """The other tests show that each has its effect."""
+    monkeypatch.setattr(libraries.patching, "replace", lambda target, make: libraries.patching.find(target))
+    for each in (module, *libraries.PATCHES):
+        importlib.import_module(each)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", hw.HwselWarning)
+        libraries.apply()
+    monkeypatch.delattr(importlib.import_module(module), name)
+    with pytest.warns(hw.HwselWarning, match=f"may refuse the wgpu device.*{name}"):
+        libraries.apply()
 
 
 def test_safetensors(device, tmp_path):

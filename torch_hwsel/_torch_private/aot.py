@@ -9,9 +9,15 @@ import torch
 from . import patching
 from .dynamo import hidden_from_dynamo
 
+_SETTINGS = {
+    "donated_buffer": False,  # A second backward needs the saved tensors again.
+    "backward_pass_autocast": "off",  # Scripts call `backward` outside of autocast.
+    "force_non_lazy_backward_lowering": True,  # A failure must come while we can still fall back.
+}
 
-def aot_settings(**settings: Any) -> Any:
-    return patching.overriding("torch._functorch.config", settings)
+
+def aot_settings() -> Any:
+    return patching.overriding("torch._functorch.config", _SETTINGS)
 
 
 def cache_tag(tag: str) -> Any:

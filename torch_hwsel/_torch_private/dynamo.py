@@ -14,6 +14,32 @@ from . import patching
 
 _c: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
+_SETTINGS = {
+    # Dynamo leaves out these guards for speed, and then misses a new hook or an unfrozen parameter.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,  # In torch 2.11 a list counts as a constant.
+    "use_recursive_dict_tags_for_guards": False,
+    "trace_numpy": False,  # Traced, it draws other random numbers.
+    "rewrite_assert_with_torch_assert": False,  # It would raise another error, and on a GPU end the process.
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "optimize_ddp": False,  # Our own splits let DDP reduce one block's gradients during the next one's backward.
+    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that has a weak reference.
+    "suppress_errors": False,
+    "record_runtime_overhead": False,  # It marks each call for a profiler, even when none is running.
+    # We bound compiles ourselves. Dynamo's own count is shared by all instances of a class, dead ones too.
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+}
+# Sizes and numbers are constants until a recompile finds that they have changed.
+_STATIC = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+}
+_DYNAMIC = {"assume_static_by_default": False, "specialize_float": True, "allow_unspec_int_on_nn_module": False}
 
 
 def hidden_from_dynamo(function: Function) -> Function:
@@ -57,8 +83,9 @@ def uncompiled_frame(with_callees: bool) -> Any:
     return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 
 
-def dynamo_settings(**settings: Any) -> Any:
-    return patching.overriding("torch._dynamo.config", settings)
+def dynamo_settings(is_dynamic: bool) -> Any:
+    """A context manager, in which Dynamo keeps to eager mode's results."""
+    return patching.overriding("torch._dynamo.config", _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC))
 
 
 class CompiledFrame(NamedTuple):

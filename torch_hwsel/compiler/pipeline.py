@@ -22,11 +22,6 @@ from .state.modes import Modes, attention_backends
 _MODE_CHANGES = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST, private.SET_GRAD_ENABLED)
 _AUTOGRAD_METHODS = ("backward", "detach_", "register_hook", "requires_grad_", "retain_grad")
 _ATTENDS = re.compile("scaled_dot_product_attention|multi_head_attention")
-_AOT_SETTINGS = {
-    "donated_buffer": False,  # A second backward needs the saved tensors again.
-    "backward_pass_autocast": "off",  # Scripts call `backward` outside of autocast.
-    "force_non_lazy_backward_lowering": True,  # A failure must come while we can still fall back.
-}
 
 
 def _refuse_unsupported(graph: GraphModule, inputs: Sequence[Any]) -> None:
@@ -62,7 +57,7 @@ def _compile_partition(analysed: sharing.Analysed) -> Partition:
             modes = Modes.current()._replace(autocast_depth=0)
             with (
                 private.apart_from_frame(),
-                private.aot_settings(**_AOT_SETTINGS),
+                private.aot_settings(),
                 private.cache_tag(f"{torch.compiler.config.cache_key_tag} {passes.cache_key()} {modes}"),
                 private.overlapping_compiles() as waits,
             ):

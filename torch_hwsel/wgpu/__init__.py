@@ -19,11 +19,11 @@ def obstacle() -> str | None:
     """Why the bridge cannot be registered in this process, if it cannot."""
     import torch
 
-    from . import _private
+    from .._torch_private import privateuse
 
     if _active:
         return None
-    if owner := _private.slot_owner():
+    if owner := privateuse.slot_owner():
         return f"torch has one slot for an outside backend, and {owner!r} has taken it"
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return "this process already uses CUDA or XPU, whose backward the wgpu bridge would break: use another process"

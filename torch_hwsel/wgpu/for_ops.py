@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
-from . import _private
+from .._torch_private import privateuse
 from .aten import convolution, matmul
-from .aten.dispatch import runs_natively
+from .aten.dispatch import Optional, runs_natively
 from .aten.elementwise import ACTIVATIONS
 from .replay import plans
 from .shaders.shader import FLOATS, Unsupported
 
 __all__ = ["layer", "runs_natively"]
-
-Optional = torch.Tensor | None
 
 
 def _conv2d(
@@ -38,7 +36,7 @@ def layer(
 ) -> Optional:
     """None where a gradient is needed: torch's nodes for the separate ops cost less than one in Python would."""
     given = (x, weight) if bias is None else (x, weight, bias)
-    if name not in _LAYERS or x.dtype not in FLOATS or not _private.is_plain(*given):
+    if name not in _LAYERS or x.dtype not in FLOATS or not privateuse.is_plain(*given):
         return None
     if torch.is_grad_enabled() and any(t.requires_grad for t in given):
         return None

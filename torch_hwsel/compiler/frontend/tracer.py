@@ -33,32 +33,6 @@ _OPTIMIZERS = os.path.dirname(torch.optim.__file__)  # They write to weights in 
 _OPTIMIZER = Reason(Cause.OPTIMIZER, "it is part of an optimizer's step")
 _FAILED = object()
 _QUIET = 2.0  # seconds of compiling before a terminal shows it
-_SETTINGS = {
-    # Dynamo leaves out these guards for speed, and then misses a new hook or an unfrozen parameter.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "skip_guards_on_constant_func_defaults": False,  # In torch 2.11 a list counts as a constant.
-    "use_recursive_dict_tags_for_guards": False,
-    "trace_numpy": False,  # Traced, it draws other random numbers.
-    "rewrite_assert_with_torch_assert": False,  # It would raise another error, and on a GPU end the process.
-    "capture_scalar_outputs": False,
-    "capture_dynamic_output_shape_ops": False,
-    "optimize_ddp": False,  # Our own splits let DDP reduce one block's gradients during the next one's backward.
-    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that has a weak reference.
-    "suppress_errors": False,
-    "record_runtime_overhead": False,  # It marks each call for a profiler, even when none is running.
-    # The specialization bounds compiles. Dynamo's own count is shared by all instances of a class, dead ones too.
-    "recompile_limit": 1 << 30,
-    "accumulated_recompile_limit": 1 << 30,
-}
-# Sizes and numbers are constants until a recompile finds that they have changed.
-_STATIC = {
-    "assume_static_by_default": True,
-    "automatic_dynamic_shapes": True,
-    "specialize_float": False,
-    "allow_unspec_int_on_nn_module": True,
-}
-_DYNAMIC = {"assume_static_by_default": False, "specialize_float": True, "allow_unspec_int_on_nn_module": False}
 
 compiles = censuses = 0  # in the whole process
 _numbers = itertools.count()
@@ -94,11 +68,10 @@ class Tracer:
     """Runs one specialization's calls under Dynamo."""
 
     def __init__(self, entry: Callable[..., Any], is_dynamic: bool, prepare: Callable[[], None]) -> None:
-        self.entry, self._prepare = entry, prepare
+        self.entry, self._is_dynamic, self._prepare = entry, is_dynamic, prepare
         self.seconds = 0.0  # spent compiling
         self.python: dict[types.CodeType, Reason] = {}  # the functions that run as plain Python, wholly or in part
         self._refused: set[types.CodeType] = set()  # those that are not to be traced again
-        self._settings = _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC)
         self._compiled_in_call: collections.Counter[types.CodeType] = collections.Counter()
         self._traced: Callable[..., Any] | None = None
         # Dynamo keeps compiled code, and the sizes that it has seen, by function. So each tracer gets its own.
@@ -211,7 +184,7 @@ class Tracer:
             _lock,
             collector.paused(),  # It would search the compiler's many objects over and over.
             warnings.catch_warnings(),
-            private.dynamo_settings(**self._settings),
+            private.dynamo_settings(self._is_dynamic),
             private.leaving_to_python(),
             private.noting_graph_breaks(breaks),
             private.noting_calls(inlined, tensor_methods),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _private
+from ..._torch_private import privateuse
 from ..driver import runtime
 from ..replay import plans
 from ..shaders import attention, shader
@@ -16,9 +16,8 @@ from ..shaders.attention import Options
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from . import normalization, random
-from .dispatch import COMPOSITES, aten
+from .dispatch import COMPOSITES, Optional, aten
 
-Optional = torch.Tensor | None
 _OP = aten.scaled_dot_product_attention.default
 _FEW = 4  # queries, as in generation. A tile has 64
 
@@ -108,10 +107,10 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
         (out, stats, *given), needs = ctx.saved_tensors, ctx.needs_input_grad[1:4]
-        if not torch.is_grad_enabled() and _private.is_plain(grad):
+        if not torch.is_grad_enabled() and privateuse.is_plain(grad):
             return None, *backward(grad, out, stats, given, [*needs], *ctx.options), None, None
         again = torch.is_grad_enabled()
-        with torch.enable_grad(), _private.without_autocast():
+        with torch.enable_grad(), privateuse.without_autocast():
             given[:3] = [t.view_as(t) for t in given[:3]]  # One tensor may be several of them.
             wanted = [t for t, needed in zip(given, needs, strict=False) if needed]
             found = iter(torch.autograd.grad(_composed(ctx.options, *given), wanted, grad, create_graph=again))
@@ -154,9 +153,9 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    is_plain = _private.is_plain(*((q, k, v) if mask is None else (q, k, v, mask)))
+    is_plain = privateuse.is_plain(*((q, k, v) if mask is None else (q, k, v, mask)))
     if not (is_plain or _thread.in_graph) or not _is_fused(q, k, v, mask, dropout, causal, enable_gqa):
-        return _private.composed(_OP, q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+        return privateuse.composed(_OP, q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     options = Options(1 / math.sqrt(q.shape[3]) if scale is None else float(scale), causal, float(dropout))
     tracks = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if not is_plain:

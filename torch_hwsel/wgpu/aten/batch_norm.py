@@ -11,10 +11,8 @@ from ..shaders.channels import CHUNK, Sums
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
-from .dispatch import aten, kernel
+from .dispatch import Optional, aten, kernel
 from .reductions import moments, terms
-
-Optional = torch.Tensor | None
 
 _SCALE = Formula("1.0 / root(a + b)", "ff", "f")
 # Sums are of distances from one of the values, so that equal values have their own mean.

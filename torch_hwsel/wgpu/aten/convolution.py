@@ -12,9 +12,7 @@ from hwsel_kernels.runtime import layout
 from ..shaders import gemm
 from ..shaders.access import Access
 from ..shaders.shader import Unsupported
-from .dispatch import aten, kernel
-
-Optional = torch.Tensor | None
+from .dispatch import Optional, aten, kernel
 
 
 def _split(index: str, names: str, *sizes: str | int) -> str:

@@ -11,13 +11,15 @@ import torch
 
 from ... import _torch_private as private
 from ..._switches import is_on
+from ..._torch_private import privateuse
 from ...errors import HwselWarning
-from .. import _private, fallbacks
-from .._private import OpOverload
+from .. import fallbacks
 from ..driver import launch_record
 from ..replay import plans
 from ..shaders.shader import Unsupported
 
+OpOverload = Any
+Optional = torch.Tensor | None
 Kernel = Callable[..., Any]
 KERNELS: dict[OpOverload, Kernel] = {}
 UNPLANNED: set[OpOverload] = set()  # no two of their calls are alike, or none can be replayed
@@ -180,7 +182,7 @@ def _write(target: torch.Tensor, result: torch.Tensor) -> None:
 @functools.cache
 def _decompositions() -> dict[OpOverload, Kernel]:
     unlike = aten._scaled_dot_product_flash_attention_for_cpu.default  # Its decomposition returns other values.
-    return {op: f for op, f in _private.decompositions().items() if op.namespace == "aten" and op is not unlike}
+    return {op: f for op, f in privateuse.decompositions().items() if op.namespace == "aten" and op is not unlike}
 
 
 def _name(op: OpOverload) -> str:

@@ -7,9 +7,8 @@ import torch
 from ..driver import faults
 from ..shaders import pointwise
 from ..shaders.shader import FLOATS, Unsupported
-from .dispatch import aten, kernel
+from .dispatch import Optional, aten, kernel
 
-Optional = torch.Tensor | None
 _SUM, _MEAN, _MAX = range(3)
 _INDICES = (torch.int64, torch.int32)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _private
+from ..._torch_private import privateuse
 from ..device import tensors
 from ..driver import faults
 from ..shaders import pointwise, shader
@@ -104,7 +104,7 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 
 def _depends_on_order(x: torch.Tensor, join: str) -> bool:
     """Whether the program wants the same bits each time, and the order of writes to one element could change them."""
-    return _private.is_deterministic() and (join == "set" or x.is_floating_point())
+    return privateuse.is_deterministic() and (join == "set" or x.is_floating_point())
 
 
 def _one_for_each(places: torch.Tensor, values: torch.Tensor, dim: int, join: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,9 +7,8 @@ from ..driver import faults
 from ..shaders import pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import FLOATS, Unsupported
-from .dispatch import aten, decomposed, kernel
+from .dispatch import Optional, aten, decomposed, kernel
 
-Optional = torch.Tensor | None
 _NONE, _MEAN, _SUM = range(3)
 
 

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,11 +11,9 @@ from ..shaders.access import Access
 from ..shaders.pointwise import Formula
 from ..shaders.reduction import reduce
 from ..shaders.shader import Unsupported
-from .dispatch import aten, kernel
+from .dispatch import Optional, aten, kernel
 from .elementwise import ACTIVATIONS
 from .reductions import kind_of
-
-Optional = torch.Tensor | None
 
 
 def _of_integers(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -76,19 +75,13 @@ def _blend(bias: torch.Tensor, product: torch.Tensor, beta: Any, alpha: Any) -> 
     return pointwise.into(product, Formula(code, kind * 4, kind), product, bias, alpha, beta)
 
 
-@kernel(aten.mm.default)
-def mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return matmul(a, b, 2)
+def _with_bias(rank: int, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    return matmul(a, b, rank, bias, **factors)
 
 
-@kernel(aten.bmm.default)
-def bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return matmul(a, b, 3)
-
-
-@kernel(aten.addmm.default)
-def addmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-    return matmul(a, b, 2, bias, beta, alpha)
+for _plain, _biased, _rank in ((aten.mm, aten.addmm, 2), (aten.bmm, aten.baddbmm, 3)):
+    kernel(_plain.default)(functools.partial(matmul, rank=_rank))
+    kernel(_biased.default)(functools.partial(_with_bias, _rank))
 
 
 @kernel(aten._addmm_activation.default)
@@ -103,11 +96,6 @@ def addmm_activation(
 @kernel(aten.addmv.default)
 def addmv(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
     return matmul(a, b.unsqueeze(-1), 2, bias.unsqueeze(-1), beta, alpha).squeeze(1)
-
-
-@kernel(aten.baddbmm.default)
-def baddbmm(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:
-    return matmul(a, b, 3, bias, beta, alpha)
 
 
 @kernel(aten.addbmm.default)

@@ -8,7 +8,7 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import _private
+from ..._torch_private import privateuse
 from ..device import tensors
 from ..shaders import pointwise, shader
 from ..shaders.pointwise import Formula
@@ -45,7 +45,7 @@ def empty_strided(
     size: Sequence[int], stride: Sequence[int], *, device: Any, dtype: Any = None, **_: Any
 ) -> torch.Tensor:
     out = tensors.empty(device, size, dtype or torch.get_default_dtype(), stride)
-    if _private.is_deterministic() and torch.utils.deterministic.fill_uninitialized_memory:  # type: ignore[attr-defined]
+    if privateuse.is_deterministic() and torch.utils.deterministic.fill_uninitialized_memory:  # type: ignore[attr-defined]
         whole = out.as_strided([tensors.span(size, stride)], [1])
         is_inexact = out.is_floating_point() or out.is_complex()
         fill_(whole, math.nan if is_inexact else out.dtype == torch.bool or torch.iinfo(out.dtype).max)

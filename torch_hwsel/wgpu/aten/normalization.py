@@ -10,10 +10,8 @@ from ..shaders.pointwise import NAMES, Formula
 from ..shaders.reduction import reduce
 from ..shaders.rows import Passes
 from ..shaders.shader import Unsupported
-from .dispatch import aten, decomposed, kernel
+from .dispatch import Optional, aten, decomposed, kernel
 from .reductions import moments, terms, wrapped
-
-Optional = torch.Tensor | None
 
 _EXPONENTIALS = (("top", "max", "a"), ("total", "add", "exponential(a - top)"))
 _SOFTMAX = Passes(_EXPONENTIALS, "exponential(a - top) / total")

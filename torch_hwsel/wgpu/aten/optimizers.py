@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from .. import _private
+from ..._torch_private import privateuse
 from ..shaders import lists, pointwise
 from ..shaders.pointwise import Formula
 from ..shaders.shader import Unsupported
-from .dispatch import aten, kernel
+from .dispatch import Optional, aten, kernel
 
 Tensors = list[torch.Tensor]
-Optional = torch.Tensor | None
 
 # The result from `x` and the op's next arguments `a`, `b` and `c`, those arguments' defaults, and the overloads.
 _BINARY = "Scalar List ScalarList Tensor"
@@ -50,7 +49,7 @@ def _foreach(op: Any, name: str, in_place: bool, members: Tensors, *args: Any, *
         lists.each(f"y = {code};", "y", False, x=members, y=results, **operands)
         return results
     except Unsupported:
-        return _private.by_the_cpus_kernel(op, members, *args, **kwargs)
+        return privateuse.by_the_cpus_kernel(op, members, *args, **kwargs)
 
 
 for _name, (_code, _defaults, _overloads) in _FOREACH.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,18 +73,14 @@ def _truth(fold: str, x: torch.Tensor, dim: Dims = None, keepdim: bool = False) 
     return reduce(fold, dims, result, Formula("Long(u32(a), 0u)", "b", "i"), x, keepdim=keepdim)
 
 
-def _with(function: Any, fold: str) -> Any:
-    return lambda *args, **kwargs: function(fold, *args, **kwargs)
-
-
-KERNELS |= dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _with(_accumulate, "sum"))
-KERNELS |= dict.fromkeys((aten.prod.default, aten.prod.dim_int), _with(_accumulate, "prod"))
+KERNELS |= dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), partial(_accumulate, "sum"))
+KERNELS |= dict.fromkeys((aten.prod.default, aten.prod.dim_int), partial(_accumulate, "prod"))
 for _fold, _test in (("max", aten.any), ("min", aten.all)):
     _op = getattr(aten, _fold)
-    KERNELS |= dict.fromkeys((_op.default, getattr(aten, f"a{_fold}").default), _with(extreme, _fold))
-    KERNELS |= dict.fromkeys((_test.default, _test.dim, _test.dims), _with(_truth, _fold))
-    KERNELS[_op.dim] = _with(_located, _fold)
-    KERNELS[getattr(aten, f"arg{_fold}").default] = _with(lambda *args: _located(*args)[1], _fold)
+    KERNELS |= dict.fromkeys((_op.default, getattr(aten, f"a{_fold}").default), partial(extreme, _fold))
+    KERNELS |= dict.fromkeys((_test.default, _test.dim, _test.dims), partial(_truth, _fold))
+    KERNELS[_op.dim] = partial(_located, _fold)
+    KERNELS[getattr(aten, f"arg{_fold}").default] = partial(lambda *args: _located(*args)[1], _fold)
 
 
 def mean_of(formula: Formula, dims: Sequence[int], x: torch.Tensor, *inputs: Any, lost: float = 0) -> torch.Tensor:
@@ -114,23 +111,16 @@ def moments(x: torch.Tensor, dims: Sequence[int], lost: float = 0) -> tuple[torc
     return mean_of(Formula("(a - b) * (a - b)", "ff", "f"), dims, x, centre, lost=lost), centre
 
 
-@kernel(aten.var_mean.correction)
-def var_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
-    dims = wrapped(x, dim)
-    return tuple(
-        _shaped(t, x, dims, keepdim) for t in moments(_floating(x), dims, 1 if correction is None else correction)
-    )
-
-
-def _std_mean(x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+def _spread(is_std: bool, x: torch.Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """The variance or the standard deviation, and the mean."""
     dims = wrapped(x, dim)
     variance, centre = moments(_floating(x), dims, 1 if correction is None else correction)
-    return tuple(_shaped(t, x, dims, keepdim) for t in (variance.sqrt_(), centre))
+    return tuple(_shaped(t, x, dims, keepdim) for t in (variance.sqrt_() if is_std else variance, centre))
 
 
-KERNELS[aten.std_mean.correction] = _std_mean
-KERNELS[aten.std.correction] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
-KERNELS[aten.var.correction] = lambda *args, **kwargs: var_mean(*args, **kwargs)[0]
+for _alone, _with_mean, _is_std in ((aten.var, aten.var_mean, False), (aten.std, aten.std_mean, True)):
+    KERNELS[_with_mean.correction] = partial(_spread, _is_std)
+    KERNELS[_alone.correction] = partial(lambda *args, **kwargs: _spread(*args, **kwargs)[0], _is_std)
 
 
 @kernel(aten.linalg_vector_norm.default)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .dispatch import aten, kernel
+from .dispatch import Optional, aten, kernel
 
-Optional = torch.Tensor | None
 _PADDING = 1  # the mask type that has a row for each sequence, and a column for each key
 
 
@@ -69,9 +68,8 @@ def encoder_layer(
     mask_type: int | None = None,
 ) -> torch.Tensor:
     def attend(x: torch.Tensor) -> torch.Tensor:
-        return attention(x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, True, mask_type)[
-            0
-        ]
+        projections = in_weight, in_bias, out_weight, out_bias
+        return attention(x, x, x, width, heads, *projections, mask, False, True, mask_type)[0]
 
     def feed_forward(x: torch.Tensor) -> torch.Tensor:
         hidden = aten._addmm_activation(up_bias, x.flatten(0, -2), up_weight.T, use_gelu=use_gelu)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..._torch_private import privateuse
 from ...compiler.partition import splitting
 from ...compiler.values import tensors_in
-from .. import _private
 from ..device import tensors
 from ..driver import launch_record
 from ..driver.buffers import Block
@@ -122,7 +122,7 @@ class Graph:
         self._run: Callable[[list[Any]], Any] | None = None
 
     def __call__(self, args: list[Any]) -> Any:
-        with _private.below_autograd():
+        with privateuse.below_autograd():
             if self._run:
                 return self._run(args)
             results = (first := _FirstRun(self._graph)).boxed_run(args)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from .. import _private
+from ..._torch_private import privateuse
 
 _KEY = "AutocastPrivateUse1"
 _LOWER = """addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -48,7 +48,7 @@ def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Calla
     @private.hidden_from_dynamo
     def run(*args: Any, **kwargs: Any) -> Any:
         dtype = choose(args)
-        with _private.without_autocast():
+        with privateuse.without_autocast():
             return op(*cast([*args], dtype), **kwargs)
 
     return run

@@ -11,7 +11,7 @@ import torch
 
 from hwsel_kernels.runtime import layout
 
-from .. import _private
+from ..._torch_private import privateuse
 from ..driver import buffers, runtime
 from ..driver.buffers import Block
 
@@ -22,11 +22,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= size or 1
-    return tuple(reversed(strides))
+    return layout.dense_strides(shape, reversed(range(len(shape))))
 
 
 def empty(
@@ -37,11 +33,11 @@ def empty(
         raise RuntimeError(f"cannot create a tensor of shape {tuple(shape)} and strides {tuple(strides)}")
     owner = runtime.of(device.index)
     block = owner.allocate(span(shape, strides) * dtype.itemsize)
-    return over(block, _private.describe(owner.index, shape, strides, dtype))
+    return over(block, privateuse.describe(owner.index, shape, strides, dtype))
 
 
-def over(block: Block, description: _private.Description) -> torch.Tensor:
-    tensor = _private.tensor_at(block.address, description)
+def over(block: Block, description: privateuse.Description) -> torch.Tensor:
+    tensor = privateuse.tensor_at(block.address, description)
     tensor.untyped_storage().block = block  # type: ignore[attr-defined]
     return tensor
 
@@ -62,10 +58,10 @@ def grown(tensor: torch.Tensor, count: int) -> torch.UntypedStorage:
         return empty(tensor.device, (count,), tensor.dtype).untyped_storage()
     if count * tensor.itemsize > block.size:
         larger = empty(tensor.device, (count * tensor.itemsize,), torch.uint8)
-        held = over(block, _private.describe(block.runtime.index, (block.size,), (1,), torch.uint8))
+        held = over(block, privateuse.describe(block.runtime.index, (block.size,), (1,), torch.uint8))
         larger[: block.size] = held
         block.runtime.exchange(block, block_of(larger))
-    return over(block, _private.describe(block.runtime.index, (count,), (1,), tensor.dtype)).untyped_storage()
+    return over(block, privateuse.describe(block.runtime.index, (count,), (1,), tensor.dtype)).untyped_storage()
 
 
 def storage_like(storage: Any, device: torch.device) -> torch.UntypedStorage:

@@ -14,7 +14,7 @@ import psutil
 import torch
 import wgpu
 
-from .. import _private
+from ..._torch_private import privateuse
 from . import adapters, faults, launch_record, vulkan, worker
 from .buffers import LOANS, Block, Pools
 from .commands import Command, Commands, Exchange, Upload
@@ -280,7 +280,7 @@ def adapter_count() -> int:
 def _refuse_after_fork() -> None:
     """The driver's threads are not copied, so even freeing its objects would hang."""
     if _adapters.cache_info().currsize:
-        _private.keep_for_good((_adapters(), *OPEN.values()))
+        privateuse.keep_for_good((_adapters(), *OPEN.values()))
         for runtime in OPEN.values():
             runtime.refusal = worker.FORKED
 

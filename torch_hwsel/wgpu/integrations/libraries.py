@@ -16,19 +16,14 @@ from ..device import module
 
 
 def apply() -> None:
-    for name, patch in (
-        ("safetensors", _safetensors),
-        ("transformers.integrations.hub_kernels", _hub_kernels),
-        ("transformers.pipelines.base", _pipelines),
-        ("transformers.training_args", _training_arguments),
-    ):
+    for name, patch in PATCHES.items():
         wrapt.register_post_import_hook(functools.partial(_if_it_fits, patch), name)
 
 
-def _if_it_fits(patch: Callable[[Any], None], imported: ModuleType) -> None:
+def _if_it_fits(patch: Callable[[], None], imported: ModuleType) -> None:
     """A version that lacks what is patched must still import."""
     try:
-        patch(imported)
+        patch()
     except patching.PatchError as error:
         message = f"{imported.__name__} may refuse the wgpu device, or choose the CPU: in this version, {error}"
         warnings.warn(message, HwselWarning, stacklevel=2)
@@ -69,7 +64,7 @@ class _Moving(wrapt.ObjectProxy):
         return {name: self.get_tensor(name) for name in self.__wrapped__.offset_keys()}
 
 
-def _safetensors(safetensors: ModuleType) -> None:
+def _safetensors() -> None:
     @wrapt.function_wrapper
     def opening(safe_open: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(("filename", "framework", "device"), args, strict=False)) | kwargs
@@ -85,7 +80,7 @@ def _safetensors(safetensors: ModuleType) -> None:
             vars(each)["safe_open"] = replacement
 
 
-def _hub_kernels(hub_kernels: ModuleType) -> None:
+def _hub_kernels() -> None:
     """`from_pretrained` looks for faster layers on the Hub, and that search refuses a device that it has none for."""
 
     def skipping(kernelize: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,7 +90,7 @@ def _hub_kernels(hub_kernels: ModuleType) -> None:
         _wrap("transformers.integrations.hub_kernels:_kernels_kernelize", skipping)
 
 
-def _pipelines(base: ModuleType) -> None:
+def _pipelines() -> None:
     """A pipeline takes device 0 by default, and with none of the accelerators that it knows, that means the CPU."""
 
     def starting(start: Callable[..., None], pipeline: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -110,7 +105,7 @@ def _pipelines(base: ModuleType) -> None:
     _wrap("transformers.pipelines.base:Pipeline.__init__", starting)
 
 
-def _training_arguments(training_args: Any) -> None:
+def _training_arguments() -> None:
     """`Trainer` is to use the device that Accelerate has picked, and bfloat16 works on every adapter."""
 
     def choosing(choose: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,3 +118,11 @@ def _training_arguments(training_args: Any) -> None:
 
     patching.replace("transformers.training_args:is_torch_bf16_gpu_available", lambda original: lambda: True)
     _wrap("transformers.training_args:TrainingArguments._setup_devices.func", choosing)
+
+
+PATCHES = {
+    "safetensors": _safetensors,
+    "transformers.integrations.hub_kernels": _hub_kernels,
+    "transformers.pipelines.base": _pipelines,
+    "transformers.training_args": _training_arguments,
+}

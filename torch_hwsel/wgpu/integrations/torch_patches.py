@@ -11,9 +11,8 @@ from torch.multiprocessing import reductions
 from torch.utils.data import get_worker_info
 
 from ... import _torch_private as private
-from ..._torch_private import patching
+from ..._torch_private import patching, privateuse
 from ...compiler import pipeline
-from .. import _private
 from ..aten import transformer
 from ..device import generators, module, tensors
 from ..driver import worker
@@ -27,8 +26,8 @@ def apply(aten: torch.library.Library) -> None:
     with private.overriding_kernels():
         aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")  # Uploads need no pinning.
     # torch's formatter would compute in float64 on the device.
-    _private.before_printing(lambda tensor: tensor.cpu() if _is_ours(tensor) else tensor)
-    _private.answer_for_accelerator(
+    privateuse.before_printing(lambda tensor: tensor.cpu() if _is_ours(tensor) else tensor)
+    privateuse.answer_for_accelerator(
         synchronizeDevice=module.synchronize,
         isAllocatorInitialized=lambda: True,
         emptyCache=module.empty_cache,
@@ -40,7 +39,7 @@ def apply(aten: torch.library.Library) -> None:
         getDeviceIndex=module.current_device,
     )
     _make_the_benchmark_timer_wait()
-    _private.around_inductor(_by_our_compiler)
+    privateuse.around_inductor(_by_our_compiler)
     patching.replace("torch:Generator", lambda original: generators.Generator)
     patching.replace("torch:nn.TransformerEncoder.forward", transformer.padded_where_nested)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _torch_private as private
-from .. import _private
+from ..._torch_private import privateuse
 from ..device import tensors
 from ..driver import launch_record
 from ..driver.buffers import Block
@@ -34,7 +34,7 @@ class _New(NamedTuple):
     """A result in a block that the function has allocated."""
 
     slot: int
-    description: _private.Description  # of the tensor or, if it has a `view`, of its whole storage
+    description: privateuse.Description  # of the tensor or, if it has a `view`, of its whole storage
     view: tuple[Any, ...] | None  # a shape, strides and an offset
 
 
@@ -124,7 +124,7 @@ def _layouts(values: Iterable[Any], inputs: list[torch.Tensor], slots: dict[Bloc
 def signature(values: Iterable[Any], inputs: list[torch.Tensor], slots: dict[Block, int]) -> Any:
     """None if the values can have none. Their tensors on wgpu go into `inputs`, and the blocks into `slots`."""
     try:
-        return _layouts(values, inputs, slots), torch.get_default_dtype(), _private.is_deterministic()
+        return _layouts(values, inputs, slots), torch.get_default_dtype(), privateuse.is_deterministic()
     except _Unplannable:
         return None
 
@@ -143,9 +143,9 @@ def _describe(value: Any, record: LaunchRecord, inputs: list[torch.Tensor], shar
             raise _Unplannable
         return _Given(number, view)
     if sharers[private.storage_id(value)] == 1 and not value.storage_offset():
-        return _New(slot, _private.describe(block.runtime.index, value.shape, value.stride(), value.dtype), None)
+        return _New(slot, privateuse.describe(block.runtime.index, value.shape, value.stride(), value.dtype), None)
     count = value.untyped_storage().nbytes() // value.itemsize
-    return _New(slot, _private.describe(block.runtime.index, (count,), (1,), value.dtype), view)
+    return _New(slot, privateuse.describe(block.runtime.index, (count,), (1,), value.dtype), view)
 
 
 def record(
@@ -177,7 +177,7 @@ def planned(function: Callable[..., Any]) -> Callable[..., Any]:
     """An op's kernel, through the plans."""
 
     def directly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _private.without_autocast():
+        with privateuse.without_autocast():
             return function(*args, **kwargs)
 
     @private.hidden_from_dynamo

@@ -1,4 +1,4 @@
-"""Every use of private or experimental torch API by the bridge. The tests pin them."""
+"""PrivateUse1, torch's one slot for an outside backend, as the wgpu bridge fills it from Python."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_private import ALWAYS_ON, forward_ad_active, patching, plain_keys
+from . import patching
+from .dispatcher import ALWAYS_ON, plain_keys
+from .transforms import forward_ad_active
 
 _c: Any = torch._C
 OpOverload = Any
