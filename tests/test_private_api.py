@@ -70,6 +70,7 @@ def test_what_graphs_need_of_memory():
         assert copy.data_ptr() != original.data_ptr() and copy.view(torch.int32).equal(original.view(torch.int32))
     torch._dynamo.mark_static_address(x)
     assert private.has_fixed_address(x) and not private.has_fixed_address(odd)
+    assert private.cudnn_is_deterministic() is torch.backends.cudnn.deterministic
 
 
 def test_symbolic_sizes_are_read_without_a_guard():

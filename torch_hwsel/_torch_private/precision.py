@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 _c: Any = torch._C
+cudnn_is_deterministic = _c._get_cudnn_deterministic
 
 
 def matmul_precision() -> str:

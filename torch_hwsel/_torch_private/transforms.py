@@ -45,4 +45,4 @@ def function_mode_active() -> bool:
 
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` or `torch.fx.symbolic_trace` is."""
-    return bool(torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing())
+    return bool(_c._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing())

@@ -1,7 +1,6 @@
 """The call that this thread is making under Dynamo. Its graphs note here what they did."""
 
 import collections
-import dataclasses
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,18 +10,18 @@ from .history import History
 from .reasons import Reason
 
 
-@dataclasses.dataclass
 class ActiveCall:
-    may_compile: bool
-    history: History  # of its specialization
-    captures: Any  # that specialization's `CaptureTable`
-    work: dict[tuple[str, Reason | None], int] = dataclasses.field(default_factory=collections.Counter)
     missed: Reason | None = None  # why some function had no compiled code for this call
     not_replayed: Reason | None = None  # why the region that is running is not replayed
-    compiling: dict[Any, None] = dataclasses.field(default_factory=dict)  # the partitions to wait for, at its end
-    seconds_checking: float = 0.0
-    frames: list[Any] = dataclasses.field(default_factory=list)  # the compiled ones that it has entered, in order
-    may_start_over: bool = False  # Its first graph has raised an error, and has changed nothing.
+    seconds_checking = 0.0
+    may_start_over = False  # Its first graph has raised an error, and has changed nothing.
+
+    def __init__(self, may_compile: bool, history: History, captures: Any) -> None:
+        """The history and the `CaptureTable` are its specialization's."""
+        self.may_compile, self.history, self.captures = may_compile, history, captures
+        self.work: dict[tuple[str, Reason | None], int] = collections.defaultdict(int)
+        self.compiling: dict[Any, None] = {}  # the partitions to wait for, at its end
+        self.frames: list[Any] = []  # the compiled ones that it has entered, in order
 
 
 class _Thread(threading.local):

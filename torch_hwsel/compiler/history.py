@@ -4,6 +4,7 @@ Work is counted in torch's ops, and every call counts as one whole.
 """
 
 import collections
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -23,13 +24,34 @@ class Loss(NamedTuple):
         return Loss(self.cost + other.cost, self.work + other.work, self.calls + other.calls)
 
 
-class History:
-    def __init__(self, name: str, drop_captures: Callable[[], None] = lambda: None) -> None:
-        self.name, self._drop_captures = name, drop_captures
-        self.eager_because: Reason | None = None  # why every later call is eager
+class Totals:
+    def __init__(self) -> None:
         self.calls: collections.Counter[str] = collections.Counter()  # by the route that did most of each
         self.work = dict.fromkeys(ROUTES, 0.0)  # leaving out the warm-up
         self.losses: dict[Reason, Loss] = {}
+
+    def add(self, work: Work, calls: int) -> None:
+        total, by_route = sum(work.values()), dict.fromkeys(ROUTES, 0)
+        for (route, reason), ops in work.items():
+            by_route[route] += ops
+            share = calls * ops / total
+            if not (reason and reason.cause is Cause.WARM_UP):
+                self.work[route] += share
+            if reason:
+                loss = Loss(share if route == EAGER else share * _COST_OF_A_LAUNCH, share, calls)
+                self.losses[reason] = loss.plus(self.losses.get(reason, Loss()))
+        self.calls[max(ROUTES, key=by_route.__getitem__)] += calls
+
+
+class History:
+    """Most calls are like the one before them, and are only counted."""
+
+    def __init__(self, name: str, drop_captures: Callable[[], None] = lambda: None) -> None:
+        self.name, self._drop_captures = name, drop_captures
+        self.eager_because: Reason | None = None  # why every later call is eager
+        self._totals, self._lock = Totals(), threading.RLock()
+        self._latest: Work = {}
+        self._repeats = 0
 
     def stay_eager(self, reason: Reason) -> None:
         if not self.eager_because:
@@ -38,19 +60,17 @@ class History:
         self._drop_captures()
 
     def add(self, work: Work) -> None:
-        total, by_route = sum(work.values()), dict.fromkeys(ROUTES, 0)
-        for (route, reason), ops in work.items():
-            by_route[route] += ops
-            if not (reason and reason.cause is Cause.WARM_UP):
-                self.work[route] += ops / total
-            if reason:
-                self._lose(reason, ops / total, 1 if route == EAGER else _COST_OF_A_LAUNCH)
-        self.calls[max(ROUTES, key=by_route.__getitem__)] += 1
+        with self._lock:
+            if work != self._latest:
+                known, self._latest = self.totals().losses, work
+                for _, reason in work:
+                    if reason and reason not in known:
+                        log.info("%s: %s", self.name, reason)
+            self._repeats += 1
 
-    def add_eager(self, reason: Reason) -> None:
-        self.add({(EAGER, reason): 1})
-
-    def _lose(self, reason: Reason, work: float, weight: float) -> None:
-        if not (before := self.losses.get(reason)):
-            log.info("%s: %s", self.name, reason)
-        self.losses[reason] = Loss(work * weight, work, 1).plus(before or Loss())
+    def totals(self) -> Totals:
+        with self._lock:
+            if self._repeats:
+                self._totals.add(self._latest, self._repeats)
+                self._repeats = 0
+        return self._totals

@@ -31,7 +31,9 @@ def _percent(share: float) -> str:
 
 def _shares(histories: Iterable[History]) -> tuple[float, float]:
     """Of the work that is compiled, whether or not it is replayed, and of the work that is replayed."""
-    eager, compiled, replayed = map(sum, zip(*([each.work[r] for r in ROUTES] for each in histories), strict=True))
+    eager, compiled, replayed = map(
+        sum, zip(*([each.totals().work[r] for r in ROUTES] for each in histories), strict=True)
+    )
     total = eager + compiled + replayed or 1
     return (compiled + replayed) / total, replayed / total
 
@@ -132,7 +134,7 @@ def _describe(specialization: Specialization) -> CallKind:
         before,
         after,
         specialization.tracer.seconds,
-        {route: history.calls[route] for route in (REPLAYED, COMPILED, EAGER)},
+        {route: history.totals().calls[route] for route in (REPLAYED, COMPILED, EAGER)},
         *_shares([history]),
         specialization.compiles,
     )
@@ -149,11 +151,11 @@ def _causes(dispatcher: Dispatcher) -> tuple[Cause, ...]:
     """Reasons of one cause and place count as one. The warm-up is a cause only until it has ended."""
     specializations = dispatcher.specializations()
     owners: list[Dispatcher | Specialization] = [dispatcher, *specializations]
-    found = [(reason, loss, each.place) for each in owners for reason, loss in [*each.history.losses.items()]]
+    found = [(reason, loss, each.place) for each in owners for reason, loss in [*each.history.totals().losses.items()]]
     found += [(reason, Loss(), each.place) for each in specializations for reason in _standing(each)]
     if dispatcher.history.eager_because:
         found.append((dispatcher.history.eager_because, Loss(), dispatcher.place))
-    total = sum(sum(each.history.work.values()) for each in owners)
+    total = sum(sum(each.history.totals().work.values()) for each in owners)
     merged: dict[tuple[reasons.Cause, str], tuple[Reason, Loss]] = {}
     for reason, loss, place in sorted(found, key=lambda each: -each[1].cost):
         if not (total and reason.cause is reasons.Cause.WARM_UP):
@@ -177,7 +179,7 @@ def _causes(dispatcher: Dispatcher) -> tuple[Cause, ...]:
 
 def of(dispatcher: Dispatcher) -> CompiledModel:
     specializations, eager_calls = dispatcher.specializations(), collections.Counter[str]()
-    for reason, loss in [*dispatcher.history.losses.items()]:
+    for reason, loss in [*dispatcher.history.totals().losses.items()]:
         eager_calls[str(reason)] += loss.calls
     kinds, shares = (
         tuple(map(_describe, specializations)),

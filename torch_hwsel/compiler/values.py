@@ -14,7 +14,10 @@ _CPU = torch.device("cpu")
 
 def main_device(devices: Iterable[torch.device]) -> torch.device:
     """Where a call or a graph runs. One on a GPU may also have tensors on the CPU."""
-    return next((device for device in devices if device != _CPU), _CPU)
+    for device in devices:
+        if device != _CPU:
+            return device
+    return _CPU
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -46,7 +46,7 @@ class Region:
     def key(self, args: Sequence[Any]) -> Hashable:
         """All that a graph has built in, and that Dynamo's guards leave free."""
         layouts = [(args[i].shape, args[i].stride()) for i in self.meta.inputs.varying]
-        switches = *private.precision_switches(), torch.backends.cudnn.deterministic
+        switches = *private.precision_switches(), private.cudnn_is_deterministic()
         stream, addresses = self.pool_type.current_stream(self.meta.device), [args[i].data_ptr() for i in self.static]
         return self, stream, switches, tuple(addresses), *layouts, *[args[i] for i in self.numbers]
 

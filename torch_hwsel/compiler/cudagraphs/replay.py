@@ -60,8 +60,7 @@ def _replay(capture: Capture, args: Sequence[Any], call: ActiveCall) -> list[Any
             return None
         call.work[REPLAYED, None] += region.meta.ops
         if region.meta.result is None:
-            with torch.no_grad():
-                return _forward(capture, args)[0]
+            return (_forward_without_gradients if torch.is_grad_enabled() else _forward)(capture, args)[0]
         with other_threads.held_back_if(region.meta.is_random):
             if awaited:
                 recording.expect_backward(awaited, region, args)
@@ -86,6 +85,9 @@ def _forward(capture: Capture, args: Sequence[Any]) -> tuple[list[Any], list[tor
     if inputs.mutated:
         increment_version([args[i] for i in inputs.counted])
     return results
+
+
+_forward_without_gradients = torch.no_grad()(_forward)
 
 
 class _PendingCall:

@@ -1,6 +1,7 @@
 """Finds each call's specialization. Only counts create one, so two runs of a script compile at the same steps."""
 
 import collections
+import functools
 import math
 import threading
 import weakref
@@ -13,7 +14,7 @@ from ... import _torch_private as private
 from .. import active_call, sources
 from ..cudagraphs import policy
 from ..frontend import tracer
-from ..history import History
+from ..history import EAGER, History
 from ..reasons import Cause, Reason
 from ..runtime import check
 from ..state.fallback import fallback_reason
@@ -34,19 +35,20 @@ DISPATCHERS: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueD
 class _Shapes:
     """One signature's specializations. The key None stands for varying shapes."""
 
-    def __init__(self) -> None:
+    def __init__(self, create: Callable[[Shapes | None], Specialization]) -> None:
+        self._create = create
         self.specializations: dict[Shapes | None, Specialization] = {}
         self._window: collections.deque[Shapes] = collections.deque(maxlen=WINDOW)
 
-    def find(self, shapes: Shapes, create: Callable[[Shapes | None], Specialization]) -> Specialization | Reason:
+    def find(self, shapes: Shapes) -> Specialization | Reason:
         self._window.append(shapes)
-        known = self.specializations
-        if shapes not in known:
-            has_room = len(known.keys() - {None}) < MOST_SHAPES
-            if has_room and self._window.count(shapes) >= (WINDOW if None in known else COMMON):
-                known[shapes] = create(shapes)
-            elif None not in known and sum(each not in known for each in self._window) >= VARIED:
-                known[None] = create(None)
+        if found := (known := self.specializations).get(shapes):
+            return found
+        has_room = len(known.keys() - {None}) < MOST_SHAPES
+        if has_room and self._window.count(shapes) >= (WINDOW if None in known else COMMON):
+            known[shapes] = self._create(shapes)
+        elif None not in known and sum(each not in known for each in self._window) >= VARIED:
+            known[None] = self._create(None)
         if found := known.get(shapes) or known.get(None):
             return found
         return (
@@ -85,7 +87,7 @@ class Dispatcher:
         found = self._find(model, args, kwargs)
         if isinstance(found, Specialization):
             return found.call(model, args, kwargs)
-        self.history.add_eager(found)
+        self.history.add({(EAGER, found): 1})
         return self.entry(model, *args, **kwargs)
 
     def _find(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization | Reason:
@@ -103,11 +105,14 @@ class Dispatcher:
             if not (known := self._signatures.get(signature)):
                 if len(self._signatures) == MOST_SIGNATURES:
                     return Reason(Cause.MANY_SIGNATURES, f"the model has been called in over {MOST_SIGNATURES} ways")
-                known = self._signatures[signature] = _Shapes()
-            found = known.find(shapes, lambda key: Specialization(self.name, signature, key, self.entry))
-        is_eager = isinstance(found, Reason) or found.runs_eagerly()
-        if is_eager and signature.has_gradients and self.calls >= self._keeps_graphs_until:
-            if policy.make_room([each.captures for each in self.specializations()]):
+                known = self._signatures[signature] = _Shapes(
+                    functools.partial(Specialization, self.name, self.entry, signature)
+                )
+            found = known.find(shapes)
+        if signature.has_gradients and (isinstance(found, Reason) or found.runs_eagerly()):
+            if self.calls >= self._keeps_graphs_until and policy.make_room(
+                [each.captures for each in self.specializations()]
+            ):
                 self._keeps_graphs_until = self.calls + RECAPTURE
         if isinstance(found, Specialization) and found.is_timed():
             size = sum(map(math.prod, shapes))

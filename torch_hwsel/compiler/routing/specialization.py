@@ -25,7 +25,7 @@ WARMING_UP = Reason(Cause.WARM_UP, "it runs eagerly until it has been timed and 
 
 
 class Specialization:
-    def __init__(self, name: str, signature: Signature, shapes: Shapes | None, entry: Callable[..., Any]) -> None:
+    def __init__(self, name: str, entry: Callable[..., Any], signature: Signature, shapes: Shapes | None) -> None:
         self.description, self.place = signature.describe(shapes), sources.place_of_caller()
         self.timing, self.captures = timing.Timing(), CaptureTable()
         self.history = History(f"{name}, {self.description}", self.captures.clear)
@@ -56,7 +56,7 @@ class Specialization:
                 history.stay_eager(absorb(error))
         # Another thread does not wait for the compiler.
         if self.runs_eagerly() or self._is_compiling:
-            history.add_eager(history.eager_because or WARMING_UP)
+            history.add({(EAGER, history.eager_because or WARMING_UP): 1})
             result = self.tracer.entry(model, *args, **kwargs)
             return self._watch_backward(result) if self.calls < WARM_UP else result
         with self._lock:

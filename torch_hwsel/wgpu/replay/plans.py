@@ -47,23 +47,28 @@ class _Given(NamedTuple):
 
 class Plan(NamedTuple):
     schedule: Schedule
-    distinct: list[Any]  # the results, each described once
-    order: list[int]  # which of them stands at each place
-    container: type | None  # None for a single result
+    results: list[Any]  # each described once
+    order: list[int] | None  # which of them stands at each place. None if they are in order, and none is a view.
+    container: Any  # `tuple`, `list`, or None for a single result
 
     def replay(self, inputs: list[torch.Tensor], slots: dict[Block, int]) -> Any:
         """It empties its arguments, so that a backward can free each saved tensor after its last use."""
-        schedule, distinct, order, container = self
+        schedule, described, order, container = self
         blocks = [*slots]
-        if not container and type(only := distinct[0]) is _New and not only.view:  # Most ops take this short cut.
+        if not (container or order):  # Most ops take this short cut.
             schedule.replay(blocks)
-            return tensors.over(blocks[only.slot], only.description)
-        results = [_viewed(inputs[each.number], each.view) if type(each) is _Given else each for each in distinct]
+            only = described[0]
+            return tensors.over(blocks[only[0]], only[1]) if type(only) is _New else inputs[only[0]]
+        results = [_viewed(inputs[each[0]], each[1]) if type(each) is _Given else each for each in described]
         inputs.clear()
         slots.clear()
         schedule.replay(blocks)
+        if not order:
+            return container(
+                [tensors.over(blocks[each[0]], each[1]) if type(each) is _New else each for each in results]
+            )
         storages: dict[Hashable, torch.Tensor] = {}
-        for place, each in enumerate(distinct):
+        for place, each in enumerate(described):
             if type(each) is _New:
                 if (key := each[:2] if each.view else place) not in storages:
                     storages[key] = tensors.over(blocks[each.slot], each.description)
@@ -167,7 +172,9 @@ def record(
         return results, None
     kept, places = {each.slot for each in described if type(each) is _New}, {key: n for n, key in enumerate(distinct)}
     schedule = Schedule(made.runtime, optimize(made, kept) if optimize else made.launches, made.sizes, kept)
-    return results, Plan(schedule, described, [places[id(value)] for value in listed], container)
+    has_views = any(getattr(each, "view", None) for each in described)
+    is_plain = not has_views and len(described) == len(listed) and (container or isinstance(results, torch.Tensor))
+    return results, Plan(schedule, described, None if is_plain else [places[id(value)] for value in listed], container)
 
 
 _of_ops = PlanCache(_MOST_OF_OPS)
