@@ -195,7 +195,7 @@ class Worker:
         """Those of one call on an NVIDIA card. The profiler slows later launches, so this comes last."""
         if self._device.type != "cuda":
             return collections.Counter()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
             self._cases[case]()
             timing.synchronize(self._device)
         return collections.Counter(e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)

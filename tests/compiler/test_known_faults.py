@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
+from torch_hwsel.compiler.backends import BACKENDS
 
-from .scripts import assert_compiled, report
+from .scripts import Custom, assert_compiled, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.usefixtures("lenient")]
 
@@ -301,3 +302,23 @@ def test_a_view_of_a_slice(device):
     for _ in range(30):
         torch.testing.assert_close(f(x[6:]), x[:4].sin() * 2)
     assert "by its offsets" in str(report(f))
+
+
+def test_a_result_whose_sizes_vary_keeps_its_strides(device, monkeypatch):
+    """On a GPU, Inductor pads the rows of a classifier's few logits."""
+
+    def padding(graph, examples, place):
+        output = graph.graph.output_node()
+        if (result := output.args[0][0]).meta["example_value"].dim() == 2:
+            with graph.graph.inserting_before(output):
+                turned = graph.graph.call_method("contiguous", (graph.graph.call_method("t", (result,)),))
+                output.args = ((graph.graph.call_method("clone", (graph.graph.call_method("t", (turned,)),)),),)
+            graph.recompile()
+        return backend.compile(graph, examples, place)
+
+    backend = BACKENDS[device.type]
+    monkeypatch.setitem(BACKENDS, device.type, backend._replace(compile=padding))
+    model = hw.compile(Custom(lambda m, x: m.a(x).sin()).to(device))
+    for rows in range(2, 16):
+        assert model(torch.randn(rows, 8, device=device)).view(-1).shape == (8 * rows,)
+    assert_compiled(model)

@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+import uuid
 import warnings
 
 import pytest
@@ -100,6 +101,18 @@ def test_blocks_that_run_as_python_in_a_checkpoint_are_counted(device):
     found = report(trained(Custom(forward), device).model)
     assert found.compiled_share < 0.3 and found.causes[0].share > 0.5
     assert found.causes[0].place == line_of(block, 1) and "checkpoint" in found.causes[0].text
+
+
+def test_the_loop_inside_another_packages_op_is_counted(device):
+    @torch.library.custom_op(f"report::experts_{uuid.uuid4().hex}", mutates_args=())
+    def experts(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([torch.tanh(row).mul(2) for row in x.repeat(4, 1).split(1)])[: len(x)].clone()
+
+    experts.register_fake(torch.empty_like)
+    dice = random.Random(0)
+    model = Custom(lambda m, x: m.b(m.a(experts(x)).sin()).cos())
+    first = report(trained(model, device, 30, lambda: dice.randint(4, 90)).model).causes[0]
+    assert first.kind == "unsupported_op" and "experts" in first.text and first.share > 0.7
 
 
 def counts_its_calls(script, step):

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ class ActiveCall:
         self.may_compile, self.history, self.captures = may_compile, history, captures
         self.work: dict[tuple[str, Reason | None], int] = collections.defaultdict(int)
         self.compiling: dict[Any, None] = {}  # the partitions to wait for, at its end
+        self.python: dict[types.CodeType, Reason] = {}  # its graphs' code that goes on to plain Python
         self.frames: list[Any] = []  # the compiled ones that it has entered, in order
 
 

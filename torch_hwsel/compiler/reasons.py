@@ -29,7 +29,7 @@ class Cause(enum.Enum):
     DATA_DEPENDENT = "Keep sizes and branches independent of tensors' values, with masks or `torch.where`."
     UNSUPPORTED_OP = "Use dense tensors and torch's own ops there, if that part takes much of the time."
     MUTATION = "Compute a new tensor there, and change none in place or through `.data`."
-    CHECKPOINT = "Turn gradient checkpointing off if memory allows, or else pass `use_reentrant=False`."
+    CHECKPOINT = "Turn gradient checkpointing off if memory allows. If it is reentrant, pass `use_reentrant=False`."
     TRANSFORM = "Call the model outside that hook, mode or transform."
     HIGHER_ORDER = "Compile only the parts that such gradients do not pass through."
     COLLECTIVE = "Compile the blocks between the collectives one by one."

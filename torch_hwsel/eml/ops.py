@@ -1,8 +1,8 @@
 """eml, eml_forest and eml_forest_mse."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -91,18 +91,26 @@ def _walk_in_triton(
     return torch.where(slopes == 0, 0, out[:, :count].sum(0) * slopes)
 
 
-@contextlib.contextmanager
-def _looking_for_changes(program: torch.Tensor, offsets: torch.Tensor, known: programs.Known) -> Iterator[torch.Tensor]:
-    """The GPU compares before the block's work. The block's end waits for the flag, and not for that work."""
+def _unless_changed(
+    program: torch.Tensor, offsets: torch.Tensor, known: programs.Known, walk: Callable[[], torch.Tensor]
+) -> torch.Tensor | None:
+    """The GPU compares the forest with its copy, and goes on to the walk. The host waits only for the comparison."""
     from hwsel_kernels import eml as kernels
 
-    flag = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
-    cache.execute(Planned(kernels.plan_changes, program, offsets, *known.copies, flag))
+    if (has_changed := known.compiled.derived.get("has changed")) is None:
+        with private.outside_transforms():
+            has_changed = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)
+        known.compiled.derived["has changed"] = has_changed
+    cache.execute(Planned(kernels.plan_changes, program, offsets, *known.copies, has_changed))
     compared = torch.cuda.current_stream(program.device).record_event()
     try:
-        yield flag
+        result = walk()
     finally:
         compared.synchronize()
+    if has_changed:
+        known.compiled.derived.pop("has changed", None)
+        return None
+    return result
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -153,9 +161,12 @@ class _ForestOp(Op):
         known = programs.last_built(self.program, self.offsets)
         on_card = self.x.is_cuda and self.program.device == self.offsets.device == self.x.device
         if known and on_card and self._fits(known.compiled) and not torch.cuda.is_current_stream_capturing():
-            with _looking_for_changes(self.program, self.offsets, known) as has_changed:
-                result = self.walk(_walk_in_triton, known.compiled)
-            if not has_changed:
+            walk = functools.partial(self.walk, _walk_in_triton, known.compiled)
+            # A backward belongs to the forest that its forward has seen.
+            is_backward = self.upstream() is not None
+            if (
+                result := walk() if is_backward else _unless_changed(self.program, self.offsets, known, walk)
+            ) is not None:
                 return result
         return self.walk(_walk_in_triton)
 

@@ -35,7 +35,7 @@ def _too_rare(table: CaptureTable, region: Region, key: Hashable) -> Reason | No
         return Reason(Cause.WARM_UP, "it is captured once its sizes have come twice")
     if region.meta.inputs.varying or region.numbers:
         return Reason(Cause.VARYING_SHAPES, "its sizes seldom come twice, and a CUDA graph serves only one set")
-    return Reason(Cause.MOVING_WEIGHTS, "the addresses of its weights or buffers keep changing")
+    return Reason(Cause.MOVING_WEIGHTS, "its weights, or the tensors that it changes in place, keep moving")
 
 
 def _why_not(table: CaptureTable, region: Region, key: Hashable) -> Reason | None:

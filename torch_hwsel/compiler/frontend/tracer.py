@@ -7,6 +7,7 @@ nothing happens twice.
 import builtins
 import collections
 import contextlib
+import inspect
 import itertools
 import os
 import threading
@@ -114,6 +115,7 @@ class Tracer:
             result = _FAILED
         finally:
             self._adopt(call.frames)
+            self.python |= call.python
             self.seconds += call.seconds_checking
         if result is _FAILED:
             # Dynamo puts off Python's side effects until after the graph. Eager mode has those before the error.
@@ -202,7 +204,8 @@ class Tracer:
         if frame.compiled:
             conditions = guards.for_calls(inlined, tensor_methods), observer.reads.guard()
             frame.compiled.add_guard(_entering(weakref.ref(frame), *conditions), explanations.OURS)
-        elif frame.graph_break:  # As in a loop, where Dynamo cannot go on after a break.
+        # Dynamo cannot go on after a break in a loop. A generator is never compiled alone, and counts for its caller.
+        elif frame.graph_break and not code.co_flags & inspect.CO_GENERATOR:
             self.python[code] = frame.graph_break
         call.frames.append(frame)
         return converted

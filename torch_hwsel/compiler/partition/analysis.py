@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ... import _torch_private as private
 from .. import values
 from ..reasons import Cause, Reason
 from ..values import edge, layout, tensors_in
 from . import eager_graphs
-from .metadata import GraphMetadata, Inputs
+from .metadata import GraphMetadata, Inputs, Layout
 
 ALIASED = Reason(Cause.MUTATION, "it writes to a tensor that shares its memory with another")
 _FEWEST_OPS = 2  # One op gains nothing from a compiler.
@@ -96,12 +97,14 @@ def _is_counter(node: torch.fx.Node) -> bool:
     return all(user.target == "add_" and user.args[0] is node and not user.users for user in node.users)
 
 
-def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    if not all(type(number) is int for number in (*tensor.shape, *tensor.stride())):
+def _layout(tensor: torch.Tensor) -> Layout | None:
+    """None unless it is dense."""
+    order = sorted(range(tensor.dim()), key=lambda axis: private.size_hint(tensor.stride(axis)))
+    order = [axis for axis in order if private.size_hint(tensor.shape[axis]) != 1]
+    steps = [math.prod(tensor.shape[inner] for inner in order[:i]) for i in range(len(order))]
+    if not all(statically_known_true(tensor.stride(axis) == step) for axis, step in zip(order, steps, strict=True)):
         return None
-    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
-    is_dense = all(stride == math.prod(size for _, size in axes[:i]) for i, (stride, _) in enumerate(axes))
-    return tensor.stride() if is_dense else None
+    return Layout(tuple(order), None if values.varies(tensor) else tensor.stride())
 
 
 def _is_scattered(tensor: torch.Tensor) -> bool:
@@ -154,7 +157,7 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[GraphMetadata, Seq
         unused=unused,
         detached=[i for i in unused if seen.results or ins[i] in outs.values()],
     )
-    unaliased = {i: _dense_strides(seen.outputs[i]) for i in outs if not seen.is_shared(outs[i])}
+    unaliased = {i: _layout(seen.outputs[i]) for i in outs if not seen.is_shared(outs[i])}
     meta = GraphMetadata(
         ops.devices,
         inputs,

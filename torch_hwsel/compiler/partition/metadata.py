@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,21 @@ from ..reasons import Reason
 from ..values import main_device
 
 SMALL = 256 << 10  # bytes, which take no longer to copy than a launch does
+
+
+class Layout(NamedTuple):
+    """That of a dense output in eager mode."""
+
+    order: tuple[int, ...]  # its axes that are longer than 1, the innermost first
+    strides: tuple[int, ...] | None  # None if its sizes vary
+
+    def strides_for(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        if self.strides is not None:
+            return self.strides
+        strides, shape, step = [*tensor.stride()], tensor.shape, 1
+        for axis in self.order:
+            strides[axis], step = step, step * shape[axis]
+        return tuple(strides)
 
 
 @dataclass(frozen=True)
@@ -45,8 +61,8 @@ class GraphMetadata:
     saves_tensors: bool  # whether eager mode saves any for its backward
     has_hidden_effects: bool = False  # Running it twice would show, in more than its random numbers and its inputs.
     unsaved_outputs: Sequence[int] = ()
-    # The outputs that share their memory with nothing else, and the strides of those that are static and dense.
-    unaliased_outputs: Mapping[int, tuple[int, ...] | None] = field(default_factory=dict)
+    # The outputs that share their memory with nothing else, and the layouts of those that are dense.
+    unaliased_outputs: Mapping[int, Layout | None] = field(default_factory=dict)
     not_compiled: Reason | None = None
     not_captured: Reason | None = None
 

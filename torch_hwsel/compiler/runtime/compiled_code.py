@@ -56,8 +56,8 @@ class CompiledCode:
         versions, node, saved = private.versions(statistics), None, []
         outputs = [*self._function(*inputs)]
         private.set_versions(statistics, versions)  # An earlier eager call may have saved them.
-        for i, strides in meta.unaliased_outputs.items():
-            if strides and outputs[i].stride() != strides:
+        for i, layout in meta.unaliased_outputs.items():
+            if layout and outputs[i].stride() != (strides := layout.strides_for(outputs[i])):
                 _restride(outputs[i], strides)
         if meta.result is not None:
             node = outputs[meta.result].grad_fn

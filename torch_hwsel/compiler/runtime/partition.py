@@ -92,9 +92,11 @@ class Partition:
             return self._graphs.rewritten(*args)
         if call:
             call.work[EAGER, why] += self.meta.ops
+            if why and self.meta.has_hidden_effects:  # Another package's op may be a loop of many of torch's.
+                call.python[self._graphs.original.__code__] = why
         outputs = [*self._graphs.original(*args)]
-        for i, strides in self.meta.unaliased_outputs.items():
-            if strides not in (None, outputs[i].stride()):
+        for i, layout in self.meta.unaliased_outputs.items():
+            if layout and outputs[i].stride() != (strides := layout.strides_for(outputs[i])):
                 with torch.enable_grad():
                     outputs[i] = outputs[i].new_empty_strided(outputs[i].shape, strides).copy_(outputs[i])
         return outputs

@@ -7,7 +7,6 @@ the threads have got. Triton's `AsyncCompileMode` cannot serve here, since it wa
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -19,8 +18,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .plan import Descriptor, Launch, Plan, Pointer, Scalar
 
 _soon = ThreadPoolExecutor(thread_name_prefix="hwsel compile")
-# An eighth of each compile holds Python's global lock, so kernels that are not needed yet go a few at a time.
-_later = ThreadPoolExecutor(min(4, os.cpu_count() or 1), thread_name_prefix="hwsel compile")
+# An eighth of each compile holds Python's global lock, so lean plans that are not needed yet go one at a time.
+_last = ThreadPoolExecutor(1, thread_name_prefix="hwsel compile")
 
 
 def on(device: torch.device) -> Any:
@@ -86,12 +85,16 @@ def can_precompile(device: torch.device) -> bool:
 
 
 def precompile(plan: Plan, later: bool = False) -> list[Future[Any]]:
-    """Start on the kernels of a plan and of its lean plan. An error may be dropped, since a launch meets it again."""
+    """Start on the kernels of a plan and of its lean plan. With `later`, no call needs them yet.
+
+    An error may be dropped, since a launch meets it again.
+    """
     if not can_precompile(plan.device):
         return []
-    launches = plan.launches + (plan.lean.launches if plan.lean else ())
-    variants = dict.fromkeys(_variant(launch, plan.device) for launch in launches)
+    pools = {_variant(launch, plan.device): _soon for launch in plan.launches}
+    for launch in plan.lean.launches if plan.lean else ():
+        pools.setdefault(_variant(launch, plan.device), _last if later else _soon)
     try:
-        return [(_later if later else _soon).submit(v.compile) for v in variants if v.compiled is None]
+        return [pool.submit(variant.compile) for variant, pool in pools.items() if variant.compiled is None]
     except RuntimeError:  # The pools take no work once the main thread has ended.
         return []
