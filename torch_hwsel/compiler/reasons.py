@@ -40,6 +40,7 @@ class Cause(enum.Enum):
     THREADS = "Let each model reach its 9th call before other threads start to call compiled models."
     MEMORY = "Use a smaller batch, or fewer different shapes."
     NO_COMPILER = "Use a device that has one, or remove `hw.compile`."
+    NO_GRAPHS = "On an NVIDIA card, use torch's native allocator. Other cards have no faster route."
     NO_GAIN = "Remove `hw.compile` from this model, or give each call more work."
     TORCH_VERSION = "Upgrade torch-hwsel, or install a version of torch that its docs name."
     MISMATCH = "The results are still right. Try another version of torch, and report it to us."

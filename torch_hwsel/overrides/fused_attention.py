@@ -23,11 +23,12 @@ from .override import NO_KERNEL, Override, override, unsupported_op
 if TYPE_CHECKING:
     from hwsel_kernels import attention
 
-# Batches of other lengths may follow one that comes this close, and should find their kernels compiled.
+# Where lengths vary, a longer batch may follow one that comes this close, and should find its kernels compiled.
 _CLOSE = 1 / 8
 _MOST_DROPPED = 2**31  # scores. torch counts its random numbers in 32 bits.
 _CAPTURED = "with dropout in a CUDA graph, whose random numbers only torch can reserve"
 _OTHER_NUMBERS = "with dropout, which this torch draws in a way that we do not know"
+_lengths: set[tuple[int, ...]] = set()  # of the queries and keys of such calls
 _generator_lock = threading.Lock()
 
 
@@ -48,7 +49,10 @@ def _unsupported(call: Attention, with_backward: bool) -> str | None:
 
     too_small, inputs = unsupported_size(q, k), _inputs(call)
     inputs = inputs.with_dropout(call.dropout_p, 0) if call.dropout_p else inputs
-    attention.precompile(inputs, with_backward, later=bool(too_small))
+    if len(_lengths) < 2:
+        _lengths.add(scores[2:])
+    if not too_small or len(_lengths) > 1:
+        attention.precompile(inputs, with_backward, later=bool(too_small))
     return too_small
 
 

@@ -62,7 +62,7 @@ class GraphPool:
 
     def __init__(self, device: torch.device) -> None:
         if not torch.version.cuda or torch.cuda.get_allocator_backend() != "native":
-            raise Unsupported(Cause.NO_COMPILER, "CUDA graphs need an NVIDIA card and torch's own allocator")
+            raise Unsupported(Cause.NO_GRAPHS, "CUDA graphs need an NVIDIA card and torch's own allocator")
         self.device, self.nbytes = device, 0
         self._own, self._handle = _own_stream(device), torch.cuda.graph_pool_handle()
         self._replayed_on = torch.cuda.current_stream(device)

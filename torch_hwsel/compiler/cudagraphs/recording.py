@@ -82,7 +82,9 @@ def record_forward(region: Region, args: Sequence[Any], pool: Pool) -> Capture:
         expected, fingerprint = check.expectation(region.function, meta, args), _fingerprint(region)
         capture, result, leaves = _capture_forward(region, args, pool)
         # Those runs had a copy of each input, so none shared its memory with another.
-        args = [Copy.apply(value.detach()) if i in region.copied else value for i, value in enumerate(args)]
+        storages = values.storages(args)
+        shared = [i for i in region.copied if [*storages.values()].count(storages[i]) > 1]
+        args = [Copy.apply(value.detach()) if i in shared else value for i, value in enumerate(args)]
         with check.undoing_writes(meta.inputs.mutated, args, random_state.of(meta)):
             with torch.no_grad():
                 outputs, _ = capture.replay_forward(args)
