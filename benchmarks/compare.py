@@ -103,8 +103,10 @@ def _in_turns(sides: list[Any], group: str, cases: list[str]) -> Iterator[Result
         side("settle").result()
     times = {}
     for case in cases:
-        once = min(side("seconds", case, 1).result() for side in sides)
-        calls, times[case] = max(1, round(_TURN_SECONDS / once)), [[], []]
+        calls, times[case] = 1, [[], []]
+        for _ in range(3):  # One short call is mostly the wait for the device.
+            once = min(side("seconds", case, calls).result() for side in sides)
+            calls = max(1, round(_TURN_SECONDS / once))
         for turn in range(min(max(int(_CASE_SECONDS / once), _FEWEST_TURNS), _MOST_TURNS)):
             for i in (turn % 2, 1 - turn % 2):
                 times[case][i].append(sides[i]("seconds", case, calls).result())
