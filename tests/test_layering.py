@@ -11,7 +11,7 @@ from .children import ROOT, python
 from .sources import MODULES
 
 # A folder imports only those that come before it. A module belongs to the longest name that holds it.
-BASE = ["hwsel_kernels.cache_directory", "errors", "_switches", "_torch_private", "_version"]
+BASE = ["hwsel_kernels.cache_directory", "errors", "_platform", "_switches", "_torch_private", "_version"]
 DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "sharing", "selection", "launch"))]
 KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
 OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]

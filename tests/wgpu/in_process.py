@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -356,3 +357,32 @@ def test_a_steady_loop_makes_no_bind_groups(device, monkeypatch):
     step(), step()
     monkeypatch.setattr(Binder, "bind", None)
     assert step() == 40 + 2 * 999
+
+
+def test_events_and_streams_wait_and_time(device, monkeypatch):
+    from torch_hwsel.wgpu.driver import runtime
+
+    x = torch.randn(700, 700, device=device)
+    (x @ x).cpu()
+    start, end = torch.Event(device, enable_timing=True), torch.wgpu.Event(enable_timing=True)
+    with pytest.raises(ValueError, match="recorded"):
+        start.elapsed_time(end)
+    began = time.perf_counter()
+    start.record()
+    results = [x @ x for _ in range(6)]
+    end.record()
+    end.synchronize()
+    results[-1].cpu()
+    assert 0.5 < start.elapsed_time(end) / ((time.perf_counter() - began) * 1e3) <= 1
+    side, current = torch.Stream(device), torch.accelerator.current_stream()
+    assert (
+        isinstance(side, torch.Stream) and isinstance(start, torch.Event) and torch.Stream("cpu").device.type == "cpu"
+    )
+    pending = runtime.of(device.index)._commands.pending
+    for wait in (side.synchronize, current.query, lambda: side.record_event().synchronize()):
+        with side:
+            side.wait_stream(current)
+            x.add_(1)
+        assert pending
+        wait()
+        assert not pending

@@ -31,9 +31,9 @@ from .scripts import gpt2
 )
 def test_each_patch_applies_and_one_that_does_not_says_so(module, name, device, monkeypatch):
     """The other tests show that each has its effect."""
-    monkeypatch.setattr(libraries.patching, "replace", lambda target, make: libraries.patching.find(target))
     for each in (module, *libraries.PATCHES):
-        importlib.import_module(each)
+        importlib.import_module(each)  # This applies the real patches, which the other tests need.
+    monkeypatch.setattr(libraries.patching, "replace", lambda target, make: libraries.patching.find(target))
     with warnings.catch_warnings():
         warnings.simplefilter("error", hw.HwselWarning)
         libraries.apply()

@@ -7,6 +7,7 @@ import re
 import signal
 
 import pytest
+import torch
 
 import torch_hwsel as hw
 
@@ -207,3 +208,36 @@ for use in (lambda: (x + x).cpu(), lambda: x + x, lambda: torch.ones(1).to(x.dev
         use()
 """
     python("-c", script, moment, timeout=60)
+
+
+def test_two_ranks_end_with_the_weights_that_two_on_the_cpu_get(tmp_path):
+    for name in ("cpu", "wgpu:0"):
+        launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+        python(*launch, "tests/wgpu/two_ranks.py", name, tmp_path, HWSEL_WGPU_STRICT=1, GLOO_SOCKET_IFNAME="lo")
+    expected, *others = (torch.load(tmp_path / f"{name}.pt") for name in ("cpu0", "cpu1", "wgpu0", "wgpu1"))
+    assert others[1] == others[2] and others == [pytest.approx(expected, abs=1e-5)] * 3
+
+
+def test_faulthandlers_handler_stays():
+    script = """
+import faulthandler, signal, sys, torch_hwsel as hw
+signal.signal(signal.SIGUSR1, lambda *args: print("handled"))
+faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+hw.resolve("wgpu:0")
+signal.raise_signal(signal.SIGUSR1)
+"""
+    output = python("-c", script).stdout
+    assert "most recent call first" in output and "handled" in output
+
+
+def test_triton_loads_after_the_script_has_used_wgpu_itself():
+    pytest.importorskip("triton")
+    script = """
+import wgpu
+wgpu.gpu.enumerate_adapters_sync()
+import torch, torch_hwsel as hw
+x = torch.ones(2, device=hw.resolve("wgpu:0"))
+import triton
+print((x + x).tolist())
+"""
+    assert python("-c", script).stdout == "[2.0, 2.0]\n"

@@ -141,3 +141,13 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     import torch._decomp
 
     return dict(torch._decomp.decomposition_table)
+
+
+def wait_for(work: Any) -> None:
+    """A collective's, as its op returns it."""
+    _c._distributed_c10d.Work.unbox(work).wait()
+
+
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    (future := torch.futures.Future[Any]()).set_result(tensors)
+    return _c._distributed_c10d._create_work_from_future(future).boxed()

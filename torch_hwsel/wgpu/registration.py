@@ -8,7 +8,7 @@ from . import compiler
 from .aten import dispatch
 from .device import autocast, device_guard, module
 from .driver import runtime
-from .integrations import libraries, torch_patches
+from .integrations import collectives, libraries, torch_patches
 
 _KEY = "PrivateUse1"
 # These only change a tensor's metadata, so the CPU's kernels serve.
@@ -22,7 +22,7 @@ def register(chosen_index: int) -> None:
     privateuse.claim_slot(module.build(), device_guard.answering, device_guard.raising)
     device_guard.wrap_signal_handlers()
     library, catch_all = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend((library, catch_all))
+    _libraries.extend((library, catch_all, collectives.register()))
     catch_all.fallback(dispatch.fallback, _KEY)
     for op in dispatch.KERNELS:
         library.impl(op, dispatch.entry(op), _KEY)

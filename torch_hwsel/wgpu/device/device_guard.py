@@ -17,6 +17,7 @@ import ctypes
 import functools
 import itertools
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterator
 from itertools import repeat
@@ -98,6 +99,16 @@ class _Handler(NamedTuple):
             self.original(number, frame)
 
 
+@contextlib.contextmanager
+def _keeping_c_handler(number: int) -> Iterator[None]:
+    """`signal.signal` also replaces a handler that C has put before Python's, as `faulthandler.register` does."""
+    action = ctypes.create_string_buffer(512)  # more than any system's `struct sigaction`
+    sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *args: None
+    sigaction(number, None, action)
+    yield
+    sigaction(number, action, None)
+
+
 def wrap_signal_handlers() -> None:
     """The present ones and later ones. `signal.signal` and `signal.getsignal` still give the program its own."""
     set_handler, get_handler = _signal.signal, _signal.getsignal
@@ -110,4 +121,5 @@ def wrap_signal_handlers() -> None:
     with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
         for number in _signal.valid_signals():
             if callable(handler := get_handler(number)):
-                _signal.signal(number, handler)
+                with _keeping_c_handler(number):
+                    _signal.signal(number, handler)

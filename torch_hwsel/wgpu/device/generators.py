@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 
-from . import module
-
-_Original = torch.Generator
+from .stand_ins import stand_in
 
 
-class DeviceGenerator(_Original):
+class DeviceGenerator(torch.Generator):
     """A CPU generator that names a wgpu device, so that libraries make their random tensors there."""
 
     device = torch.device("cpu")  # This hides the base class's read-only field, and each instance has its own.
@@ -22,22 +20,10 @@ class DeviceGenerator(_Original):
         return copy.copy(self)
 
 
-class _StandIn(type(_Original)):  # type: ignore[misc]
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is not Generator:  # It is a program's own subclass.
-            return super().__call__(*args, **kwargs)
-        device = torch.device(args[0] if args else kwargs.get("device") or "cpu")
-        if device.type != "wgpu":
-            return _Original(*args, **kwargs)
-        generator = DeviceGenerator()
-        generator.device = torch.device("wgpu", module.current_device() if device.index is None else device.index)
-        return generator
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, _Original) if cls is Generator else super().__instancecheck__(value)
+def _create(device: torch.device) -> torch.Generator:
+    generator = DeviceGenerator()
+    generator.device = device
+    return generator
 
 
-class Generator(_Original, metaclass=_StandIn):
-    """It takes the place of `torch.Generator`."""
-
-    __module__ = "torch"  # So a pickle names nothing of ours.
+Generator = stand_in(torch.Generator, _create, default_device="cpu")

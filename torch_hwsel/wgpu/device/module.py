@@ -8,7 +8,7 @@ import torch
 
 from ... import _torch_private as private
 from ..driver import runtime
-from . import autocast
+from . import autocast, streams
 
 Device = torch.device | str | int | None
 
@@ -65,7 +65,9 @@ def build() -> types.ModuleType:
         device_count=runtime.adapter_count,
         current_device=current_device,
         device=lambda device: contextlib.nullcontext(),
-        current_stream=lambda device=None: torch.Stream(f"wgpu:{_runtime(device).index}"),
+        current_stream=lambda device=None: streams.current_stream(_runtime(device).index),
+        Event=streams.Event,
+        Stream=streams.Stream,
         stream=lambda stream: contextlib.nullcontext(),
         get_device_name=lambda device=None: _runtime(device).name,
         synchronize=synchronize,

@@ -4,7 +4,9 @@ Discovery runs `probe` in a child process, from this file alone, so it cannot us
 """
 
 import contextlib
+import importlib.util
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,12 +36,25 @@ def quietly() -> Iterator[None]:
         yield
 
 
+def _load_triton_apart() -> None:
+    """So that it finds its own LLVM before Mesa's."""
+    if hasattr(os, "RTLD_DEEPBIND") and importlib.util.find_spec("triton"):
+        flags = sys.getdlopenflags()
+        try:
+            sys.setdlopenflags(flags | os.RTLD_DEEPBIND)
+            import triton  # noqa: F401
+        finally:
+            sys.setdlopenflags(flags)
+
+
 def adapters() -> list[Any]:
     """Discrete cards first and software last. Of a model that several APIs reach, the best API's."""
     # Merely listing OpenGL's adapters makes Mesa's LLVM global, and a later `import triton` then crashes on it.
     with quietly():
-        with contextlib.suppress(RuntimeError):  # The instance exists already.
+        try:
             set_instance_extras(backends=["Primary"])
+        except RuntimeError:  # The script has used wgpu already, with OpenGL.
+            _load_triton_apart()
         found = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] in _APIS]
     found.sort(key=lambda a: _APIS.index(a.info["backend_type"]))
     best_api = {_model(a): a.info["backend_type"] for a in reversed(found)}

@@ -14,7 +14,7 @@ from ... import _torch_private as private
 from ..._torch_private import patching, privateuse
 from ...compiler import pipeline
 from ..aten import transformer
-from ..device import generators, module, tensors
+from ..device import generators, module, streams, tensors
 from ..driver import worker
 
 Function = Callable[..., Any]
@@ -36,11 +36,14 @@ def apply(aten: torch.library.Library) -> None:
         resetPeakStats=module.reset_peak_memory_stats,
         resetAccumulatedStats=lambda index: None,
         getMemoryInfo=module.mem_get_info,
+        getStream=streams.current_stream,
         getDeviceIndex=module.current_device,
     )
     _make_the_benchmark_timer_wait()
     privateuse.around_inductor(_by_our_compiler)
     patching.replace("torch:Generator", lambda original: generators.Generator)
+    patching.replace("torch:Event", lambda original: streams.Event)
+    patching.replace("torch:Stream", lambda original: streams.Stream)
     patching.replace("torch:nn.TransformerEncoder.forward", transformer.padded_where_nested)
 
 
