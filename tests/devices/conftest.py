@@ -42,6 +42,9 @@ def bare(tmp_path, monkeypatch):
     root, text, names = tmp_path / "root", sysfs.text, sysfs.names
     monkeypatch.setattr(sysfs, "text", lambda path: text(f"{root}{path}"))
     monkeypatch.setattr(sysfs, "names", lambda pattern: names(f"{glob.escape(str(root))}{pattern}"))
+    link, may_open = sysfs.link, sysfs.may_open
+    monkeypatch.setattr(sysfs, "link", lambda path: link(f"{root}{path}"))
+    monkeypatch.setattr(sysfs, "may_open", lambda path: may_open(f"{root}{path}"))
     monkeypatch.setattr(cuda, "_numberings", {})
     monkeypatch.setattr(discovery.rocm, "_numberings", {})
     monkeypatch.setattr(router, "_warned", set())

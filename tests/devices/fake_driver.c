@@ -5,7 +5,7 @@
  * More kinds: "mute" (the query of its load fails), "drawing" (its process also draws), "shared" (it has an MPS client),
  * "contained" (it tells the memory that all processes use, listed or not), "desktop" (the same, with a screen),
  * and those of the health queries below. FAKE_USED is a process's MiB. With FAKE_ONE_SLICE, CUDA shows only one device.
- * FAKE_CUDA and FAKE_NVML name a misbehaviour: crash, hang, chatter, or an error code. */
+ * FAKE_NAME is NVML's name for every card. FAKE_CUDA and FAKE_NVML name a misbehaviour: crash, hang, chatter, or an error code. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -90,7 +90,7 @@ int nvmlInitWithFlags(unsigned flags) {
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { return cuDriverGetVersion(version); }
 int nvmlDeviceGetCount_v2(unsigned *n) { *n = wholes; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned i, Card **c) { *c = listed[i]; return is(*c, "gone") ? GPU_IS_LOST : 0; }
-int nvmlDeviceGetName(Card *c, char *name, unsigned size) { strncpy(name, c->name, size); return 0; }
+int nvmlDeviceGetName(Card *c, char *name, unsigned size) { strncpy(name, getenv("FAKE_NAME") ?: c->name, size); return 0; }
 int nvmlDeviceGetUUID(Card *c, char *text, unsigned size) { uuid_of(c, text); return 0; }
 int nvmlDeviceGetComputeMode(Card *c, int *mode) { *mode = c->mode; return 0; }
 int nvmlDeviceGetCudaComputeCapability(Card *c, int *major, int *minor) {
@@ -105,6 +105,7 @@ int nvmlDeviceGetMemoryInfo_v2(Card *c, u64 *memory) {
   memory[4] = (u64)(c->total - c->free) << 30;
   return is(c, "contained") || is(c, "desktop") ? 0 : NOT_SUPPORTED;
 }
+int nvmlDeviceGetNumaNodeId(Card *c, unsigned *node) { *node = 1; return strcmp(c->name, "GH200") ? NOT_SUPPORTED : 0; }
 int nvmlDeviceGetDisplayActive(Card *c, unsigned *is_active) { *is_active = is(c, "desktop"); return 0; }
 int nvmlDeviceGetUtilizationRates(Card *c, unsigned *rates) { *rates = c->busy; return is(c, "slice") ? NOT_SUPPORTED : is(c, "mute") ? 999 : 0; }
 int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, u64 *first) {

@@ -47,7 +47,7 @@ def test_list_select_and_doctor_replay_a_snapshot(hwsel):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_snapshot_as_any_shell_saves_it(encoding, hwsel):
-    assert hwsel("select", machine=json.dumps(sample("TPU"), indent=1).encode(encoding))[:2] == (0, "xla:0\n")
+    assert hwsel("select", machine=json.dumps(sample("TPU"), indent=1).encode(encoding))[:2] == (0, "tpu:0\n")
 
 
 def with_device(**facts):

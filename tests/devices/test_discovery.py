@@ -1,15 +1,17 @@
 """Discovery against a fake NVIDIA driver, fake sysfs trees and fake torch modules."""
 
 import dataclasses
-import sys
+import os
 import tempfile
 import time
 import types
+from pathlib import Path
 
 import pytest
 import torch
 
 import torch_hwsel as hw
+from torch_hwsel import _platform
 from torch_hwsel.devices import discovery
 from torch_hwsel.devices.discovery import child
 
@@ -51,6 +53,33 @@ def test_an_initialised_cuda_keeps_its_numbering_in_forks_whatever_the_mask(nvid
     for initialised in (True, False):  # torch says False in a fork
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda answer=initialised: answer)
         assert (list(devices := listed()), devices["cuda:0"].free_memory) == (["cuda:0", "hidden A"], 9 << 30)
+
+
+@pytest.mark.parametrize("variable", ["FAKE_NAME", "FAKE_PROGRAM"])
+def test_a_name_that_is_not_utf8_hides_no_load(variable, nvidia, monkeypatch):
+    nvidia(card(busy=90, processes=1, kind="drawing"), card())
+    monkeypatch.setenv(variable, os.fsdecode(b"caf\xe9"))
+    assert [(d.utilization, d.processes) for d in listed().values()] == [(90, 1), (0, 0)]
+    assert hw.best_device() == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize(("cached", "free", "processes"), [(60, 96, 0), (20, 56, 1)])
+def test_the_page_cache_in_a_gh200_is_no_load(cached, free, processes, nvidia, bare):
+    nvidia(card("GH200", 90, 132, 96, free=36, kind="contained"))
+    lines = (f"Node 1 {kind}(file): {cached << 19} kB" for kind in ("Active", "Inactive"))
+    bare("sys/devices/system/node/node1", meminfo="\n".join(lines))
+    (device,) = listed().values()
+    assert (device.free_memory, device.processes) == (free << 30, processes)
+    assert (hw.explain(idle=True, fallback=False).chosen is None) == bool(processes)
+
+
+@pytest.mark.parametrize(("system", "name"), [("nt", "nvcuda.dll"), ("posix", "libcuda.so.1")])
+def test_the_driver_has_the_name_that_its_system_gives_it(system, name, monkeypatch):
+    source = Path(_platform.__file__).read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "name", system)
+        exec(source, names := {})
+    assert names["CUDA_DRIVER"] == name
 
 
 def test_mig_memory_belongs_to_the_slice(nvidia, monkeypatch):
@@ -279,33 +308,6 @@ def test_a_torch_probe_that_crashes_costs_its_backend_alone(nvidia, bare, fake_t
     fake_torch("import os; os.abort()")
     decision = hw.explain()
     assert str(decision.chosen) == "cuda:0" and "crashed (Aborted)" in str(decision)
-
-
-def test_tpus_are_found_without_torch_xla(bare, tmp_path, monkeypatch):
-    pci(bare, "0000:00:03.0", 0x1AE0, 0x0042, kind=0x020000)
-    assert not listed()
-    for address in ("0000:00:04.0", "0000:00:05.0"):
-        pci(bare, address, 0x1AE0, 0x0063, kind=0xFF0000)
-    assert "build torch_xla" in hw.explain().warnings[0]
-    (tmp_path / "torch_xla.py").write_text("")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "1")
-    assert list(listed()) == ["hidden TPU v5e", "tpu:0"]
-    assert "torch_xla" not in sys.modules
-    assert hw.best_device() == torch.device("xla:0")
-    del sys.modules["torch_xla"]
-
-
-@pytest.mark.parametrize("version", ["2.9.0", None])
-def test_a_torch_xla_for_another_torch_means_the_cpu_and_a_warning(version, bare, tmp_path, monkeypatch):
-    pci(bare, "0000:00:04.0", 0x1AE0, 0x0063, kind=0xFF0000)
-    (tmp_path / "torch_xla.py").write_text("raise ImportError('undefined symbol')")
-    if version:
-        (tmp_path / f"torch_xla-{version}.dist-info").mkdir()
-        (tmp_path / f"torch_xla-{version}.dist-info/METADATA").write_text(f"Name: torch_xla\nVersion: {version}")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.warns(hw.HwselWarning, match="from source" if version else "undefined symbol"):
-        assert hw.best_device().type == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,7 @@ def test_every_name_and_alias():
         "tpu": "xla",
         "xpu": "levelzero level_zero level-zero intel",
         "mps": "metal apple",
+        "external": "",
         "vulkan": "",
         "wgpu": "webgpu",
         "cpu": "scirs",

@@ -15,10 +15,23 @@ import pytest
 import torch_hwsel as hw
 from torch_hwsel.devices import discovery
 from torch_hwsel.devices.selection import router
-from torch_hwsel.devices.sharing import leases, queue
+from torch_hwsel.devices.sharing import leases, queue, records
 
 from .conftest import card
 from .lab import claims, people, until
+
+
+def test_waiters_keep_their_order_when_the_clock_is_set_back(tmp_path, monkeypatch):
+    def join(name):
+        return queue.Ticket(tmp_path, records.Record(os.getpid(), name, time.time()))
+
+    tickets, now = [join("first"), join("second")], time.time
+    monkeypatch.setattr(time, "time", lambda: now() - 3600)
+    tickets += [join("third"), join("fourth")]
+    order = [waiter.record.program for waiter in queue.waiters(tmp_path, leases.names(tmp_path))]
+    for ticket in tickets:
+        ticket.release()
+    assert order == ["first", "second", "third", "fourth"]
 
 
 def test_idle_means_a_free_device_or_none(nvidia):

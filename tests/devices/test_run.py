@@ -124,15 +124,6 @@ SELECTOR, AFFINITY = "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK"
         ("xpu", {}, {AFFINITY: "1"}),
         ("xpu", {SELECTOR: "level_zero:3,2"}, {AFFINITY: "3", SELECTOR: "level_zero:*"}),
         ("xpu", {SELECTOR: "*:gpu;!level_zero:0", AFFINITY: "4,5,6"}, {AFFINITY: "6", SELECTOR: "level_zero:*"}),
-        (
-            "tpu",
-            {"TPU_VISIBLE_CHIPS": "3,2"},
-            {"TPU_VISIBLE_CHIPS": "3"}
-            | dict.fromkeys(
-                ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS"),
-                "1,1,1",
-            ),
-        ),
     ],
 )
 def test_an_index_counts_through_the_masks_in_force(backend, env, expected):
@@ -140,7 +131,5 @@ def test_an_index_counts_through_the_masks_in_force(backend, env, expected):
 
 
 def test_what_no_mask_can_say():
-    with pytest.raises(ValueError, match="not 3"):
-        masks.confined({}, [DeviceInfo(Backend.TPU, "", index) for index in range(3)])
     with pytest.raises(ValueError, match="parts of devices"):
         masks.confined({SELECTOR: "level_zero:0.1"}, [DeviceInfo(Backend.XPU, "")])

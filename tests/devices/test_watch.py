@@ -68,8 +68,6 @@ class Terminal:
 
 @pytest.fixture
 def terminal(nvidia):
-    if sys.version_info < (3, 11):
-        pytest.skip("needs termios.tcsetwinsize")
     nvidia(card("NVIDIA-A100-SXM4-40GB", busy=90))
     opened = []
     yield lambda *args: (opened.append(Terminal(*args)), opened[-1])[1]

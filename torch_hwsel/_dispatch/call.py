@@ -1,10 +1,9 @@
 """What our ops and the overrides of torch's have in common: a call, its key and its plan."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
-from typing_extensions import Self
 
 from hwsel_kernels.runtime.builder import Builder
 from hwsel_kernels.runtime.plan import DynamicInt

@@ -1,10 +1,9 @@
 """The base class of ops. `registry.register` connects one to torch's dispatcher."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from typing_extensions import Self
 
 from .. import _torch_private as private
 from . import toolchain

@@ -3,10 +3,9 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 import torch
-from typing_extensions import dataclass_transform
 
 from .. import _torch_private as private
 from . import autograd, cache, cpp

@@ -12,7 +12,6 @@ from .._version import __version__
 from ..devices import discovery, policy
 from ..devices.launch import jobs, masks
 from ..devices.policy import cards, request, snapshot
-from ..devices.policy.backend import BRIDGED
 from ..devices.policy.machine import Machine, torch_name
 from ..devices.selection import inventory, router
 from ..devices.sharing import claims, records, usage
@@ -141,8 +140,9 @@ def _run(options: argparse.Namespace) -> int:
     try:
         devices = router.acquire(asked, options.verify, request.parse_wait(options.wait), job)
         env = masks.confined(os.environ, devices)
-        if devices[0].backend in BRIDGED:
-            _complain(f"warning: the command will use {devices[0]} only if it calls torch_hwsel.best_device()")
+        if not masks.is_binding(devices):
+            names = ", ".join(map(str, devices))
+            _complain(f"warning: the command will use {names} only if it calls torch_hwsel.best_device()")
         try:
             return jobs.run(command, env, claims.Inherited(devices))
         except OSError as error:

@@ -1,8 +1,9 @@
 """group_norm."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
-from typing_extensions import Self
 
 from .._dispatch.composite import Composite
 from .._dispatch.registry import register

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
-from typing_extensions import Self
 
 from hwsel_kernels.runtime.builder import Builder
 

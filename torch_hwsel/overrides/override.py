@@ -5,10 +5,9 @@ import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import torch
-from typing_extensions import dataclass_transform
 
 from .. import _torch_private as private
 from .._dispatch import cache, cpp, toolchain

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _torch_private as private
+from ..._platform import CUDA_DRIVER
 from ..reasons import Cause, Unsupported
 from ..state import collector, other_threads
 
@@ -42,7 +43,7 @@ def _own_stream(device: torch.device) -> _CaptureStream:
     handle = ctypes.c_void_p()
     with torch.cuda.device(device):
         torch.cuda.current_stream().synchronize()  # The driver's call needs this thread to have a context.
-        if code := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        if code := ctypes.CDLL(CUDA_DRIVER).cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
             raise Unsupported(Cause.FAILURE, f"CUDA gave error {code} for a new stream")
         return _CaptureStream(torch.cuda.ExternalStream(handle.value, device), torch.cuda.MemPool())
 

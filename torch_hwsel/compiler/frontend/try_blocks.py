@@ -1,7 +1,6 @@
 """Which `try` statements surround an instruction. It reads bytecode, since a prompt has no source."""
 
 import dis
-import sys
 import types
 
 _PROLOGUE = ("PUSH_EXC_INFO", "NOP", "CACHE")
@@ -10,9 +9,6 @@ _ENDS = ("RERAISE", "RAISE_VARARGS", "RETURN_VALUE", "POP_EXCEPT", "POP_TOP")
 
 def _targets(code: types.CodeType, offset: int) -> list[int]:
     """The offsets of the handlers that an exception would pass through."""
-    if sys.version_info < (3, 11):
-        blocks = [each for each in dis.get_instructions(code) if each.opname == "SETUP_FINALLY"]
-        return [each.argval for each in blocks if each.offset < offset < each.argval]
     entries, found = dis.Bytecode(code).exception_entries, []  # type: ignore[attr-defined]
     while entry := next((each for each in entries if each.start <= offset < each.end), None):
         if (offset := entry.target) in found:
@@ -23,7 +19,7 @@ def _targets(code: types.CodeType, offset: int) -> list[int]:
 
 def _clause(instructions: list[dis.Instruction]) -> tuple[str, list[str]] | None:
     """The keyword of the handler that starts with these, and the names in an `except`. None for Python's own."""
-    if sys.version_info >= (3, 11) and instructions[0].opname != "PUSH_EXC_INFO":
+    if instructions[0].opname != "PUSH_EXC_INFO":
         return None
     first, *_ = body = [each for each in instructions if each.opname not in _PROLOGUE]
     if first.opname == "WITH_EXCEPT_START":

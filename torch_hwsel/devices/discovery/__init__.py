@@ -12,7 +12,7 @@ import sys
 from ..policy import cards, ranks
 from ..policy.backend import BRIDGED, MASKS, ORDER, Backend
 from ..policy.machine import CLAIMED, DeviceInfo, Machine, TorchBuild, identity, torch_name
-from . import child, cpu, cuda, installed_torch, mps, rocm, sysfs, tpu, wgpu, xpu
+from . import child, cpu, cuda, external, installed_torch, mps, rocm, sysfs, tpu, wgpu, xpu
 from .probes import kernel
 
 repeatedly = child.repeatedly
@@ -23,6 +23,7 @@ _NATIVE = {
     Backend.TPU: tpu,
     Backend.XPU: xpu,
     Backend.MPS: mps,
+    Backend.EXTERNAL: external,
     Backend.CPU: cpu,
 }
 # All that a snapshot records of the environment.
@@ -74,9 +75,13 @@ def may_have_graphics() -> bool:
 
 def verify(device: DeviceInfo) -> str | None:
     """Run a real kernel on `device` in a child process. Returns what went wrong, if anything did."""
-    mask = identity(device) if device.needs_mask else ""
+    mask = ("CUDA_VISIBLE_DEVICES", identity(device) if device.needs_mask else "")
+    if device.backend is Backend.TPU:
+        if tpu.has_started():
+            return None  # This process has the device open, so no other can try it.
+        mask = (MASKS[Backend.TPU][0], str(tpu.number(device)))
     try:
-        child.Probe(kernel.__name__.rpartition(".")[2], torch_name(device), mask, imports_torch=True).answer()
+        child.Probe(kernel.__name__.rpartition(".")[2], torch_name(device), *mask, imports_torch=True).answer()
     except child.ProbeError as error:
         return f"a trial kernel failed: {error}"
     return None
@@ -84,7 +89,22 @@ def verify(device: DeviceInfo) -> str | None:
 
 def fails_to_open(device: DeviceInfo) -> str | None:
     """Import what this process needs to use `device`. Returns what went wrong, if anything did."""
+    if device.backend in BRIDGED:  # Importing torch may load a backend that takes the bridge's slot.
+        return wgpu.obstacle()
     return tpu.fails_to_load() if device.backend is Backend.TPU else None
+
+
+def show_to_torch(device: DeviceInfo) -> None:
+    """Set the mask, if any, under which torch will reach `device`."""
+    if device.backend is Backend.TPU:
+        tpu.show_only(device)
+    elif device.needs_mask:
+        cuda.mask.set(identity(device), device)
+
+
+def restore_masks() -> None:
+    cuda.mask.restore()
+    tpu.mask.restore()
 
 
 def _broken(backend: Backend, error: Exception) -> DeviceInfo:
@@ -100,6 +120,7 @@ def _build(devices: list[DeviceInfo], notes: list[str]) -> TorchBuild:
         Backend.XPU: versions.xpu,
         Backend.MPS: mps.is_built(),
         Backend.TPU: tpu.has_driver(),
+        Backend.EXTERNAL: Backend.EXTERNAL in present,
         **dict.fromkeys(BRIDGED, importlib.util.find_spec("wgpu")),
     }
     backends = tuple(sorted((backend for backend, built in drives.items() if built), key=ORDER.__getitem__))

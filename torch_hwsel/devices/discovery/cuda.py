@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import NoDeviceError
+from ..._platform import CUDA_DRIVER
 from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo, identity
 from . import child, installed_torch, sysfs
+from .own_mask import OwnMask
 
 _VENDOR = 0x10DE
 # What libcuda said, for each setting of the variables that it reads. Only load changes between calls.
@@ -19,7 +21,6 @@ _VENDOR = 0x10DE
 _numberings: dict[tuple[str | None, ...] | None, dict[str, Any]] = {}
 _running: dict[str, list[tuple[int, int | None]]] = {}  # by UUID, from the latest reading
 _MASK, _NOT_INITIALIZED = "CUDA_VISIBLE_DEVICES", 3
-_masks_before: list[str | None] = []  # what `show_only` replaced
 
 
 def discover(notes: list[str]) -> list[DeviceInfo]:
@@ -89,32 +90,13 @@ def _has_started() -> bool:
     if installed_torch.is_initialized("cuda") or not hasattr(os, "RTLD_NOLOAD"):
         return True
     try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        driver = ctypes.CDLL(CUDA_DRIVER, os.RTLD_NOLOAD)
     except OSError:
         return False
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
 
 
-def show_only(device: DeviceInfo) -> None:
-    """Make a MIG slice the one device that CUDA will show this process."""
-    if os.environ.get(_MASK) == identity(device):
-        return
-    if _has_started():
-        raise NoDeviceError(
-            f"cannot use {device}, since CUDA has started in this process, and shows it another MIG slice"
-        )
-    _masks_before.append(os.environ.get(_MASK))
-    os.environ[_MASK] = identity(device)
-
-
-def show_as_before() -> None:
-    """Undo `show_only`, unless CUDA has started meanwhile."""
-    if _masks_before and not _has_started():
-        if _masks_before[0] is None:
-            os.environ.pop(_MASK, None)
-        else:
-            os.environ[_MASK] = _masks_before[0]
-    _masks_before.clear()
+mask = OwnMask(_MASK, lambda: _has_started(), "CUDA has started in this process, and shows it another MIG slice")
 
 
 def _prepare_meanwhile() -> None:
@@ -132,7 +114,7 @@ def _driver_may_exist() -> bool:
         return sys.platform == "win32"
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
     return sysfs.any_exists("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost-gpu") or any(
-        os.path.exists(os.path.join(folder, "libcuda.so.1")) for folder in folders
+        os.path.exists(os.path.join(folder, CUDA_DRIVER)) for folder in folders
     )
 
 
@@ -188,8 +170,19 @@ def _known(facts: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value is not None}
 
 
+def _page_cache(node: int | None) -> int:
+    """On a GH200 or GB200 the card's memory is a NUMA node, which Linux fills with files and empties on demand."""
+    text = None if node is None else sysfs.text(f"/sys/devices/system/node/node{node}/meminfo")
+    return sum(int(kibibytes) << 10 for kibibytes in re.findall(r"ctive\(file\):\s+(\d+)", text or ""))
+
+
 def _finished(facts: dict[str, Any], version: str | None) -> dict[str, Any]:
     facts = facts | {"vendor": "nvidia", "driver": version}
+    cached = _page_cache(facts.get("numa_node"))
+    if cached and facts.get("free_memory") is not None:
+        facts["free_memory"] = min(facts["free_memory"] + cached, facts["total_memory"])
+    if facts.get("unexplained_memory", 0) > cached:
+        facts["processes"] = 1
     if facts.get("in_use_here") and facts.get("processes") and not facts.get("lists_asker"):
         facts["processes"] -= 1  # In a container, NVML lists this process under another number.
     if facts.get("multiprocessors") and facts.get("kilohertz"):

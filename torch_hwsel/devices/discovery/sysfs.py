@@ -1,6 +1,7 @@
 """Facts that Linux publishes as files. Elsewhere the files are absent, and the facts unknown."""
 
 import glob
+import os
 import posixpath
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,19 @@ def number(path: str) -> int | None:
 def names(pattern: str) -> list[str]:
     """The last part of each path that matches, in order."""
     return sorted(map(posixpath.basename, glob.glob(pattern)))
+
+
+def link(path: str) -> str | None:
+    """The last part of what a symbolic link points to."""
+    try:
+        return posixpath.basename(os.readlink(path))
+    except OSError:
+        return None
+
+
+def may_open(path: str) -> bool | None:
+    """Whether this process may read and write a device file. None if there is no such device."""
+    return os.access(path, os.R_OK | os.W_OK) if Path(path).is_char_device() else None
 
 
 def any_exists(*patterns: str) -> bool:

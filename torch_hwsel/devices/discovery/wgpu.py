@@ -23,7 +23,7 @@ from . import child, installed_torch, sysfs
 if TYPE_CHECKING:  # so that the tools that freeze a program find it
     from ...wgpu.driver import vulkan  # noqa: F401
 
-activate, is_active = bridge.activate, bridge.is_active
+activate, is_active, obstacle = bridge.activate, bridge.is_active, bridge.obstacle
 
 _VARIABLES = ("VK_", "WGPU_", "MESA_", "DRI_", "__NV_", "LD_LIBRARY_PATH")
 _FILES = ("/dev/dri/*", "/dev/nvidia*", "/etc/vulkan/icd.d/*", "/usr/share/vulkan/icd.d/*")

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..discovery import external
 from ..policy import ranks
 from ..selection.router import best_device
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
 
-_COLLECTIVES = {"cuda": "nccl", "xpu": "xccl", "xla": "xla"}
+_COLLECTIVES = {"cuda": "nccl", "xpu": "xccl", "tpu": "tpu_dist"}
+_TPU_LAUNCH = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")
 
 
 def init_distributed(
@@ -37,21 +39,23 @@ def init_distributed(
     import torch.distributed as dist
 
     device = best_device(**request)
-    if device.type in ("cuda", "xpu"):
+    place = _with_all_ranks(os.environ, ranks.place(os.environ)) if not dist.is_initialized() else None
+    if device.type == "tpu" and place and place.world_size > 1 and not all(map(os.environ.get, _TPU_LAUNCH)):
+        raise ValueError(
+            f"ranks on TPUs need {' and '.join(_TPU_LAUNCH)}: "
+            "call torch.tpu.distributed.set_tpu_launch_env() in the process that starts them"
+        )
+    is_external = device.type == external.device_type()
+    if device.type in ("cuda", "xpu") or (is_external and hasattr(torch.get_device_module(device), "set_device")):
         torch.get_device_module(device).set_device(device)
     atexit.unregister(_let_gloo_finish)  # Once is enough.
     atexit.register(_let_gloo_finish)
     if dist.is_initialized():
         return device
-    native = _COLLECTIVES.get(device.type)
-    if native == "xla":
-        import torch_xla.distributed.xla_backend  # noqa: F401
-
-        dist.init_process_group(backend or "xla", init_method="xla://", timeout=timeout)
-        return device
+    native = dist.Backend.default_device_backend_map.get(device.type) if is_external else _COLLECTIVES.get(device.type)
     backend = backend or (native if native and dist.is_backend_available(native) else "gloo")
-    options: dict[str, Any] = {"timeout": timeout, "device_id": device if backend == native else None}
-    place = _with_all_ranks(os.environ, ranks.place(os.environ))
+    binds = native in ("nccl", "xccl")
+    options: dict[str, Any] = {"timeout": timeout, "device_id": device if backend == native and binds else None}
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
         dist.init_process_group(backend, **options)
     elif place is None or place.world_size == 1:

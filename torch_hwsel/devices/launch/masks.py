@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ..discovery import cuda
+from ..discovery import cuda, tpu
 from ..policy.backend import MASKS, Backend
 from ..policy.machine import DeviceInfo, identity
 
 Env = Mapping[str, str]
 Changes = Mapping[str, str | None]  # None unsets
-_TPU_GRIDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,4,1"}
 _MOST_XPUS = 256
 
 
@@ -59,14 +58,7 @@ def _xpu(env: Env, devices: Sequence[DeviceInfo]) -> Changes:
 
 
 def _tpu(env: Env, devices: Sequence[DeviceInfo]) -> Changes:
-    """Without the bounds, the runtime waits for all of the host's chips."""
-    if len(devices) not in _TPU_GRIDS:
-        raise ValueError(f"a process can use 1, 2, 4 or 8 TPU chips, not {len(devices)}")
-    chips = ",".join(sorted(set(re.findall(r"\d+", env.get("TPU_VISIBLE_CHIPS", ""))), key=int))
-    changes = {"TPU_VISIBLE_CHIPS": _through(chips, sorted(_indices(devices)))}
-    for unit in ("PROCESS", "HOST"):  # These are the newer name and the older.
-        changes |= {f"TPU_CHIPS_PER_{unit}_BOUNDS": _TPU_GRIDS[len(devices)], f"TPU_{unit}_BOUNDS": "1,1,1"}
-    return changes
+    return {"TPU_VISIBLE_DEVICES": _through(None, [tpu.number(device) for device in devices])}
 
 
 _VENDORS: dict[Backend, Callable[[Env, Sequence[DeviceInfo]], Changes]] = {
@@ -77,10 +69,21 @@ _VENDORS: dict[Backend, Callable[[Env, Sequence[DeviceInfo]], Changes]] = {
 }
 
 
+def is_binding(devices: Sequence[DeviceInfo]) -> bool:
+    """Whether even a program that does not ask us keeps to `devices`. torch-tpu obeys only a mask of one device."""
+    backend = devices[0].backend
+    return len(devices) == 1 if backend is Backend.TPU else backend in (*MASKS, Backend.CPU, Backend.MPS)
+
+
+def _name(device: DeviceInfo) -> str:
+    """An external backend's own name means nothing until its package is loaded."""
+    return f"{device.backend}:{device.index}" if device.device_type else str(device)
+
+
 def confined(env: Env, devices: Sequence[DeviceInfo]) -> dict[str, str]:
     """`env`, changed so that a program sees only `devices`."""
     backend = devices[0].backend
-    changes: Changes = {"HWSEL_DEVICE": ",".join(map(str, devices))}
+    changes: Changes = {"HWSEL_DEVICE": ",".join(_name(device) for device in devices)}
     if backend in MASKS:
         changes = {**_VENDORS[backend](env, devices), "HWSEL_DEVICE": str(backend)}
     elif backend is Backend.CPU:

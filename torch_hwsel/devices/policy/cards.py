@@ -55,6 +55,6 @@ def _with_state(adapter: DeviceInfo, card: DeviceInfo) -> DeviceInfo:
 
 
 def as_torch_sees(machine: Machine) -> Machine:
-    """With the MIG slices hidden that only another visibility mask would show."""
+    """With the MIG slices and TPU devices hidden that only another visibility mask would show."""
     devices = (dataclasses.replace(d, index=None, needs_mask=None) if d.needs_mask else d for d in machine.devices)
     return dataclasses.replace(machine, devices=tuple(devices))

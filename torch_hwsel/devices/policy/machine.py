@@ -57,6 +57,7 @@ class DeviceInfo:
     load_error: str | None = None
     defect: str | None = None
     needs_mask: bool | None = None
+    device_type: str | None = None
 
     def __post_init__(self) -> None:
         if not self.dtypes:
@@ -65,13 +66,13 @@ class DeviceInfo:
     def __str__(self) -> str:
         if self.backend is Backend.CPU:
             return "cpu"
-        return f"{self.backend}:{'hidden' if self.index is None else self.index}"
+        return f"{self.device_type or self.backend}:{'hidden' if self.index is None else self.index}"
 
     @property
     def torch_device(self) -> "torch.device":
-        """The device as torch names it. For wgpu this registers the bridge, and for a TPU it imports torch_xla.
+        """The device as torch names it. For wgpu this registers the bridge.
 
-        For a MIG slice that CUDA would not show, it sets CUDA_VISIBLE_DEVICES.
+        For a TPU, or a MIG slice that CUDA would not show, it sets the visibility mask.
         """
         return host.find().torch_device(self)
 
@@ -82,7 +83,8 @@ def torch_name(device: DeviceInfo) -> str:
     if device.index is None:
         raise ValueError(f"{device.name} has no torch device, because a visibility mask hides it")
     # A mask that shows one device makes it the first.
-    return f"{TORCH_TYPES.get(device.backend, device.backend)}:{0 if device.needs_mask else device.index}"
+    device_type = device.device_type or TORCH_TYPES.get(device.backend, str(device.backend))
+    return f"{device_type}:{0 if device.needs_mask else device.index}"
 
 
 def is_mig_slice(device: DeviceInfo) -> bool:

@@ -26,7 +26,8 @@ _BUILDS = {
     Backend.ROCM: f"install a ROCm build of torch, or {_BRIDGE} if ROCm does not support this card",
     Backend.XPU: "install an XPU build of torch",
     Backend.MPS: "install an arm64 build of torch for macOS",
-    Backend.TPU: "build torch_xla from source for this torch, since its releases end at torch 2.9",
+    Backend.TPU: "pip install torch-tpu",
+    Backend.EXTERNAL: "import the package that registers it with torch",
     Backend.VULKAN: f"install {_BRIDGE}",
     Backend.WGPU: f"install {_BRIDGE}",
 }
@@ -86,6 +87,8 @@ def hidden(device: DeviceInfo, machine: Machine) -> Rejection | None:
         return mistake
     masks = {name: machine.env[name] for name in MASKS.get(device.backend, ()) if name in machine.env}
     cause = "hidden by " + (" and ".join(f"{name}={value!r}" for name, value in masks.items()) or "the driver")
+    if device.backend is Backend.TPU and not masks.get("TPU_VISIBLE_DEVICES", "").strip().isdigit():
+        cause += ", and a process drives only one TPU device"
     mask = masks.get("CUDA_VISIBLE_DEVICES", "").strip()
     # Brackets, quotes and `cuda:0` were meant to show a card, and the driver reads them as showing none.
     if device.backend is Backend.CUDA and re.match(r"(?i:all$|cuda|gpu:)|gpu-|mig-|[\[(,]|[\"']\w|[0-9a-f]{8}-", mask):

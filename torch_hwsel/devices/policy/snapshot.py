@@ -42,6 +42,7 @@ _DEVICE: dict[str, _Check] = {
     **dict.fromkeys(("utilization", "peak_flops", "temperature", "power", "power_limit"), _AMOUNT),
     **dict.fromkeys(("dtypes", "vector_instructions"), _TEXTS),
     "backend": (_is_text, "text", Backend.parse),
+    "device_type": (lambda v: _is_text(v) and v.isidentifier(), "a name of torch's, such as npu", str),
     "kind": (lambda v: v in ("discrete", "integrated", "software"), "discrete, integrated or software", str),
     **dict.fromkeys(("exclusive", "needs_mask"), (lambda v: isinstance(v, bool), "true or false", bool)),
 }

@@ -22,15 +22,16 @@ def current_machine(may_be_remembered: bool = False) -> Machine:
 
 def torch_device(device: DeviceInfo) -> torch.device:
     """It first loads whatever makes torch know such a device."""
-    if device.needs_mask:
-        discovery.cuda.show_only(device)
+    discovery.show_to_torch(device)
     import torch
 
     if device.backend in BRIDGED and device.index is not None:
         discovery.wgpu.activate(device.index)
-    elif device.backend is Backend.TPU:
-        import torch_xla  # noqa: F401
     return torch.device(torch_name(device))
+
+
+def external_type() -> str | None:
+    return discovery.external.device_type()
 
 
 def list_devices() -> list[DeviceInfo]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..policy import dtypes, request
+from ..policy.backend import Backend
 from ..policy.machine import DeviceInfo
 from . import inventory, router
 
@@ -33,7 +35,8 @@ def _device(device: Device) -> torch.device:
         return router.resolve(device)
     backend, index = selectors[0]
     assert backend
-    named = DeviceInfo(backend, "", index or 0).torch_device
+    device_type = inventory.external_type() if backend is Backend.EXTERNAL else None
+    named = DeviceInfo(backend, "", index or 0, device_type=device_type).torch_device
     return torch.device(named.type) if index is None else named
 
 
@@ -41,7 +44,11 @@ def _call(name: str, device: torch.device) -> Any:
     """`torch.<backend>.name(device)`, or None for a backend that has no such function."""
     import torch
 
+    if device.type == "tpu":  # Its own module refuses these calls, and sends its users to torch.accelerator.
+        return getattr(torch.accelerator, name)(device.index)
     function = getattr(getattr(torch, device.type, None), name, None)
+    if function and device.type == inventory.external_type():  # Some take an index, and some take nothing.
+        return function(device.index) if inspect.signature(function).parameters else function()
     return function and (function() if device.type == "mps" else function(device))
 
 
@@ -50,12 +57,7 @@ def synchronize(device: Device) -> None:
 
     >>> synchronize("cpu")
     """
-    if (device := _device(device)).type == "xla":
-        import torch_xla
-
-        torch_xla.sync(wait=True)
-    else:
-        _call("synchronize", device)
+    _call("synchronize", _device(device))
 
 
 def empty_cache(device: Device) -> None:
@@ -65,7 +67,9 @@ def empty_cache(device: Device) -> None:
     """
     import torch
 
-    if function := getattr(getattr(torch, _device(device).type, None), "empty_cache", None):
+    device_type = _device(device).type
+    module = torch.accelerator if device_type == "tpu" else getattr(torch, device_type, None)
+    if function := getattr(module, "empty_cache", None):
         function()
 
 
@@ -90,7 +94,7 @@ def generator(device: Device, seed: int) -> torch.Generator:
     import torch
 
     device = _device(device)
-    return torch.Generator("cpu" if device.type in ("xla", "meta") else device).manual_seed(seed)
+    return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 
 
 @functools.cache

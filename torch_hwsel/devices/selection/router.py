@@ -213,7 +213,7 @@ def release() -> None:
         claims.release(claims.held())
         for memory in (_choices, _shortcuts, _verified, _shared, _unclaimed):
             memory.clear()
-        discovery.cuda.show_as_before()
+        discovery.restore_masks()
 
 
 def acquire(asked: Request, verify: bool, wait: float, job: Job | None = None) -> tuple[DeviceInfo, ...]:

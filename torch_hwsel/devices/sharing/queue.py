@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Waiter(NamedTuple):
 
     @property
     def order(self) -> tuple[float, str]:
-        return self.record.since, self.path.name
+        return self.record.since + self.record.delay, self.path.name
 
     def is_unchanged(self) -> bool:
         file = leases.look(self.path)
@@ -42,17 +42,20 @@ class Waiter(NamedTuple):
 
 
 def _is_fresh(file: leases.Held) -> bool:
-    return abs(time.time() - file.touched) < _SILENT_SECONDS
+    """A time in the future means that the clock has been set back since the last touch."""
+    return time.time() - file.touched < _SILENT_SECONDS
+
+
+def _all(folder: Path, names: Iterable[str]) -> Iterator[tuple[Waiter, leases.Held]]:
+    for name in names:
+        if re.fullmatch(r"wait\.\d+\.\d+", name) and (file := leases.look(folder / name)):
+            if record := records.read(file):
+                yield Waiter(folder / name, file.text, record), file
 
 
 def waiters(folder: Path, names: Iterable[str]) -> list[Waiter]:
     """Those in the queue, in order. A stopped one is left out, and has its place again when it goes on."""
-    found = []
-    for name in names:
-        if re.fullmatch(r"wait\.\d+\.\d+", name) and (file := leases.look(folder / name)) and _is_fresh(file):
-            record = records.read(file)
-            if record and not (waiter := Waiter(folder / name, file.text, record)).is_stopped():
-                found.append(waiter)
+    found = [waiter for waiter, file in _all(folder, names) if _is_fresh(file) and not waiter.is_stopped()]
     return sorted(found, key=lambda waiter: waiter.order)
 
 
@@ -60,10 +63,14 @@ class Ticket:
     """This caller's place in the queue."""
 
     def __init__(self, folder: Path, record: Record) -> None:
-        self.record = record
+        """It comes after every waiter that is there, whatever the clock says."""
+        last = max((waiter.order[0] for waiter, _ in _all(folder, leases.names(folder))), default=0.0)
+        self.record = dataclasses.replace(
+            record, delay=min(max(last + 1e-3 - record.since, 0.0), records.LONGEST_DELAY)
+        )
         paths = (folder / f"wait.{leases.user_id()}.{n}" for n in range(_MOST_WAITERS))
         self._lease = leases.first_free(paths, lambda: self.record.line(), lasting=False)
-        self.order = record.since, self._lease.path.name
+        self.order = record.since + self.record.delay, self._lease.path.name
 
     def release(self) -> None:
         self._lease.release()

@@ -13,6 +13,7 @@ from ..policy.decision import printable
 from .leases import Held
 
 _LONGEST_TEXT = 80
+LONGEST_DELAY = 1e9  # seconds
 _YEAR_3000 = 32_503_680_000
 
 
@@ -27,6 +28,7 @@ class Record:
     name: str = ""  # from `hwsel run --name`
     promised: int = 0  # bytes of the device's memory that a holder asked for
     unattributed: int = 0  # what `promises.unattributed` gave then
+    delay: float = 0.0  # added to a waiter's `since` for its place, where the clock has been set back
 
     def line(self) -> bytes:
         fields = dataclasses.asdict(self)
@@ -61,12 +63,17 @@ def read(held: Held) -> Record | None:
         sound = type(pid) is int and 0 < pid < 2**31 and type(since) is float and 0 < since < _YEAR_3000
         name, amounts = fields.get("name", ""), [fields.get(key, 0) for key in ("promised", "unattributed")]
         sound = sound and all(type(amount) is int and 0 <= amount < 2**63 for amount in amounts)
+        delay = fields.get("delay", 0.0)
         if (
             sound
+            and type(delay) is float
+            and 0 <= delay <= LONGEST_DELAY
             and type(program) is type(request) is type(name) is str
             and all(re.fullmatch(r"[\w-]{1,40}", key) for key in wants)
         ):
-            return Record(pid, tidy(program), since, tidy(request), tuple(wants), held.owner, tidy(name), *amounts)
+            promised, unattributed = amounts
+            texts = tidy(request), tuple(wants), held.owner, tidy(name)
+            return Record(pid, tidy(program), since, *texts, promised, unattributed, delay)
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
     return None

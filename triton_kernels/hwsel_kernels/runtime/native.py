@@ -3,6 +3,7 @@
 import array
 import ctypes
 import functools
+import sys
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -30,6 +31,11 @@ def pack(value: Any) -> bytes:
     return array.array("q", words(value)).tobytes()
 
 
+def is_usable() -> bool:
+    """launcher.c opens NVIDIA's driver as Linux does. Elsewhere Triton launches."""
+    return sys.platform == "linux" and not torch.version.hip
+
+
 @functools.cache
 def launcher() -> Any:
     return _private.build_module((resources.files(__package__) / "launcher.c").read_text("utf-8"), "hwsel_launcher")
@@ -42,7 +48,7 @@ def _load_once(compiled: Any, index: int) -> _private.Loaded | None:
 
 def load(launch: Launch, device: torch.device) -> _private.Loaded | None:
     """None if the kernel needs Triton's own launcher, or its interpreter."""
-    if torch.version.hip or not compiler.can_precompile(device):
+    if not is_usable() or not compiler.can_precompile(device):
         return None
     with compiler.on(device):
         return _load_once(compiler.compile(launch, device), device.index)

@@ -18,7 +18,7 @@ def build_a_launcher(device_type: str) -> None:
     """Compile a kernel and its launcher. Raises if Triton cannot, for want of a C compiler, say."""
     with ThreadPoolExecutor() as pool:  # Each of the three takes about half a second.
         pool.submit(_private.hash_triton)
-        ours = pool.submit(native.launcher) if device_type == "cuda" and not torch.version.hip else None
+        ours = pool.submit(native.launcher) if device_type == "cuda" and native.is_usable() else None
         compiled = hwsel_trial.warmup(torch.float32, grid=(1,))
     if ours:
         ours.result()

@@ -16,7 +16,7 @@ _RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a re
 _MOST_DISPLAY_BYTES = 1 << 30
 _MOST_DESKTOP_BYTES, _MOST_IDLE_BYTES = 4 << 30, 200 << 20  # in use on an idle card, with a screen and without
 _DESKTOPS = re.compile(r"(?i)(^|[/\\])(xorg|xwayland|gnome-|kwin|mutter|plasmashell|dwm\.exe)[^/\\]*$")
-_errors: dict[str, pynvml.NVMLError] = {}  # of the card in hand, by query, but for those that it does not support
+_errors: dict[str, Exception] = {}  # of the card in hand, by query, but for those that it does not support
 
 
 def _ask(query: str, *args: Any) -> Any:
@@ -28,6 +28,10 @@ def _ask(query: str, *args: Any) -> Any:
             _errors[query] = error
     except pynvml.NVMLLibraryMismatchError:  # The driver is older than the query.
         pass
+    except UnicodeDecodeError as error:  # A process may give itself any name.
+        return error.object.decode(errors="replace")
+    except Exception as error:  # One bad reading must hide no other.
+        _errors[query] = error
     return None
 
 
@@ -60,15 +64,15 @@ def _computing(handle: Any) -> list[Any] | None:
     return [*filter(counts, running), *(client for client in clients if client.pid not in listed)]
 
 
-def _has_unlisted_process(handle: Any) -> bool:
-    """In a container the driver may leave out the processes of other containers, but their memory still shows."""
+def _unexplained_memory(handle: Any) -> int:
+    """In a container the driver may leave out the processes of other containers, but their bytes still show."""
     memory = _ask("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)  # This form leaves out the driver's own.
     queries = (f"DeviceGet{kind}RunningProcesses" for kind in ("Compute", "Graphics"))
     listed = {process.pid: process.usedGpuMemory for query in queries for process in _ask(query, handle) or ()}
     if memory is None or None in listed.values():
-        return False
+        return 0
     allowed = _MOST_DESKTOP_BYTES if _ask("DeviceGetDisplayActive", handle) else _MOST_IDLE_BYTES
-    return bool(memory.used - sum(listed.values()) > allowed)
+    return int(memory.used - sum(listed.values()) - allowed)
 
 
 def _load_error() -> str | None:
@@ -131,7 +135,9 @@ def _facts(handle: Any, is_slice: bool, asker: int) -> dict[str, Any]:
         "total_memory": memory and memory.total,
         "free_memory": memory and memory.free,
         "utilization": rates and rates.gpu,
-        "processes": None if running is None else len(others) or int(_has_unlisted_process(handle)),
+        "processes": None if running is None else len(others),
+        "unexplained_memory": 0 if others or running is None else _unexplained_memory(handle),
+        "numa_node": None if is_slice else _ask("DeviceGetNumaNodeId", handle),
         "load_error": load_error,
         "running": [[process.pid, process.usedGpuMemory] for process in running or ()],
         "lists_asker": len(others) < len(running or ()),
@@ -147,7 +153,7 @@ def probe(asker: str) -> dict[str, Any]:
         if (card := _ask("DeviceGetHandleByIndex", index)) is not None:
             parts = [_facts(part, part is not card, int(asker)) for part in _slices(card)]
         # A lost card fails the queries above. Those of `_whole` are left out, since some fail so on sound cards.
-        fault = next((_FAULTS[error.value] for error in _errors.values() if error.value in _FAULTS), None)
+        fault = next(filter(None, (_FAULTS.get(getattr(error, "value", None)) for error in _errors.values())), None)
         shared = _whole(card) if parts else {}
         devices += [facts | shared | {"fault": fault} for facts in parts]
         if fault and not any(facts["uuid"] for facts in parts):

@@ -1,6 +1,9 @@
 """The devices of a backend that only torch's own runtime can number."""
 
+import contextlib
 from typing import Any
+
+_OWN_BACKENDS = ("cuda", "hip", "xpu", "mps", "tpu", "wgpu")
 
 
 def _rocm() -> list[dict[str, Any]]:
@@ -69,5 +72,50 @@ def _mps() -> list[dict[str, Any]]:
     return [facts | {"total_memory": torch.mps.recommended_max_memory()}]
 
 
+def external_type() -> str | None:
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator()
+    if not accelerator or accelerator.type in _OWN_BACKENDS:
+        return None
+    return accelerator.type if hasattr(getattr(torch, accelerator.type, None), "is_available") else None
+
+
+def _external() -> list[dict[str, Any]]:
+    """torch asks only a few functions of a backend. Any other may be missing or may fail, and its fact is unknown."""
+    import torch
+
+    name = external_type()
+    if not name or not (module := getattr(torch, name)).is_available():
+        return []
+
+    def ask(function: Any, *args: int) -> Any:
+        with contextlib.suppress(Exception):
+            return function(*args)
+        return None
+
+    def own(function: str, *args: int) -> Any:
+        return ask(getattr(module, function, None), *args)
+
+    halves = [str(dtype).removeprefix("torch.") for dtype in own("get_amp_supported_dtype") or ()]
+    count, devices = own("device_count"), []
+    for index in range(1 if count is None else count):
+        card = own("get_device_properties", index)
+        free, total = own("mem_get_info", index) or ask(torch.accelerator.get_memory_info, index) or (None, None)
+        uuid = getattr(card, "uuid", None)
+        devices.append(
+            {
+                "index": index,
+                "device_type": name,
+                "name": getattr(card, "name", None) or own("get_device_name", index) or name,
+                "uuid": f"{name}-{uuid}" if uuid else None,
+                "total_memory": total or getattr(card, "total_memory", None),
+                "free_memory": free,
+                "dtypes": ["float32", *(half for half in ("float16", "bfloat16") if half in halves)],
+            }
+        )
+    return devices
+
+
 def probe(backend: str) -> list[dict[str, Any]]:
-    return {"rocm": _rocm, "xpu": _xpu, "mps": _mps}[backend]()
+    return {"rocm": _rocm, "xpu": _xpu, "mps": _mps, "external": _external}[backend]()
