@@ -202,9 +202,8 @@ def test_half_matmuls_are_taken_only_at_odd_sizes(hopper, taken, monkeypatch):
 
 def test_the_report_says_why_calls_were_left(hopper, taken, monkeypatch):
     from hwsel_kernels.tuning import target
-    from torch_hwsel.compiler.routing import dispatcher
 
-    monkeypatch.setattr(dispatcher, "DISPATCHERS", {})  # The report would end with other tests' compiled models.
+    monkeypatch.setattr("torch_hwsel.report.compiled_models", tuple)  # It would end with other tests' models.
     x = torch.ones(2, 2, 40, 8, device=hopper)
     with hw.accelerate():
         F.layer_norm(x, [8]), F.layer_norm(x.double(), [8]), torch.mm(x[0, 0], x[0, 0].T)
