@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ... import _torch_private as private
 from ..driver import runtime
 from .stand_ins import stand_in
 
@@ -67,6 +68,7 @@ class DeviceStream(torch.Stream):
             stream.synchronize()
 
 
+@private.hidden_from_dynamo  # Compiled code asks for it, and Dynamo would take it for more of the model.
 def current_stream(index: int | None) -> DeviceStream:
     return DeviceStream(torch.device("wgpu", runtime.of(index).index))
 
