@@ -55,10 +55,10 @@ def test_finetuning_lowers_the_loss_both_ways(more, tmp_path):
 def test_lora_with_trainer_lowers_the_loss_and_generates(tmp_path):
     """It ends before its first compile, which would take a minute here. tests/compiler has Trainer compiled."""
     (tmp_path / "text").write_text("The quick brown fox naps under a purple tree. ")
-    flags = ["--model=distilbert/distilgpt2", "--steps=6", "--length=10", "--output", tmp_path / "out"]
+    flags = ["--model=distilbert/distilgpt2", "--steps=5", "--length=10", "--output", tmp_path / "out"]
     output = python("examples/lora_trainer.py", tmp_path / "text", *flags).stdout
     start, end = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", output).groups())
-    assert end < start and "PeftModelForCausalLM:\n  training on" in output and "\nThe quick brown fox" in output
+    assert end < start and "PeftModelForCausalLM: 5 calls;" in output and "\nThe quick brown fox" in output
 
 
 def test_eml_regression_recovers_both_formulas(tmp_path):
