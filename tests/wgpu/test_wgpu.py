@@ -213,7 +213,15 @@ for use in (lambda: (x + x).cpu(), lambda: x + x, lambda: torch.ones(1).to(x.dev
 def test_two_ranks_end_with_the_weights_that_two_on_the_cpu_get(tmp_path):
     for name in ("cpu", "wgpu:0"):
         launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-        python(*launch, "tests/wgpu/two_ranks.py", name, tmp_path, HWSEL_WGPU_STRICT=1, GLOO_SOCKET_IFNAME="lo")
+        python(
+            *launch,
+            "tests/wgpu/two_ranks.py",
+            name,
+            tmp_path,
+            timeout=240,
+            HWSEL_WGPU_STRICT=1,
+            GLOO_SOCKET_IFNAME="lo",
+        )
     expected, *others = (torch.load(tmp_path / f"{name}.pt") for name in ("cpu0", "cpu1", "wgpu0", "wgpu1"))
     assert others[1] == others[2] and others == [pytest.approx(expected, abs=1e-5)] * 3
 

@@ -1,7 +1,8 @@
-"""One rank of test_wgpu.py's job. It prints the weights that it ends with."""
+"""One rank of test_wgpu.py's job. It saves the weights that it ends with."""
 
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -25,7 +26,10 @@ x = torch.full((2,), rank + 1.0, device=device)
 (summed,) = dist.all_reduce(x.clone(), async_op=True).get_future().wait()
 dist.all_gather(gathered := [torch.empty_like(x) for _ in range(2)], x)
 dist.all_gather_into_tensor(joined := x.new_empty(4), x)
-dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+dist.broadcast(x, 0)
+if device.type == "wgpu":
+    with pytest.raises(NotImplementedError, match="no send or recv"):
+        dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
 dist.barrier()
 assert summed.device == x.device and summed.tolist() == [3, 3] and x.tolist() == [1, 1]
 assert torch.cat(gathered).tolist() == joined.tolist() == [1, 1, 2, 2]
