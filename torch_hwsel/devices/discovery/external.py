@@ -27,13 +27,13 @@ def _has_plugin() -> bool:
 def _ask() -> list[dict[str, Any]]:
     """Asking for a device's free memory opens it, so a child asks, if it can load the backend and ours is unstarted."""
     torch = installed_torch.imported()
-    if torch and not torch_devices.external_type():
+    name = torch and torch_devices.external_type()
+    if torch and not name:
         return []
-    if not _has_plugin():
-        return torch_devices.probe("external") if torch else []
-    if torch and getattr(torch.get_device_module(torch_devices.external_type()), "is_initialized", bool)():
-        return torch_devices.probe("external")
-    devices: list[dict[str, Any]] = child.Probe("torch_devices", "external", imports_torch=True).answer()
+    has_started = name and getattr(getattr(torch, name), "is_initialized", bool)()
+    devices: list[dict[str, Any]] = []
+    if not has_started and _has_plugin():
+        devices = child.Probe("torch_devices", "external", imports_torch=True).answer()
     return devices or (torch_devices.probe("external") if torch else [])
 
 

@@ -90,9 +90,14 @@ def _shown_numbers(count: int) -> list[int]:
     return [number for number in numbers if 0 <= number < count]
 
 
+def _numbered() -> list[str]:
+    """The UUIDs of the devices that can be opened, in the runtime's order."""
+    return [_uuid(chip) for chip, fault in _faults().items() if not fault]
+
+
 def number(device: DeviceInfo) -> int:
     """What TPU_VISIBLE_DEVICES calls it."""
-    return [_uuid(chip) for chip, fault in _faults().items() if not fault].index(device.uuid or "")
+    return _numbered().index(device.uuid or "")
 
 
 def has_started() -> bool:
@@ -107,11 +112,11 @@ mask = OwnMask(_MASK, has_started, "this process already drives another TPU devi
 
 def show_only(device: DeviceInfo) -> None:
     """Make it the device that the runtime will take."""
-    usable = [_uuid(chip) for chip, fault in _faults().items() if not fault]
-    if device.uuid not in usable:  # It comes from another machine's snapshot.
+    if device.uuid not in (uuids := _numbered()):  # It comes from another machine's snapshot.
         return
-    if not (has_started() and _shown_numbers(len(usable)) == [number(device)]):
-        mask.set(str(number(device)), device)
+    wanted = uuids.index(device.uuid)
+    if not (has_started() and _shown_numbers(len(uuids)) == [wanted]):
+        mask.set(str(wanted), device)
 
 
 def has_driver() -> bool:

@@ -40,16 +40,20 @@ def _device(device: Device) -> torch.device:
     return torch.device(named.type) if index is None else named
 
 
-def _call(name: str, device: torch.device) -> Any:
-    """`torch.<backend>.name(device)`, or None for a backend that has no such function."""
+def _function(name: str, device: torch.device) -> Any:
+    """`torch.<backend>.name`, or None. torch-tpu refuses such calls, and sends its users to torch.accelerator."""
     import torch
 
-    if device.type == "tpu":  # Its own module refuses these calls, and sends its users to torch.accelerator.
-        return getattr(torch.accelerator, name)(device.index)
-    function = getattr(getattr(torch, device.type, None), name, None)
-    if function and device.type == inventory.external_type():  # Some take an index, and some take nothing.
+    return getattr(getattr(torch, "accelerator" if device.type == "tpu" else device.type, None), name, None)
+
+
+def _call(name: str, device: torch.device) -> Any:
+    """That function's result for `device`, or None for a backend that has no such function."""
+    if not (function := _function(name, device)):
+        return None
+    if device.type in ("tpu", inventory.external_type()):  # Some take an index, and some take nothing.
         return function(device.index) if inspect.signature(function).parameters else function()
-    return function and (function() if device.type == "mps" else function(device))
+    return function() if device.type == "mps" else function(device)
 
 
 def synchronize(device: Device) -> None:
@@ -65,11 +69,7 @@ def empty_cache(device: Device) -> None:
 
     >>> empty_cache("cpu")
     """
-    import torch
-
-    device_type = _device(device).type
-    module = torch.accelerator if device_type == "tpu" else getattr(torch, device_type, None)
-    if function := getattr(module, "empty_cache", None):
+    if function := _function("empty_cache", _device(device)):
         function()
 
 
