@@ -27,6 +27,7 @@ REFERENCES = {
     "matmul": torch.matmul,
     "linear": lambda *args, activation="none", **kwargs: ACTIVATIONS[activation](F.linear(*args, **kwargs)),
     "conv2d": lambda *args, activation="none", **kwargs: ACTIVATIONS[activation](F.conv2d(*args, **kwargs)),
+    "linear_cross_entropy": lambda *args, **kwargs: in_two_steps(*args, **kwargs),
     "attention": lambda *args, **kwargs: by_definition(*args, **kwargs),
     **{name: getattr(F, name) for name in ("layer_norm", "group_norm", "batch_norm", "cross_entropy")},
 }
@@ -38,6 +39,12 @@ def by_definition(query, *args, **kwargs):
     """In float64, torch's attention takes its math path, whose NaNs and derivatives are those of the formula."""
     with sdpa_kernel(SDPBackend.MATH) if query.dtype == torch.float64 else contextlib.nullcontext():
         return F.scaled_dot_product_attention(query, *args, **kwargs)
+
+
+def in_two_steps(input, linear_weight, target, linear_bias=None, softcap=None, **settings):
+    logits = F.linear(input, linear_weight, linear_bias)
+    logits = logits if softcap is None else torch.tanh(logits / softcap) * softcap
+    return F.cross_entropy(logits.movedim(-1, 1) if logits.dim() > 2 else logits, target, **settings)
 
 
 def move(tensor, device):
@@ -80,7 +87,7 @@ def check(name, place, *args, kernel=None, **kwargs):
     """
     assert hw.kernel_for(name, *args, **kwargs) == (kernel or place.kernel)
     given = dict(enumerate(args)) | kwargs
-    constant = {"running_mean", "running_var", *["weight"] * (name == "cross_entropy")}
+    constant = {"running_mean", "running_var", *["weight"] * name.endswith("cross_entropy")}
     ours, exact = (
         {k: v.detach().requires_grad_(k not in constant) if _is_real(v) else v for k, v in values.items()}
         for values in (given, {k: _exact(v) for k, v in given.items()})

@@ -25,10 +25,12 @@ CASES = {
     "group_norm": ([(4, 6, 5), (6,), (6,)], {"num_groups": 2}),
     "batch_norm": ([(4, 6, 5), (6,), (6,)], {"running_mean": None, "running_var": None, "training": True}),
     "cross_entropy": ([(4, 5)], {"target": torch.tensor([1, 0, -100, 4]), "reduction": "none"}),
+    "linear_cross_entropy": ([(4, 5), (6, 5), (6,)], {"target": torch.tensor([1, 0, -100, 4]), "reduction": "none"}),
 }
 # Those ops that are made of others, and whose tensors do not come first.
 COMPOSITES = {"attention": "query key value attn_mask", "cross_entropy": "input"}
 COMPOSITES |= {f"{kind}_norm": "input weight bias" for kind in ("layer", "group", "batch")}
+COMPOSITES["linear_cross_entropy"] = "input linear_weight linear_bias"
 every_op = pytest.mark.parametrize("name", CASES)
 
 
@@ -118,10 +120,11 @@ def test_autocast_picks_the_dtype_that_torch_does(name, place):
         assert kernel == ("aten" if name == "attention" else place.kernel)
         actual, expected = ours(*args), reference(*args)
     assert actual.dtype == expected.dtype
-    assert_near(actual, expected.double(), slack=2)
+    dtype = torch.float16 if name == "linear_cross_entropy" else actual.dtype  # Only torch rounds the logits.
+    assert_near(actual, expected.double(), dtype, slack=2)
     for a, b in zip(*(torch.autograd.grad(out.sum(), args) for out in (actual, expected)), strict=True):
         assert a.dtype == torch.float32
-        assert_near(a, b.double(), actual.dtype, slack=4, floor=name in COMPOSITES)
+        assert_near(a, b.double(), dtype, slack=4, floor=name in COMPOSITES)
 
 
 @pytest.mark.slow
@@ -217,7 +220,7 @@ def test_meta_tensors(name):
     assert [g.shape for g in torch.autograd.grad(out.sum(), args)] == [a.shape for a in args]
 
 
-@every_op
+@pytest.mark.parametrize("name", [name for name in CASES if name != "linear_cross_entropy"])  # it calls cuBLAS too
 def test_kernels_run_forward_and_backward_without_aten_arithmetic(name, triton_device):
     args, ours, _ = case(name, triton_device, grad=True)
     grad = torch.ones_like(ours(*args))

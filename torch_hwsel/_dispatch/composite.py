@@ -16,6 +16,9 @@ from .op import Context, Gradients, Op
 class Composite(Op):
     """Autograd and tracing see only the ops that it calls. What is not `covered`, bad input too, goes to torch."""
 
+    def expands(self) -> bool:
+        return self.uses_triton()
+
     def expand(self) -> torch.Tensor:
         """The op, through our kernels."""
         raise NotImplementedError

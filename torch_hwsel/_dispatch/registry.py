@@ -54,7 +54,7 @@ def _install_composite(op: type[Composite]) -> None:
     def run(*args: Any, **kwargs: Any) -> Any:
         call = op(*args, **kwargs)
         cast = autocast(call)
-        return cast.expand() if cast.uses_triton() and not private.functorch_active() else call.reference()
+        return cast.expand() if cast.expands() and not private.functorch_active() else call.reference()
 
     _LIBRARY.impl(op.name, run, "CompositeImplicitAutograd")
     _LIBRARY.impl(op.name, lambda *args, **kwargs: op(*args, **kwargs).reference(), "FuncTorchBatchedDecomposition")

@@ -13,11 +13,14 @@ from . import (  # noqa: F401
     batch_norm,
     conv2d,
     cross_entropy,
+    expert_linear,
     group_norm,
     layer_norm,
     linear,
+    linear_cross_entropy,
     matmul,
     mul,
+    packed_attention,
 )
 
 

@@ -13,7 +13,7 @@ kernel leaves for the second starts with them.
 import triton
 import triton.language as tl
 
-from ..blocks import indexing
+from ..blocks import formulas, indexing
 from . import dropout, rows, scores
 from .forward import hi_lo_of_keys, keys_and_values, notes_of_keys
 from .rows import BLOCK, SMALL
@@ -38,7 +38,7 @@ def _probabilities(s: tl.tensor, log_sums: tl.tensor, EXACT: tl.constexpr) -> tl
     s -= log_sums
     if EXACT:  # The forward may have been split, and rounded a huge score the other way.
         s = tl.where(s > 1, 1.0, s)
-    return scores.exp(s)
+    return formulas.exp(s)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ its values, and their flags. `QK` and `V` are the two widths.
 import triton
 import triton.language as tl
 
-from ..blocks import indexing
+from ..blocks import formulas, indexing
 from . import dropout, rows, scores
 from .rows import BLOCK, SMALL
 
@@ -117,7 +117,7 @@ def _forward(
             s = scores.cut(s, i[:, None], j[None, :], keys, skips, CAUSAL, EXACT)
         before, largest = largest, tl.maximum(largest, tl.max(s, 1))
         shift = tl.where(largest == -float("inf"), 0.0, largest)
-        p, shrink = scores.exp(s - shift[:, None]), scores.exp(before - shift)
+        p, shrink = formulas.exp(s - shift[:, None]), formulas.exp(before - shift)
         sums = sums * shrink + tl.sum(p, 1)
         if stream is not None:
             p = tl.where(dropout.kept(stream, first_row + top, left, keys, BM, BN, False), p, 0.0)

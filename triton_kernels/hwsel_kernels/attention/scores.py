@@ -76,8 +76,3 @@ def cut(
     if EXACT:
         hidden = tl.where((skips == 0) & (j < keys), scores, 0.0) - float("inf")
     return tl.where(j < (tl.minimum(i + 1, keys) if CAUSAL else keys), scores, hidden)
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)

@@ -30,6 +30,11 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     # The closed form cancels near zero, where the Taylor series has converged by its sixth term.
     s = x * x

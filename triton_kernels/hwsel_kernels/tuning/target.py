@@ -30,6 +30,10 @@ class Target:
             return "widen"
         return "tf32" if dtype == torch.float32 and allow_tf32 and self.has_tf32 else "ieee"
 
+    def full_precision(self, dtype: torch.dtype) -> str:
+        """The same, where float32 must keep its accuracy. Three products in TF32 are quicker than one without."""
+        return "tf32x3" if dtype == torch.float32 and self.has_tf32 else self.precision(dtype, allow_tf32=False)
+
 
 @functools.cache
 def of(device: torch.device) -> Target:
