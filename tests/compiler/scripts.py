@@ -12,6 +12,7 @@ import torch_hwsel as hw
 from torch_hwsel import _torch_private as private
 from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.cudagraphs import policy
+from torch_hwsel.compiler.passes import checkpoints
 from torch_hwsel.compiler.routing import dispatcher, specialization, timing
 
 # Up to the call that compiles, then the one that is captured, and a replay.
@@ -32,7 +33,9 @@ def interpreted(graph, inputs, place):
     """AOTAutograd's graphs run as they are, which saves the C++ compiler's seconds. It still checks strides."""
     is_static = [isinstance(t, torch.Tensor) and all(type(n) is int for n in (*t.shape, *t.stride())) for t in inputs]
     expected = {i: _steps(t) for i, t in enumerate(inputs) if is_static[i]}
-    run = private.aot_autograd(graph, inputs, lambda aten: lambda args: torch.fx.Interpreter(aten).boxed_run(args))
+    run = private.aot_autograd(
+        graph, inputs, lambda aten: lambda args: torch.fx.Interpreter(aten).boxed_run(args), checkpoints.rewrite
+    )
 
     def checked(*args):
         assert {i: _steps(args[i]) for i in expected} == expected

@@ -9,6 +9,7 @@ from .autograd import *
 from .cuda import *
 from .dispatcher import *
 from .dynamo import *
+from .dynamo_calls import *
 from .dynamo_tracing import *
 from .fakes import *
 from .fx import *

@@ -62,6 +62,18 @@ def redispatch(overload: Any, keyset: Any, *args: Any, **kwargs: Any) -> Any:
     return overload.redispatch(keyset & _AFTER_AUTOGRAD, *args, **kwargs)
 
 
+def dispatch_state() -> tuple[bool, Any, Any]:
+    """Which of the dispatcher's keys this thread has turned on and off."""
+    return torch.is_inference_mode_enabled(), _c._dispatch_tls_local_include_set(), _c._dispatch_tls_local_exclude_set()
+
+
+@contextlib.contextmanager
+def dispatching_as(state: tuple[bool, Any, Any]) -> Iterator[None]:
+    """Inside an op, autograd and autocast are off."""
+    with torch.inference_mode(state[0]), _c._ForceDispatchKeyGuard(*state[1:]):
+        yield
+
+
 def parse_schema(schema: str) -> Any:
     return _c.parse_schema(schema)
 

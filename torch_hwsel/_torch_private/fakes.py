@@ -1,10 +1,12 @@
 """Fake tensors and symbolic sizes. They take seconds to import, so each function imports its own part."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from .fx import has_fixed_address
 
 
 def size_hint(size: Any) -> int:
@@ -57,3 +59,61 @@ def on_fakes() -> Iterator[Callable[[Any], Any]]:
 
     with enable_python_dispatcher(), mode:
         yield fake
+
+
+def expression(size: Any) -> Any:
+    """An int, or an expression of sympy's. Comparing two adds no guard."""
+    return (int(size.node.expr) if is_constant(size) else size.node.expr) if isinstance(size, torch.SymInt) else size
+
+
+def evaluate(size: Any, symbols: Mapping[Any, int]) -> int:
+    """An `expression`."""
+    return size if isinstance(size, int) else symbols[size] if size in symbols else int(size.subs(symbols))
+
+
+@contextlib.contextmanager
+def plain_fakes() -> Iterator[None]:
+    """New tensors are fake, with sizes that are numbers."""
+    with without_fakes(), torch._subclasses.FakeTensorMode():
+        yield
+
+
+@contextlib.contextmanager
+def own_symbols(args: Sequence[Any], varying: Mapping[int, Sequence[int]]) -> Iterator[tuple[list[Any], Any]]:
+    """What a backend of Dynamo's runs in, with symbols for these axes of some arguments, and for some numbers.
+
+    It gives the backend's inputs. After compiling, the function beside them makes the guard for later arguments.
+    """
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+    shapes = ShapeEnv()
+    mode, inputs, fakes = torch._subclasses.FakeTensorMode(shape_env=shapes), [*args], []
+    for i, value in enumerate(args):
+        source = LocalSource(f"input_{i}")
+        if isinstance(value, torch.Tensor):
+            if not has_fixed_address(value):  # Its base, and its history, are no concern of the graph's.
+                inputs[i] = value.detach().requires_grad_(value.requires_grad)
+            kinds = [
+                DimDynamic.DUCK if axis in varying.get(i, ()) else DimDynamic.STATIC for axis in range(value.dim())
+            ]
+            context = StatelessSymbolicContext(kinds) if i in varying else None
+            fakes.append(
+                mode.from_tensor(inputs[i], static_shapes=not context, source=source, symbolic_context=context)
+            )
+        else:
+            if i in varying:
+                symbol = (
+                    shapes.create_unspecified_symbol(value, source, DimDynamic.DUCK)
+                    if value < 2
+                    else shapes.create_symbol(value, source)
+                )
+                inputs[i] = shapes.create_symintnode(symbol, hint=value, source=source)
+            fakes.append(inputs[i])
+
+    def guard() -> Callable[[Sequence[Any]], bool]:
+        code = shapes.produce_guards_expression([fakes[i] for i in varying], ignore_static=False)
+        return lambda later: not code or shapes.evaluate_guards_expression(code, [later[i] for i in varying])
+
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield inputs, guard

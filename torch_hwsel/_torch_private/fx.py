@@ -9,6 +9,13 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autoc
 SET_GRAD_ENABLED, LOG_API_USAGE = _c._set_grad_enabled, _c._log_api_usage_once
 PAD = _c._nn.pad  # Dynamo puts this in the place of `F.pad`.
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# Functions of ours that graphs call, and whose result depends on nothing else. A graph with any other is not cached.
+PURE_FUNCTIONS: list[Any] = []
+
+
+def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    """What a graph has for `requires_grad_()`."""
+    return tensor.detach().requires_grad_()
 
 
 def is_checkpoint(target: Any) -> bool:

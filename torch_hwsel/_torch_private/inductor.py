@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from . import patching
+from .fx import PURE_FUNCTIONS
 
 
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
+    settings["unsafe_marked_cacheable_functions"] = {f"{f.__module__}.{f.__name__}": "" for f in PURE_FUNCTIONS}
     # Dropout draws in the order of its input's memory, which Inductor would be free to change.
     constraints = patching.find("torch._inductor.lowering:_maybe_layout_constraints")
     dropout, in_order = torch.ops.aten.native_dropout.default, "torch._inductor.lowering:constrain_to_fx_strides"

@@ -37,3 +37,14 @@ def clone_all(tensors: list[torch.Tensor]) -> Any:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail as torch's own kernels do on a bad index, without waiting for the device."""
     torch._assert_async(condition, message)
+
+
+without_subclasses = _c.DisableTorchFunctionSubclass  # a context manager, in which no subclass sees torch's functions
+without_memory: Callable[..., Any] = torch.Tensor._make_wrapper_subclass  # the class, the shape, strides and offset
+
+
+def with_same_layout(op: Any, args: Any, kwargs: Any, tensor: torch.Tensor) -> Any:
+    """For a tensor `without_memory`, after an op has changed the layout of its values in place."""
+    from torch.utils._python_dispatch import return_and_correct_aliasing
+
+    return return_and_correct_aliasing(op, args, kwargs, tensor)

@@ -15,6 +15,8 @@ class ActiveCall:
     missed: Reason | None = None  # why some function had no compiled code for this call
     not_replayed: Reason | None = None  # why the region that is running is not replayed
     seconds_checking = 0.0
+    will_compile = False  # A graph has run op by op, and is compiled in the next call.
+    has_buckets = False  # The regions that are running have only a few sizes, all of which will come again.
     may_start_over = False  # Its first graph has raised an error, and has changed nothing.
 
     def __init__(self, may_compile: bool, history: History, captures: Any) -> None:
@@ -23,6 +25,8 @@ class ActiveCall:
         self.work: dict[tuple[str, Reason | None], int] = collections.defaultdict(int)
         self.compiling: dict[Any, None] = {}  # the partitions to wait for, at its end
         self.python: dict[types.CodeType, Reason] = {}  # its graphs' code that goes on to plain Python
+        self.skipped: set[str] = set()  # the kinds of work
+        self.notes: list[Reason] = []  # why no more was skipped
         self.frames: list[Any] = []  # the compiled ones that it has entered, in order
 
 

@@ -1,5 +1,6 @@
 """From one of Dynamo's graphs to the function that runs it: rewrite, split, compile, and join for capture."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +13,13 @@ from . import active_call, passes, sources, values
 from .backends import BACKENDS
 from .cudagraphs import joining
 from .history import EAGER
+from .later import Later
 from .partition import analysis, eager_graphs, sharing, splitting
+from .partition.metadata import GraphMetadata
 from .reasons import EAGER_PART, Cause, Reason, StrictError, Unsupported, absorb
 from .runtime.compiled_code import CompiledCode
 from .runtime.partition import Partition
+from .skipping import route
 from .state.fallback import fallback_reason
 from .state.modes import Modes, attention_backends
 
@@ -85,15 +89,14 @@ def _extra_guard(graph: GraphModule) -> Callable[[], Reason | None]:
     return lambda: None if attention_backends() == allowed else changed
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """It raises if the graph as a whole cannot be compiled. A partition that cannot be runs eagerly."""
-    _refuse_unsupported(graph, inputs)
-    device = values.main_device(tensor.device for tensor in values.tensors_in(inputs))
-    backend, ops, place = BACKENDS.get(device.type), analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
-    eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
-    passes.run(passes.Stage.DYNAMO, device, graph.graph)
-    for module in eager_graphs.modules(graph):
-        module.recompile()
+def _device_of(inputs: Sequence[Any]) -> torch.device:
+    return values.main_device(tensor.device for tensor in values.tensors_in(inputs))
+
+
+def _compile_parts(graph: GraphModule, inputs: Sequence[Any], metas: list[GraphMetadata] | None = None) -> Any:
+    """Of a graph that has had its passes. The list gets each partition's metadata."""
+    device = _device_of(inputs)
+    backend = BACKENDS.get(device.type)
     whole = splitting.split(graph, splitting.partition_numbers(graph, not backend or backend.shares_blocks))
     with Modes.current().restored(), private.on_fakes() as fake:
         analyser = sharing.Analyser(whole, fake)
@@ -106,9 +109,38 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             splitting.replace_part(whole, name, partition)
     if backend and backend.graph_pool:
         joining.join(whole, analyser.env, static, device.type, backend.graph_pool)
+    if metas is not None:
+        metas += [each.meta for each in analyser.partitions.values()]
+    return whole.forward
+
+
+def _skipping(graph: GraphModule, inputs: Sequence[Any]) -> route.Route | None:
+    """If some of the graph's work may be skipped."""
+    backend = BACKENDS.get((device := _device_of(inputs)).type)
+    if not (backend and backend.skips_work and active_call.current() and route.may_skip(graph)):
+        return None
+    static = [i for i, value in enumerate(inputs) if private.has_fixed_address(value)]
+    try:
+        found = route.Route(graph, static, functools.partial(Later, _compile_parts, device), bool(backend.graph_pool))
+    except Exception as error:
+        absorb(error, "skipping")
+        return None
+    return found if found.attempt else None
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """It raises if the graph as a whole cannot be compiled. A partition that cannot be runs eagerly."""
+    _refuse_unsupported(graph, inputs)
+    ops, place = analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
+    eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
-    metas = [each.meta for each in analyser.partitions.values()]
-    has_effects = any(meta.inputs.mutated or meta.is_random or meta.has_hidden_effects for meta in metas)
+    compiled: Any = _skipping(graph, inputs)
+    if compiled:
+        has_effects = any(map(passes.dropout.may_draw, eager_graphs.nodes(graph)))
+    else:
+        passes.run_on_module(_device_of(inputs), graph)
+        compiled = _compile_parts(graph, inputs, metas := list[GraphMetadata]())
+        has_effects = any(meta.inputs.mutated or meta.is_random or meta.has_hidden_effects for meta in metas)
 
     def run(*args: Any) -> Any:
         call = active_call.current()
@@ -118,7 +150,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             call.work[EAGER, reason.at(EAGER_PART, place)] += ops
         modes = Modes.current() if changes_modes else None
         try:
-            return (eager if reason else whole.forward)(*args)
+            return (eager if reason else compiled)(*args)
         except BaseException as error:
             if modes:  # The graph has no `finally` where the script had a `with`.
                 modes.restore()

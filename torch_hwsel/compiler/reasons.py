@@ -28,6 +28,7 @@ class Cause(enum.Enum):
     GRAPH_BREAK = "Rewrite that line with tensor ops alone, or move it out of the model's call."
     DATA_DEPENDENT = "Keep sizes and branches independent of tensors' values, with masks or `torch.where`."
     UNSUPPORTED_OP = "Use dense tensors and torch's own ops there, if that part takes much of the time."
+    NOT_SKIPPED = "Where you can, read only the loss, and pool one position from each row."
     MUTATION = "Compute a new tensor there, and change none in place or through `.data`."
     CHECKPOINT = "Turn gradient checkpointing off if memory allows. If it is reentrant, pass `use_reentrant=False`."
     TRANSFORM = "Call the model outside that hook, mode or transform."

@@ -68,6 +68,7 @@ class CallKind:
     compiled_share: float = 0.0
     replayed_share: float = 0.0
     compiles: int = 0
+    skipped: tuple[str, ...] = ()  # the work that its last call left out: "logits" or "padding"
 
     @property
     def break_even(self) -> int | None:
@@ -85,6 +86,7 @@ class CallKind:
             times += [
                 f"a step took {1e3 * self.seconds_before:.2f} ms, and {1e3 * self.seconds_after:.2f} compiled{paid}"
             ]
+        times += [f"it skips {' and '.join(self.skipped)}"] if self.skipped else []
         lines = [f"{self.description}:", f"{_count(self.calls, 'call')}: {routes}; {shares}", "; ".join(times)]
         return "\n    ".join(filter(None, lines))
 
@@ -119,6 +121,7 @@ def _standing(specialization: Specialization) -> list[Reason]:
     call, eager_because = specialization.last_call, specialization.history.eager_because
     first = eager_because or (None if call else WARMING_UP)
     found = [first, *(reason for _, reason in (call.work if call else ())), *specialization.tracer.python.values()]
+    found += call.notes if call and not eager_because else []
     return [*dict.fromkeys(reason for reason in found if reason)]
 
 
@@ -137,6 +140,7 @@ def _describe(specialization: Specialization) -> CallKind:
         {route: history.totals().calls[route] for route in (REPLAYED, COMPILED, EAGER)},
         *_shares([history]),
         specialization.compiles,
+        tuple(sorted(call.skipped)) if call and not history.eager_because else (),
     )
 
 

@@ -14,5 +14,6 @@ class Backend(NamedTuple):
     prepare: Callable[[], None] = lambda: None  # runs before Dynamo traces a function
     graph_pool: type[GraphPool] | None = None  # what captures compiled code, where that can be done
     shares_blocks: bool = True  # whether to compile repeated blocks once, at the price of a call for each
+    skips_work: bool = False  # whether it has the ops that skip padding and logits
     route: str = COMPILED  # what its code counts as
     warm_up_runs: int = 0  # how often its code runs in some other way, before the way that then lasts

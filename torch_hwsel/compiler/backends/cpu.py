@@ -5,4 +5,4 @@ import functools
 from . import inductor
 from .backend import Backend
 
-BACKEND = Backend(functools.partial(inductor.compile, layout_optimization=False))
+BACKEND = Backend(functools.partial(inductor.compile, layout_optimization=False), skips_work=True)

@@ -5,4 +5,4 @@ from ..cudagraphs.graph_pool import GraphPool
 from . import inductor
 from .backend import Backend
 
-BACKEND = Backend(inductor.compile, private.start_inductors_workers, GraphPool)
+BACKEND = Backend(inductor.compile, private.start_inductors_workers, GraphPool, skips_work=True)

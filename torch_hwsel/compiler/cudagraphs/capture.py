@@ -29,6 +29,7 @@ from .buffers import Incoming, Outgoing
 from .graph_pool import GraphPool
 
 WINDOW = 12  # A region's arguments are judged by a specialization's latest calls.
+_MOST_BUCKETS = 1024  # Weights that keep moving give a new key in every call.
 numbers = itertools.count()  # of captures and of their calls
 
 
@@ -138,7 +139,14 @@ class CaptureTable:
         self.refused: dict[Region | None, Reason] = {}  # None stands for every region.
         # Each call's keys, and whether their backward has run.
         self.window: collections.deque[dict[Any, bool]] = collections.deque(maxlen=WINDOW)
+        self.buckets: dict[Any, bool] = {}  # the same for sizes that have been rounded, however long ago they came
         self.has_made_room = False
+
+    def seen(self, is_bucket: bool) -> dict[Any, bool]:
+        """Where this call notes a key."""
+        if len(self.buckets) > _MOST_BUCKETS:
+            self.buckets = {}
+        return self.buckets if is_bucket else self.window[-1]
 
     def all(self) -> list[Capture]:
         return [capture for found in [*self.captures.values()] for capture in found]

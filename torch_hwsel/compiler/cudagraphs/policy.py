@@ -27,9 +27,9 @@ _lock = threading.RLock()
 
 def _too_rare(table: CaptureTable, region: Region, key: Hashable) -> Reason | None:
     *earlier, _ = window = [*table.window]
-    if sum(keys.get(key, False) for keys in window) >= COMMON:
+    if table.buckets.get(key) or sum(keys.get(key, False) for keys in window) >= COMMON:
         return None
-    if sum(key in keys for keys in earlier) >= COMMON:
+    if key in table.buckets or sum(key in keys for keys in earlier) >= COMMON:
         return Reason(Cause.NO_BACKWARD, "its calls have gradients, and no backward has followed")
     if not earlier or key in earlier[-1] or not any(other[0] is region for other in [*earlier[-1]]):
         return Reason(Cause.WARM_UP, "it is captured once its sizes have come twice")
@@ -44,7 +44,7 @@ def _why_not(table: CaptureTable, region: Region, key: Hashable) -> Reason | Non
     if active_call.other_threads_call():
         return Reason(Cause.THREADS, "other threads run compiled models, and a capture would forbid their random ops")
     if len(table.all()) >= MOST_CAPTURES:
-        recent = set().union(*table.window)
+        recent = set().union(*table.window, table.buckets)
         table.captures = {key: found for key, found in table.captures.items() if key in recent}
     return Reason(Cause.MEMORY, f"it has {MOST_CAPTURES} graphs already") if len(table.all()) >= MOST_CAPTURES else None
 

@@ -28,7 +28,7 @@ def call_region(region: Region, *args: Any) -> Sequence[Any]:
     if overwritten := region.meta.inputs.overwritten:  # A recomputation needs their present values.
         args = tuple(Copy.apply(value) if i in overwritten else value for i, value in enumerate(args))
     table: CaptureTable = call.captures
-    key, seen = region.key(args), table.window[-1]
+    key, seen = region.key(args), table.seen(call.has_buckets)
     for capture in table.captures.get(key, ()):
         if (outputs := _replay(capture, args, call)) is not None:
             seen[key] = True
@@ -162,7 +162,8 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     @private.hidden_from_dynamo
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        return None, None, None, *ctx.call.backward(ctx, gradient)
+        with private.without_subclasses():  # Weights may be watched for changes, and this makes none.
+            return None, None, None, *ctx.call.backward(ctx, gradient)
 
 
 # `Function.apply` first looks at each argument for `torch.func`, under which nothing is replayed.

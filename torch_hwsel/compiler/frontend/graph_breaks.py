@@ -8,12 +8,12 @@ import collections
 import functools
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import _torch_private as private
 from .. import sources
-from . import guards, try_blocks
+from . import guards, libraries, try_blocks
 
 Stack = Sequence[private.TracedFrame]  # the outermost first
 # These show more of an object, or of a tensor's history, than any guard holds.
@@ -73,6 +73,17 @@ class Observer:
         code = getattr(function, "__code__", None)
         is_library = code and not sources.is_script(code.co_filename)
         return None if is_library else "it calls a function that has a cache, which a graph would bypass"
+
+    is_undone, replacement = staticmethod(libraries.is_undone), staticmethod(libraries.replacement)
+
+    def is_library(self, code: types.CodeType) -> bool:
+        return sources.is_library(code.co_filename)
+
+    def is_settled(self, function: Any, first: Callable[[], Any]) -> bool:
+        """Whether a call may be made now, and its result be built in."""
+        if holds := libraries.rests_on_its_object(function, first):
+            self.reads.conditions.append(holds)
+        return bool(holds)
 
     def hides_the_compiler(self, stack: Stack) -> bool:
         """Whether `is_compiling()` says no. Libraries ask so as to be traceable, but a module's result may differ."""

@@ -97,6 +97,7 @@ class Reads:
         self._globals: dict[int, dict[str, Any]] = {}
         self._owners: dict[int, Any] = {}
         self._ordered: dict[int, Any] = {}
+        self.conditions: list[Callable[[], bool]] = []  # any others
 
     def note_code(self, code: types.CodeType, globals_: dict[str, Any]) -> None:
         if code not in self._codes:
@@ -125,12 +126,15 @@ class Reads:
         functions = [each for each in owners if type(each) is types.FunctionType]
         states = [(weakref.ref(each), _state(each)) for each in (*functions, *self._ordered.values())]
 
+        conditions = self.conditions
+
         def holds() -> bool:
             """What has died was made for one call, and Dynamo's guards cover the one in its place."""
             return (
                 all((owner := each()) is None or vars(owner).keys().isdisjoint(names) for each, names in missing)
                 and all(keys.isdisjoint(names) for keys, names in unshadowed)
                 and all((value := each()) is None or _state(value) == was for each, was in states)
+                and all(each() for each in conditions)
             )
 
-        return holds if missing or unshadowed or states else lambda: True
+        return holds if missing or unshadowed or states or conditions else lambda: True

@@ -6,26 +6,23 @@ nothing happens twice.
 
 import builtins
 import collections
-import contextlib
 import inspect
 import itertools
 import os
-import threading
 import time
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import tqdm
 
 from ... import _torch_private as private
 from .. import active_call, pipeline
 from ..active_call import ActiveCall
 from ..reasons import Cause, Reason, absorb
-from ..state import collector, other_threads
+from ..skipping import lazy
+from ..state import compiling
 from ..state.fallback import fallback_reason
 from . import eager_ops, explanations, graph_breaks, guards
 
@@ -33,11 +30,9 @@ _MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` th
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__)  # They write to weights in place, which no partition may.
 _OPTIMIZER = Reason(Cause.OPTIMIZER, "it is part of an optimizer's step")
 _FAILED = object()
-_QUIET = 2.0  # seconds of compiling before a terminal shows it
 
 compiles = censuses = 0  # in the whole process
 _numbers = itertools.count()
-_lock = threading.RLock()  # Settings are the whole process's, so one thread at a time changes them and puts them back.
 
 
 class _Frame:
@@ -94,7 +89,7 @@ class Tracer:
         if call.may_compile:
             self._compiled_in_call.clear()
             name = getattr(model, "__name__", type(model).__name__)
-            with other_threads.starting_our_own(), _progress(f"hwsel is compiling {name}"):
+            with compiling.shown(name):
                 result = self._call(call, model, args, kwargs)
         elif self._census.is_due(self.python):
             censuses += 1
@@ -149,6 +144,9 @@ class Tracer:
             return private.uncompiled_frame(with_callees=False)
         if code.co_filename.startswith(_OPTIMIZERS):
             return self._leave_to_python(code, _OPTIMIZER, with_callees=False)
+        if call.skipped and any(map(lazy.is_among, frame.f_locals.values())):
+            self._refused.add(code)
+            return private.uncompiled_frame(with_callees=False)
         if not call.may_compile:
             versions = (each.compiled for each in [*self._frames] if each.original is code and each.compiled)
             call.missed = call.missed or explanations.about(
@@ -183,18 +181,16 @@ class Tracer:
         missed: list[tuple[types.CodeType, int]] = []
         observer = graph_breaks.Observer()
         with (
-            _lock,
-            collector.paused(),  # It would search the compiler's many objects over and over.
-            warnings.catch_warnings(),
+            compiling.alone(),
             private.dynamo_settings(self._is_dynamic),
             private.leaving_to_python(),
             private.noting_graph_breaks(breaks),
             private.noting_calls(inlined, tensor_methods),
             private.noting_missed_lookups(missed),
             private.observing(observer),
+            private.tracing_more(observer),
             private.collecting_what_dynamo_keeps() as release,
         ):
-            warnings.simplefilter("ignore")
             self._prepare()
             frame = _Frame(code, code is self._entry_code, release)
             converted = convert()
@@ -209,21 +205,3 @@ class Tracer:
             self.python[code] = frame.graph_break
         call.frames.append(frame)
         return converted
-
-
-@contextlib.contextmanager
-def _progress(text: str) -> Iterator[None]:
-    done = threading.Event()
-
-    def show() -> None:
-        with tqdm.tqdm(desc=text, bar_format="{desc}: {elapsed}", delay=_QUIET, leave=False, disable=None) as line:
-            while not done.wait(0.5):
-                line.update()
-
-    thread = threading.Thread(target=show, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

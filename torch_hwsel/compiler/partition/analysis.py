@@ -31,7 +31,7 @@ class _Ops(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.count = 0
-        self.is_random = self.may_draw = self.draws_on_cpu = self.communicates = self.makes_constants = False
+        self.is_random = self.draws_on_cpu = self.communicates = self.makes_constants = False
         self.has_sparse_gradient = False
         self.foreign: str | None = None  # an op that may do anything, such as another package's
         self.addressed: set[int] = set()  # the storages in which an op picks elements by their offsets
@@ -56,7 +56,6 @@ class _Ops(private.DispatchMode):
         declared = private.op_schema(op).arguments
         given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
         self.has_sparse_gradient |= bool(given.get("sparse") or given.get("sparse_grad"))
-        self.may_draw |= torch.Tag.nondeterministic_seeded in op.tags
         has_no_dropout = "attention" in op.name() and not given.get("dropout_p")
         if torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout:
             self.is_random = True
@@ -235,7 +234,8 @@ class _Observation:
     def not_captured_eagerly(self) -> Reason | None:
         """A trivial partition is captured as it runs eagerly, where `torch.tensor` copies from the host."""
         copies = Reason(Cause.NEEDS_HOST, "it copies a constant from the host") if self.ops.makes_constants else None
-        return self._only_eager() or copies
+        rewinds = Reason(Cause.CHECKPOINT, "its checkpoint rewinds the generator") if self._checkpointed else None
+        return self._only_eager() or copies or rewinds
 
     def not_captured(self) -> Reason | None:
         if self.ops.needs_host:
@@ -244,8 +244,6 @@ class _Observation:
         devices |= {device for device in self.ops.devices if device.type != "cpu" or self.ops.draws_on_cpu}
         if len(devices) > 1:
             return Reason(Cause.NEEDS_HOST, "it has tensors on several devices")
-        if self.ops.may_draw and self._checkpointed:
-            return Reason(
-                Cause.CHECKPOINT, "it checkpoints dropout or attention, whose generator a graph cannot rewind"
-            )
+        if any(self.outputs[i].is_leaf for i in self.results):
+            return Reason(Cause.MUTATION, "it makes a tensor require a gradient")
         return None

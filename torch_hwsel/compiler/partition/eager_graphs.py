@@ -55,8 +55,10 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return checkpoint(lambda *_: body(*args), *differentiable, use_reentrant=False)
 
 
-def eager(graph: GraphModule, target_of: Callable[[Node], Any] | None = None) -> Function:
-    """`target_of` gives what to call in the place of each node that a pass has changed."""
+def eager(
+    graph: GraphModule, target_of: Callable[[Node], Any] | None = None, edit: Callable[[Node], None] | None = None
+) -> Function:
+    """`target_of` gives what to call in the place of each node that a pass has changed. `edit` may change any node."""
     graph = copy_of(graph)
     for module in modules(graph):
         for node in module.graph.nodes:
@@ -65,6 +67,8 @@ def eager(graph: GraphModule, target_of: Callable[[Node], Any] | None = None) ->
                 node.target = _checkpoint
             elif target_of and ORIGINAL in node.meta:
                 node.op, node.target = "call_function", target_of(node)
+            elif edit:
+                edit(node)
         module.recompile()
     return graph.forward
 

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ... import _torch_private as private
 from .. import values
+from ..state.modes import Modes
 from . import analysis
 from .metadata import SMALL, GraphMetadata
 
@@ -34,13 +35,41 @@ class Analyser(torch.fx.Interpreter):
         super().__init__(whole, garbage_collect_values=False)
         self._fake = fake
         self.partitions: dict[str, Analysed] = {}
+        self._repeatable: list[tuple[Any, GraphMetadata, Any]] = []
+
+    def _analyse(self, graph: GraphModule, args: list[Any]) -> tuple[GraphMetadata, Any]:
+        """A block that repeats is run once, if new tensors can stand for its outputs."""
+        storages, modes = [*values.storages(args).values()], Modes.current()
+        inputs = [
+            (
+                values.layout(each),
+                type(each),
+                isinstance(each, torch.nn.Parameter),
+                getattr(each, "requires_grad", None),
+            )
+            for each in args
+        ]
+        key = modes, inputs, [*map(storages.index, storages)], _structure(graph)
+        for known, meta, outputs in self._repeatable:
+            if known == key:
+                like = (each.new_empty_strided(each.shape, each.stride()) for each in outputs)
+                return meta, tuple(
+                    new.requires_grad_(old.requires_grad).clone() for new, old in zip(like, outputs, strict=True)
+                )
+        meta, outputs = analysis.analyse(graph, args)
+        is_pure = not (meta.inputs.mutated or meta.inputs.unused or meta.not_compiled) and Modes.current() == modes
+        if is_pure and all(
+            meta.unaliased_outputs.get(i) and not each.storage_offset() for i, each in enumerate(outputs)
+        ):
+            self._repeatable.append((key, meta, outputs))
+        return meta, outputs
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         graph, args, has_gradients = self.fetch_attr(target), [*map(self._fake, args)], torch.is_grad_enabled()
         examples = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
         wanted = [i for i, value in enumerate(args) if isinstance(value, torch.Tensor) and value.requires_grad]
         storages = values.storages(args)
-        meta, outputs = analysis.analyse(graph, args)
+        meta, outputs = self._analyse(graph, args)
         for i in meta.inputs.scattered:
             examples[i] = examples[i].clone()
         for i in set(wanted) - set(meta.inputs.unused):

@@ -32,7 +32,7 @@ def _values(node: Node) -> list[Any]:
     return private.leaves(node.meta.get("example_value"))
 
 
-def _is_differentiable(node: Node) -> bool:
+def is_differentiable(node: Node) -> bool:
     return any(isinstance(value, torch.Tensor) and value.requires_grad for value in _values(node))
 
 
@@ -40,7 +40,7 @@ def _has_changing_float(node: Node) -> bool:
     return any(isinstance(value, torch.SymFloat) for each in (node, *node.all_input_nodes) for value in _values(each))
 
 
-def _argument(node: Node, name: str) -> Any:
+def argument(node: Node, name: str) -> Any:
     """torch's functions that are mutated in Python also take their options by position."""
     target: Any = node.target
     names = target.__code__.co_varnames if inspect.isfunction(target) else ()
@@ -48,7 +48,7 @@ def _argument(node: Node, name: str) -> Any:
 
 
 def _has_sparse_gradient(node: Node) -> bool:
-    return bool(_argument(node, "sparse") or _argument(node, "sparse_grad")) and _is_differentiable(node)
+    return bool(argument(node, "sparse") or argument(node, "sparse_grad")) and is_differentiable(node)
 
 
 def is_foreign(node: Node) -> bool:
@@ -59,14 +59,14 @@ def is_foreign(node: Node) -> bool:
 
 def passes_on_a_sparse_gradient(node: Node) -> bool:
     """To the op that has computed its table, and not straight to a weight."""
-    sources = filter(_is_differentiable, node.all_input_nodes)
+    sources = filter(is_differentiable, node.all_input_nodes)
     return _has_sparse_gradient(node) and any(source.op != "placeholder" for source in sources)
 
 
 def mutated(node: Node) -> list[Node]:
     """The tensors that an op changes in place, apart from a norm's statistics."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_in_place = node.target in _IN_PLACE or _argument(node, "inplace") or (name.endswith("_") and name[0] != "_")
+    is_in_place = node.target in _IN_PLACE or argument(node, "inplace") or (name.endswith("_") and name[0] != "_")
     targets = private.leaves(
         [(node.args or [*node.kwargs.values()])[:1] if is_in_place else (), node.kwargs.get("out")]
     )
@@ -99,7 +99,10 @@ def _changes_layout(node: Node) -> bool:
 
 
 def _blocks(groups: list[list[Node]]) -> list[str | None]:
-    """For each op, the innermost member of a list of modules that it is in, among the classes that repeat."""
+    """For each op, the innermost member of a list of modules that it is in, among the classes that repeat.
+
+    A checkpoint is a block too.
+    """
 
     def members(node: Node) -> list[tuple[str, Any]]:
         stack = node.meta.get("nn_module_stack", {})
@@ -110,7 +113,11 @@ def _blocks(groups: list[list[Node]]) -> list[str | None]:
     repeats = collections.Counter(class_ for (_, class_), size in sizes.items() if size >= _FEWEST_NODES)
     whole = {m for group, stack in zip(groups, stacks, strict=True) if _changes_layout(group[0]) for m in stack}
     blocks = {m for m, size in sizes.items() if size >= _FEWEST_NODES and repeats[m[1]] >= _FEWEST_BLOCKS} - whole
-    return [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in stacks]
+    found = [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in stacks]
+    checkpoints = [i for i, group in enumerate(groups) if private.is_checkpoint(group[0].target)]
+    for i in checkpoints if len(checkpoints) >= _FEWEST_BLOCKS else ():
+        found[i] = found[i] or groups[i][0].name
+    return found
 
 
 def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]) -> dict[Node, int]:
@@ -118,7 +125,7 @@ def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]
     numbers: dict[Node, int] = {}
     number, later = 0, None
     for group, block in zip(reversed(groups), reversed(blocks), strict=True):
-        results = [node for node in group if _is_differentiable(node) and set(node.users) - set(group)]
+        results = [node for node in group if is_differentiable(node) and set(node.users) - set(group)]
         label: Any = group[0] if group[0] in alone else block
         leaves = any(numbers.get(user) != number for node in results for user in node.users if user not in group)
         if len(results) > 1 and (leaves or label != later):
@@ -136,13 +143,14 @@ def partition_numbers(graph: GraphModule, shares_blocks: bool) -> dict[Node, int
     nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a partition to itself.
     alone = {node for node in nodes if _has_changing_float(node) or _has_sparse_gradient(node) or is_foreign(node)}
+    alone.update(graph.graph.find_nodes(op="call_function", target=private.as_leaf))
     while True:
         numbers = _number(groups, blocks, alone)
         writers = {
             node
             for node in nodes
             for target in mutated(node)
-            if _is_differentiable(target) and numbers.get(target) != numbers[node]
+            if is_differentiable(target) and numbers.get(target) != numbers[node]
         }
         if writers <= alone:
             last = max(numbers.values(), default=0)

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
-from . import attention, channels_last, kernels, precompile
+from ..partition import eager_graphs
+from . import attention, channels_last, checkpoints, dropout, kernels, precompile
 
 
 class Stage(enum.Enum):
@@ -30,6 +31,8 @@ class Pass(NamedTuple):
 PASSES = [
     Pass(Stage.DYNAMO, attention.rewrite),
     Pass(Stage.DYNAMO, channels_last.rewrite),
+    Pass(Stage.DYNAMO, dropout.rewrite, ["cuda"]),
+    Pass(Stage.JOINT, checkpoints.rewrite, ["cpu", "cuda"]),
     Pass(Stage.JOINT, kernels.rewrite, kernels.DEVICE_TYPES),
     Pass(Stage.JOINT, precompile.start, kernels.DEVICE_TYPES),
 ]
@@ -39,6 +42,13 @@ def run(stage: Stage, device: torch.device, graph: Graph) -> None:
     for each in PASSES:
         if each.stage is stage and (each.device_types is None or device.type in each.device_types):
             each.rewrite(graph)
+
+
+def run_on_module(device: torch.device, module: GraphModule) -> None:
+    """Those of the first stage."""
+    run(Stage.DYNAMO, device, module.graph)
+    for each in eager_graphs.modules(module):
+        each.recompile()
 
 
 @functools.cache

@@ -19,8 +19,12 @@ from ..state.modes import has_backends_besides_cudnn, without_cudnn
 from . import constants, kernels
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
-# Up to this many scores, cuDNN saves less than the host needs to launch a layer. It takes 100 ms to plan for a shape.
-_FEW_SCORES = 2**26
+# Up to this many scores, cuDNN saves less over a model's layers than the 100 ms that it takes to plan for a shape.
+_FEW_SCORES = 2**30
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    return dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
 
 
 def rewrite(graph: Graph, outer: dict[Node, Any] | None = None, known: constants.Known | None = None) -> None:
@@ -32,7 +36,7 @@ def rewrite(graph: Graph, outer: dict[Node, Any] | None = None, known: constants
             inner = zip(body.find_nodes(op="placeholder"), node.args[1:], strict=True)
             rewrite(body, {placeholder: outer.get(source, source) for placeholder, source in inner}, known)
         elif node.target is F.scaled_dot_product_attention:
-            before = node.target, dict(zip(_ARGUMENTS, node.args, strict=False)) | node.kwargs
+            before = node.target, arguments(node)
             after = _with_target(_without_mask(before[1], outer, known), node)
             if after != before:
                 node.target, node.args, node.kwargs = after[0], (), after[1]
@@ -99,6 +103,9 @@ def _with_target(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str, 
 def _attend_without_cudnn(**arguments: Any) -> torch.Tensor:
     with without_cudnn():
         return F.scaled_dot_product_attention(**arguments)
+
+
+private.PURE_FUNCTIONS.append(_attend_without_cudnn)
 
 
 def _ordered(source: Node, attention: Node, place: Node) -> Node:

@@ -17,10 +17,12 @@ from ..frontend import tracer
 from ..history import EAGER, History
 from ..reasons import Cause, Reason
 from ..runtime import check
+from ..skipping import weights
+from ..state import compiling
 from ..state.fallback import fallback_reason
 from . import signatures, timing
 from .signatures import Shapes, Signature
-from .specialization import Specialization
+from .specialization import WARM_UP, Specialization
 
 WINDOW = 12  # Shapes are judged by a signature's latest calls.
 COMMON = 3  # Shapes that come this often in the window get a specialization of their own.
@@ -42,14 +44,17 @@ class _Shapes:
 
     def find(self, shapes: Shapes) -> Specialization | Reason:
         self._window.append(shapes)
-        if found := (known := self.specializations).get(shapes):
+        if (found := (known := self.specializations).get(shapes)) and found.calls >= WARM_UP:
             return found
-        has_room = len(known.keys() - {None}) < MOST_SHAPES
-        if has_room and self._window.count(shapes) >= (WINDOW if None in known else COMMON):
-            known[shapes] = self._create(shapes)
-        elif None not in known and sum(each not in known for each in self._window) >= VARIED:
+        window, count = [*self._window], self._window.count(shapes)
+        # A batch that is cut to the longest length comes often too, but not alone.
+        others = {*window[window.index(shapes) :]} - {shapes, *known}
+        is_steady = len(others) < 2 and (found or count >= (WINDOW if None in known else COMMON))
+        if is_steady and not found and len(known.keys() - {None}) < MOST_SHAPES:
+            found = known[shapes] = self._create(shapes)
+        elif None not in known and (sum(each not in known for each in window) >= VARIED or (found and not is_steady)):
             known[None] = self._create(None)
-        if found := known.get(shapes) or known.get(None):
+        if found := (is_steady and found) or known.get(None):
             return found
         return (
             Reason(Cause.VARYING_SHAPES, "its shapes were rare")
@@ -85,10 +90,14 @@ class Dispatcher:
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         found = self._find(model, args, kwargs)
-        if isinstance(found, Specialization):
-            return found.call(model, args, kwargs)
-        self.history.add({(EAGER, found): 1})
-        return self.entry(model, *args, **kwargs)
+        weights.disarm()
+        try:
+            if isinstance(found, Specialization):
+                return found.call(model, args, kwargs)
+            self.history.add({(EAGER, found): 1})
+            return self.entry(model, *args, **kwargs)
+        finally:
+            weights.arm()
 
     def _find(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization | Reason:
         """The call's specialization, or why it runs eagerly. It also ends one step's timing, and starts the next."""
@@ -122,4 +131,4 @@ class Dispatcher:
 
 def _stalls() -> int:
     """A step in which this changes says nothing of later ones."""
-    return tracer.compiles + tracer.censuses + policy.count + check.count
+    return compiling.count + tracer.censuses + policy.count + check.count

@@ -21,6 +21,8 @@ from .signatures import Shapes, Signature
 
 WARM_UP = 4  # eager calls of a new specialization. The last one compiles, and the others are timed.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
+RETRY = 8  # A verdict of "slower" lasts until there have been this many times as many calls.
+_SLOWER = Reason(Cause.NO_GAIN, "its compiled steps were slower")
 WARMING_UP = Reason(Cause.WARM_UP, "it runs eagerly until it has been timed and compiled")
 
 
@@ -33,7 +35,7 @@ class Specialization:
         self.tracer = Tracer(entry, shapes is None, backend.prepare if backend else lambda: None)
         self.calls = self.compiles = 0
         self.last_call: ActiveCall | None = None
-        self._hits = self._misses = self._fruitless = 0
+        self._hits = self._misses = self._fruitless = self._retry_at = 0
         self._keeps_changing, self._is_compiling, self._lock = False, False, threading.Lock()
         log.info("%s: a new kind of call", self.history.name)
         if not backend:
@@ -49,6 +51,9 @@ class Specialization:
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         history = self.history
+        if self.calls == self._retry_at and history.eager_because is _SLOWER:
+            log.info("%s: is timed again", history.name)
+            history.eager_because, self.timing, self.last_call = None, timing.Timing(), None
         if not (self.tracer.has_started or self.runs_eagerly()):
             try:
                 self.tracer.start()
@@ -90,7 +95,11 @@ class Specialization:
 
     def _after_compiling(self, call: ActiveCall) -> None:
         log.info("%s: has spent %.1f s compiling", self.history.name, self.tracer.seconds)
-        if any(route != EAGER for route, _ in call.work) or any(partition.code for partition in call.compiling):
+        if (
+            call.will_compile
+            or any(route != EAGER for route, _ in call.work)
+            or any(partition.code for partition in call.compiling)
+        ):
             return
         reasons = [partition.reason for partition in call.compiling] + [reason for _, reason in call.work]
         found = (reason for reason in (*reasons, *self.tracer.python.values()) if reason)
@@ -116,6 +125,8 @@ class Specialization:
         if self.calls < WARM_UP or self.timing.wants_eager:
             self.timing.add_eager(step)
             if self.timing.compiled_is_slower():
-                self.history.stay_eager(Reason(Cause.NO_GAIN, "its compiled steps were slower"))
-        elif self.last_call and not (self.last_call.missed or self.last_call.compiling):
-            self.timing.add_compiled(step)
+                self.history.stay_eager(_SLOWER)
+                self._retry_at = self.calls * RETRY
+        elif (call := self.last_call) and not call.missed:
+            if not any(reason and reason.cause is Cause.WARM_UP for _, reason in call.work):
+                self.timing.add_compiled(step)

@@ -1,5 +1,6 @@
-"""The times of a specialization's steps, eager and compiled. They can only send it back to eager mode."""
+"""The times of a specialization's steps, eager and compiled. They can only send it back to eager mode, for a while."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -30,7 +31,12 @@ class Timing:
     def add_compiled(self, step: Step) -> None:
         self.after.append(step)
         if len(self.after) == TIMED and not torch.are_deterministic_algorithms_enabled():
-            self.wants_eager = not self.before or median(self.after) > CLOSE * min(self.before).seconds
+            self.wants_eager = not self.before or statistics.median(map(self._share_of_eager, self.after)) > CLOSE
+
+    def _share_of_eager(self, step: Step) -> float:
+        """Of the best eager step, allowing for a larger batch."""
+        best = min(each.seconds * max(1, step.size / max(each.size, 1)) for each in self.before)
+        return step.seconds / best if best else math.inf
 
     def add_eager(self, step: Step) -> None:
         (self._again if self.wants_eager else self.before).append(step)

@@ -117,7 +117,9 @@ def _report_errors(device: torch.device) -> None:
     torch.zeros((), device=device).item()
 
 
-def _compare(reference: Function, candidate: Function, meta: GraphMetadata, args: Sequence[Any], warm_ups: int) -> None:
+def compare(
+    reference: Function, candidate: Function, meta: GraphMetadata, args: Sequence[Any], warm_ups: int = 0
+) -> None:
     """Raise unless they agree. The reference must run op by op."""
     global count
     count += 1
@@ -163,9 +165,9 @@ class Checks:
         """Raise unless the code may serve this call."""
         graphs, meta = self._graphs, self._meta
         try:
-            _compare(graphs.reference, code, meta, args, warm_up_runs)
+            compare(graphs.reference, code, meta, args, warm_up_runs)
             if graphs.without_dropout:
-                _compare(*graphs.without_dropout, meta, args, 0)
+                compare(*graphs.without_dropout, meta, args)
         except Inconclusive as error:
             self._inconclusive += 1
             if self._inconclusive >= _MOST_INCONCLUSIVE:

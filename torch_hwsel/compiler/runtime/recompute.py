@@ -22,6 +22,7 @@ from . import copies
 
 SECOND_DERIVATIVES = Reason(Cause.HIGHER_ORDER, "the script takes second derivatives, which compiled code lacks")
 _BATCHED_GRADIENTS = Reason(Cause.HIGHER_ORDER, "the script takes batched gradients, which compiled code lacks")
+SECOND_TIME = "Trying to backward through the graph a second time. Pass retain_graph=True to the first"
 Gradients = Sequence[torch.Tensor | None]
 _address, _data = torch.Tensor.data_ptr, operator.attrgetter("data")
 
@@ -52,6 +53,12 @@ class _WithValues(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return gradient, None
+
+
+def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A new node for autograd, whose gradient goes to the tensor, unless that has since been frozen."""
+    source = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+    return _WithValues.apply(source, values.detach)  # type: ignore[no-any-return]
 
 
 class Backups:
@@ -143,9 +150,7 @@ class Forward:
         if gradient is None:
             return [None] * len(wanted)
         if not self.inputs:
-            raise BackwardError(
-                "Trying to backward through the graph a second time. Pass retain_graph=True to the first"
-            )
+            raise BackwardError(SECOND_TIME)
         if self._saved and self._saved_versions != private.versions(self._saved):  # AOTAutograd checks only some.
             raise BackwardError(
                 "a tensor that the backward needs was modified by an inplace operation after the forward"
@@ -188,9 +193,7 @@ class Forward:
             if i in changed or i in meta.inputs.mutated:
                 values = copies.laid_out_like(memory, old.detach())
             if i in wanted:
-                source = old if i in changed and old.requires_grad else inputs[i]
-                source = source if source.requires_grad else source.detach().requires_grad_()  # It has been frozen.
-                values = _WithValues.apply(source, values.detach)
+                values = with_values(old if i in changed and old.requires_grad else inputs[i], values)
             inputs[i] = values.detach() if i not in wanted else values
         return inputs
 
@@ -217,5 +220,6 @@ def compiled_backward(node: Any, gradient: torch.Tensor | None, compiled: Callab
         gradients = compiled()
         return _separate([gradients[i] for i in wanted])
 
-    found = iter(forward.backward(node, gradient, wanted, of_wanted))
+    with private.without_subclasses():  # Weights may be watched for changes, and this makes none.
+        found = iter(forward.backward(node, gradient, wanted, of_wanted))
     return tuple([next(found) if is_needed else None for is_needed in needed])

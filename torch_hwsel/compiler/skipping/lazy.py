@@ -1,0 +1,201 @@
+"""A tensor whose values are computed when an op first needs them. Autograd treats it as it does any other."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch_private as private
+
+_aten = torch.ops.aten
+_PICKS = (_aten.index.Tensor, _aten.index_select.default, _aten.gather.default, _aten.masked_select.default)
+_NEED_MEMORY = "numpy tolist data_ptr untyped_storage storage __array__ __dlpack__ __reduce_ex__ __repr__ __format__"
+
+
+class Partial(NamedTuple):
+    """The values at the positions that were computed."""
+
+    values: torch.Tensor
+    is_known: torch.Tensor  # for each of them
+
+    def through(self, op: Callable[[torch.Tensor], torch.Tensor]) -> "Partial":
+        return Partial(op(self.values), op(self.is_known))
+
+
+class Late:
+    """What a lazy tensor knows. Tensors that are derived from it hold this, and not the tensor with its history."""
+
+    def __init__(self, compute: Callable[[], torch.Tensor], partial: Partial | None = None) -> None:
+        self._compute: Callable[[], torch.Tensor] | None = compute
+        self._value: torch.Tensor | None = None
+        self._derived: list[weakref.ref[Late]] = []
+        self.partial = partial
+
+    def is_computed(self) -> bool:
+        return self._value is not None
+
+    def value(self) -> torch.Tensor:
+        if self._compute:
+            self.assign(self._compute())
+        assert self._value is not None
+        return self._value
+
+    def assign(self, value: torch.Tensor) -> None:
+        self._value, self._compute, self.partial = value, None, None
+        for each in self._derived:  # A cast must not see what is written from now on.
+            if derived := each():
+                derived.value()
+
+    def derive(self, op: Callable[[torch.Tensor], torch.Tensor], partial: Partial | None) -> "Late":
+        self._derived.append(weakref.ref(derived := Late(lambda: op(self.value()), partial)))
+        return derived
+
+    def for_reading(self) -> torch.Tensor:
+        return self.partial.values if self.partial and self.partial.is_known.all() else self.value()
+
+
+class Lazy(torch.Tensor):
+    late: Late
+    # For an output of the graph, what gives the same tensor in a graph that has all its uses.
+    in_full: Callable[[], torch.Tensor] | None = None
+    anchor: torch.Tensor | None = None  # an input that a backward pass reaches through its node
+
+    @classmethod
+    def of(
+        cls, late: Late, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, offset: Any = 0
+    ) -> "Lazy":
+        lazy: Lazy = private.without_memory(cls, shape, strides, offset, dtype=dtype, device=device)
+        lazy.late = late
+        return lazy
+
+    def _derive(self, op: Callable[[torch.Tensor], torch.Tensor], partial: Partial | None) -> "Lazy":
+        like = (
+            partial.values
+            if partial
+            else op(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta"))
+        )
+        return Lazy.of(
+            self.late.derive(op, partial), like.shape, like.stride(), like.dtype, self.device, like.storage_offset()
+        )
+
+    def _without_computing(self, op: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+        """Accelerate casts every output, and a loss may pick only the positions that have labels."""
+
+        def apply(tensor: torch.Tensor) -> Any:
+            return op(tensor, *args, **kwargs)
+
+        partial = self.late.partial
+        if op is _aten._to_copy.default and kwargs.get("device", self.device) == self.device:
+            cast = functools.partial(op, **{name: each for name, each in kwargs.items() if name != "device"})
+            return self._derive(cast, partial and Partial(cast(partial.values), partial.is_known))
+        if (
+            partial
+            and op.is_view
+            and str(private.op_schema(op).returns[0].type) == "Tensor"
+            and op is not _aten.view.dtype
+        ):
+            return self._derive(apply, partial.through(apply))
+        if partial and op in _PICKS and (picked := partial.through(apply)).is_known.all():
+            return picked.values
+        return None
+
+    @classmethod
+    @private.hidden_from_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (
+            args
+            and isinstance(first := args[0], Lazy)
+            and not (first.late.is_computed() or is_among((args[1:], kwargs)))
+        ):
+            if (result := first._without_computing(op, args[1:], kwargs)) is not None:
+                return result
+        is_reading = not (private.op_schema(op).is_mutable or op.is_view)
+
+        def unwrap(value: Any) -> Any:
+            return (
+                value if not isinstance(value, Lazy) else value.late.for_reading() if is_reading else value.late.value()
+            )
+
+        results = op(*private.map_leaves(unwrap, args), **private.map_leaves(unwrap, kwargs))
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], Lazy):
+            return private.with_same_layout(op, args, kwargs, args[0])
+        return results
+
+    @classmethod
+    @private.hidden_from_dynamo
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """The loss did not go through this tensor, so what watches its gradient must watch `in_full()`."""
+        kwargs, first = kwargs or {}, args[0] if args else None
+        with private.without_subclasses():
+            if function is torch.autograd.grad:
+                return _gradients(*args, **kwargs)
+            if isinstance(first, Lazy) and first.in_full and first.requires_grad and private.versions([first]) == [0]:
+                if function is torch.Tensor.register_hook:
+                    return first.in_full().register_hook(*args[1:], **kwargs)
+                if function is torch.Tensor.retain_grad:
+                    return _retain(first)
+            if function == torch.Tensor.data.__set__ and isinstance(first, Lazy):  # type: ignore[attr-defined]
+                return first.late.assign(args[1].detach())
+            return function(*args, **kwargs)
+
+    def computed(self) -> torch.Tensor:
+        return self.late.value().detach().requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.computed().__deepcopy__(memo)  # type: ignore[no-any-return]
+
+
+def _on_computed(name: str) -> Callable[..., Any]:
+    return private.hidden_from_dynamo(lambda self, *args, **kwargs: getattr(self.computed(), name)(*args, **kwargs))
+
+
+for _name in _NEED_MEMORY.split():
+    setattr(Lazy, _name, _on_computed(_name))
+Lazy.__cuda_array_interface__ = property(lambda self: self.computed().__cuda_array_interface__)  # type: ignore[assignment]
+
+
+def _retain(lazy: Lazy) -> None:
+    assert lazy.in_full
+    (full := lazy.in_full()).retain_grad()
+    if "_retained" not in vars(lazy):
+        vars(lazy)["_retained"] = full
+
+
+Lazy.grad = property(  # type: ignore[assignment]
+    lambda self: torch.Tensor.grad.__get__(vars(self).get("_retained", self)),  # type: ignore[attr-defined]
+    lambda self, value: torch.Tensor.grad.__set__(vars(self).get("_retained", self), value),  # type: ignore[attr-defined]
+)
+
+
+def _gradients(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.autograd.grad`. The gradient of a graph's lazy output is caught as the pass goes by its full form."""
+    caught: dict[int, torch.Tensor] = {}
+    roots = {i: each for i, each in enumerate(inputs) if isinstance(each, Lazy) and each.in_full and each.requires_grad}
+    if not roots:
+        return torch.autograd.grad(outputs, inputs, *args, **kwargs)
+    hooks = [each.in_full().register_hook(functools.partial(caught.__setitem__, i)) for i, each in roots.items()]  # type: ignore[misc]
+    try:
+        asked = [roots[i].anchor if i in roots else each for i, each in enumerate(inputs)]
+        found = torch.autograd.grad(outputs, asked, *args, **kwargs | {"allow_unused": True})
+    finally:
+        for hook in hooks:
+            hook.remove()
+    gradients = tuple(caught.get(i) if i in roots else each for i, each in enumerate(found))
+    if kwargs.get("materialize_grads"):
+        return tuple(torch.zeros_like(x) if each is None else each for each, x in zip(gradients, inputs, strict=True))
+    if not kwargs.get("allow_unused") and any(each is None for each in gradients):
+        raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
+    return gradients
+
+
+def is_among(value: Any, depth: int = 3) -> bool:
+    """Whether it is lazy, or a container that holds such a tensor."""
+    if isinstance(value, torch.Tensor) or not depth:
+        return type(value) is Lazy
+    parts: Iterable[Any] = (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    )
+    return any(is_among(each, depth - 1) for each in parts)
