@@ -58,7 +58,7 @@ def experts() -> Any:
 
 def gemma() -> Any:
     shape = _shape(1024, 4096, 12, 8, 4, 256000)
-    return _model(transformers.Gemma2Config(**shape, head_dim=128, sliding_window=256))
+    return _model(transformers.Gemma3TextConfig(**shape, head_dim=128, sliding_window=256))
 
 
 def bert_for_masked_words() -> Any:
@@ -84,7 +84,7 @@ JOBS = {
     "experts": Job(experts, 8, 150, 640, (EAGER,)),
     "full, through TRL": Job(qwen, 8, 150, 640, (EAGER,), through_trl=True),
     # Nothing was tuned on these.
-    "Gemma 2, padded on the left": Job(gemma, 4, 300, 1024, (EAGER,), pads_left=True),
+    "Gemma 3, padded on the left": Job(gemma, 4, 300, 1024, (EAGER,), pads_left=True),
     "BERT, masked words": Job(bert_for_masked_words, 64, 40, 256, (EAGER,)),
 }
 

@@ -50,3 +50,9 @@ def compiles():
     """Gives the number of frames that have been compiled in this test."""
     before = tracer.compiles
     return lambda: tracer.compiles - before
+
+
+@pytest.fixture
+def skips_work(device):
+    if not BACKENDS[device.type].skips_work:
+        pytest.skip("this device computes everything")

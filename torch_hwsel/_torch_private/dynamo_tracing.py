@@ -80,6 +80,11 @@ class TracedFrame:
         """One that is written in Python, and that Dynamo has no model of."""
         return bool(self._translator.active_generic_context_managers)
 
+    @property
+    def ops(self) -> int:
+        """Those that the trace has recorded so far, outside of checkpoints."""
+        return len(self._translator.output.root_tracer.graph.nodes)
+
     def compares_objects(self) -> bool:
         """Whether it is an `is` between two mutable objects of one type, from outside the trace."""
         from torch._dynamo import variables
@@ -97,6 +102,7 @@ class TracedFrame:
 def observing(observer: Any) -> Iterator[None]:
     """Dynamo tells `compiler.frontend.graph_breaks.Observer` what it traces, and follows its answers."""
     from torch._dynamo import variables
+    from torch._dynamo.exc import Unsupported
     from torch._dynamo.guards import GuardBuilder
 
     stack: list[TracedFrame] = []
@@ -109,6 +115,9 @@ def observing(observer: Any) -> Iterator[None]:
         try:
             _break_graph(observer.instruction(stack))
             return original(self)
+        except Unsupported:
+            observer.broke(stack)
+            raise
         finally:
             stack.pop()
 

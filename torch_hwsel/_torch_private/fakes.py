@@ -1,6 +1,7 @@
 """Fake tensors and symbolic sizes. They take seconds to import, so each function imports its own part."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,9 +74,30 @@ def evaluate(size: Any, symbols: Mapping[Any, int]) -> int:
 
 @contextlib.contextmanager
 def plain_fakes() -> Iterator[None]:
-    """New tensors are fake, with sizes that are numbers."""
-    with without_fakes(), torch._subclasses.FakeTensorMode():
-        yield
+    """New tensors are fake, with sizes that are numbers. An op that fails on them is not logged."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log.addFilter(silence := lambda record: False)
+    try:
+        with without_fakes(), torch._subclasses.FakeTensorMode():
+            yield
+    finally:
+        log.removeFilter(silence)
+
+
+def _with_symbols(mode: Any, number: int, value: Any, axes: Sequence[int] | None) -> Any:
+    """A fake tensor, or a size. With no `axes`, none of it varies."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    source, shapes = LocalSource(f"input_{number}"), mode.shape_env
+    if isinstance(value, torch.Tensor):
+        kinds = [DimDynamic.DUCK if axis in (axes or ()) else DimDynamic.STATIC for axis in range(value.dim())]
+        context: Any = None if axes is None else StatelessSymbolicContext(kinds)
+        return mode.from_tensor(value, static_shapes=axes is None, source=source, symbolic_context=context)
+    if axes is None:
+        return value
+    create = shapes.create_unspecified_symbol if value < 2 else shapes.create_symbol
+    return shapes.create_symintnode(create(value, source, DimDynamic.DUCK), hint=value, source=source)
 
 
 @contextlib.contextmanager
@@ -84,36 +106,25 @@ def own_symbols(args: Sequence[Any], varying: Mapping[int, Sequence[int]]) -> It
 
     It gives the backend's inputs. After compiling, the function beside them makes the guard for later arguments.
     """
-    from torch._dynamo.source import LocalSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-
-    shapes = ShapeEnv()
-    mode, inputs, fakes = torch._subclasses.FakeTensorMode(shape_env=shapes), [*args], []
-    for i, value in enumerate(args):
-        source = LocalSource(f"input_{i}")
-        if isinstance(value, torch.Tensor):
-            if not has_fixed_address(value):  # Its base, and its history, are no concern of the graph's.
-                inputs[i] = value.detach().requires_grad_(value.requires_grad)
-            kinds = [
-                DimDynamic.DUCK if axis in varying.get(i, ()) else DimDynamic.STATIC for axis in range(value.dim())
-            ]
-            context = StatelessSymbolicContext(kinds) if i in varying else None
-            fakes.append(
-                mode.from_tensor(inputs[i], static_shapes=not context, source=source, symbolic_context=context)
-            )
-        else:
-            if i in varying:
-                symbol = (
-                    shapes.create_unspecified_symbol(value, source, DimDynamic.DUCK)
-                    if value < 2
-                    else shapes.create_symbol(value, source)
-                )
-                inputs[i] = shapes.create_symintnode(symbol, hint=value, source=source)
-            fakes.append(inputs[i])
+    from torch._dynamo.utils import maybe_disable_inference_mode, maybe_disable_inference_mode_for_fake_prop
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     def guard() -> Callable[[Sequence[Any]], bool]:
         code = shapes.produce_guards_expression([fakes[i] for i in varying], ignore_static=False)
-        return lambda later: not code or shapes.evaluate_guards_expression(code, [later[i] for i in varying])
+        return lambda later: not code or bool(shapes.evaluate_guards_expression(code, [later[i] for i in varying]))
 
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
-        yield inputs, guard
+    # A tensor's base and its history are no concern of the graph's.
+    inputs = [
+        each.detach().requires_grad_(each.requires_grad)
+        if isinstance(each, torch.Tensor) and not has_fixed_address(each)
+        else each
+        for each in args
+    ]
+    mode = torch._subclasses.FakeTensorMode(shape_env=(shapes := ShapeEnv()))
+    with maybe_disable_inference_mode(), maybe_disable_inference_mode_for_fake_prop():
+        fakes = [_with_symbols(mode, i, each, varying.get(i)) for i, each in enumerate(inputs)]
+        with torch._guards.tracing(torch._guards.TracingContext(mode)):
+            yield (
+                [real if isinstance(real, torch.Tensor) else fake for real, fake in zip(inputs, fakes, strict=True)],
+                guard,
+            )

@@ -34,6 +34,12 @@ def has_fixed_address(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or getattr(value, "_dynamo_static_input_type", None) is not None
 
 
+def has_sharded_weights(graph: torch.fx.Graph) -> bool:
+    """Of Dynamo's own graph. FSDP gathers those for a call, and frees them afterwards."""
+    sources = (getattr(node.meta.get("grapharg"), "source", None) for node in graph.find_nodes(op="placeholder"))
+    return any(source and source.guard_source.is_fsdp_module() for source in sources)
+
+
 def forget_inputs(graph: torch.fx.Graph) -> None:
     """In a copy of Dynamo's graph. Its placeholders have weak references to the real tensors."""
     for node in graph.find_nodes(op="placeholder"):

@@ -119,6 +119,8 @@ def _skipping(graph: GraphModule, inputs: Sequence[Any]) -> route.Route | None:
     backend = BACKENDS.get((device := _device_of(inputs)).type)
     if not (backend and backend.skips_work and active_call.current() and route.may_skip(graph)):
         return None
+    if private.has_sharded_weights(graph.graph):  # A skipped output could not be computed later.
+        return None
     static = [i for i, value in enumerate(inputs) if private.has_fixed_address(value)]
     try:
         found = route.Route(graph, static, functools.partial(Later, _compile_parts, device), bool(backend.graph_pool))

@@ -20,7 +20,7 @@ from .cross_entropy import REDUCTIONS
 
 # Logits that exist at one time. Fewer would take less time to compute than their three launches do.
 _AT_ONCE = 1 << 24
-_FEWEST_CLASSES = 1024  # at one time. Each part reads and writes the input's whole gradient.
+_FEWEST_CLASSES = 2048  # at one time. Each part reads and writes the input's whole gradient.
 
 
 def _capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:

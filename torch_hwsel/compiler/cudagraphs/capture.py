@@ -44,12 +44,15 @@ class Region:
     place: str
     pool_type: type[GraphPool]
 
+    def addresses(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[i].data_ptr() for i in self.static])
+
     def key(self, args: Sequence[Any]) -> Hashable:
         """All that a graph has built in, and that Dynamo's guards leave free."""
         layouts = [(args[i].shape, args[i].stride()) for i in self.meta.inputs.varying]
         switches = *private.precision_switches(), private.cudnn_is_deterministic()
-        stream, addresses = self.pool_type.current_stream(self.meta.device), [args[i].data_ptr() for i in self.static]
-        return self, stream, switches, tuple(addresses), *layouts, *[args[i] for i in self.numbers]
+        stream = self.pool_type.current_stream(self.meta.device)
+        return self, stream, switches, self.addresses(args), *layouts, *[args[i] for i in self.numbers]
 
 
 @dataclass(eq=False)
@@ -105,6 +108,7 @@ class Capture:
     forward: Graph
     views: list[tuple[int, int, Callable[..., Any]]]  # an output, its input, and how to view the latter
     backups: Backups  # The forward copies these out too, after its outputs.
+    addresses: tuple[int, ...]  # of its static inputs
     mutated: set[int]  # the addresses of the storages that it writes to
     wanted: list[int]  # the inputs that get gradients
     saved: list[int]  # those that the backward reads

@@ -71,7 +71,7 @@ def _capture_forward(region: Region, args: Sequence[Any], pool: Pool) -> tuple[C
     incoming = {i: Incoming(inputs[i]) for i in region.copied}
     forward = Graph(launch, incoming, Outgoing([*outputs, *joined], keeps_aliases=True), spares)
     mutated = {args[i].untyped_storage().data_ptr() for i in meta.inputs.mutated}
-    capture = Capture(region, pool, modes, forward, views, backups, mutated, wanted, saved)
+    capture = Capture(region, pool, modes, forward, views, backups, region.addresses(args), mutated, wanted, saved)
     return capture, result, [inputs[i] for i in wanted]
 
 

@@ -20,6 +20,7 @@ from . import policy, recording
 from .capture import Capture, CaptureTable, Region, numbers
 
 _MOST_AWAITING_CALLS = 16  # Each runs the captured code again, for the check of a backward that may not come.
+_REALLOCATED = "its weights are freed after the forward, and gathered again elsewhere, as under FSDP"
 
 
 def call_region(region: Region, *args: Any) -> Sequence[Any]:
@@ -117,12 +118,21 @@ class _PendingCall:
         with capture.pool.lock:
             if not self._release():
                 return None
+            if capture.region.addresses(self._forward.inputs) != capture.addresses:
+                self._give_up(capture)
+                return None
             if capture.awaited:
                 self._record(capture, gradient)
             if not capture.backward:
                 return None
             capture.pool.evict_all_but(capture.backward.spares)
             return capture.backward.replay([gradient])
+
+    def _give_up(self, capture: Capture) -> None:
+        capture.awaited = None
+        capture.pool.holding.discard(capture.number)
+        if table := self._table():
+            policy.settle(table, capture, Unsupported(Cause.MOVING_WEIGHTS, _REALLOCATED))
 
     def _record(self, capture: Capture, gradient: torch.Tensor) -> None:
         forward, error = self._forward, None

@@ -6,6 +6,7 @@ what it has modelled. The rules are strictest for the script's own code.
 
 import collections
 import functools
+import inspect
 import re
 import types
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from . import guards, libraries, try_blocks
 Stack = Sequence[private.TracedFrame]  # the outermost first
 # These show more of an object, or of a tensor's history, than any guard holds.
 _INTROSPECTION = {"__dict__", "vars", "dir", "is_leaf", "grad_fn", "_base", "retains_grad", "output_nr"}
+_MANY_OPS = 100  # Tracing fewer again takes no time.
 _RAISED_BY_OPS = re.compile("(Base)?Exception|(Runtime|Index|Lookup|LinAlg|OutOfMemory|Accelerator)Error")
 
 
@@ -35,6 +37,7 @@ class Observer:
 
     def __init__(self) -> None:
         self.reads = guards.Reads()
+        self.in_vain: set[types.CodeType] = set()  # functions whose own trace would take long, and give no graph
         self._clauses = functools.cache(try_blocks.around)
 
     def instruction(self, stack: Stack) -> str | None:
@@ -46,6 +49,13 @@ class Observer:
         if frame.loaded_name in _INTROSPECTION and not forwards_attributes:
             return f"it uses `{frame.loaded_name}`, which can change unseen"
         return "it asks whether two objects are one, which can change unseen" if frame.compares_objects() else None
+
+    def broke(self, stack: Stack) -> None:
+        """For each frame that a break leaves. Dynamo would trace each of them in turn, up to the same break."""
+        frame = stack[-1]
+        is_wrapper = frame.code.co_flags & inspect.CO_VARARGS and not sources.is_script(frame.code.co_filename)
+        if len(stack) > 1 and frame.ops > _MANY_OPS and (is_wrapper or frame.is_in_context_manager):
+            self.in_vain.add(frame.code)
 
     def op(self, stack: Stack) -> str | None:
         for frame in stack:

@@ -197,6 +197,8 @@ class Tracer:
         guards.check_lookups(missed)
         frame.compiled = private.CompiledFrame.of(converted)
         frame.graph_break = explanations.of_graph_break(breaks[0]) if breaks else None
+        for each in observer.in_vain if frame.graph_break else ():
+            self._refuse(each, frame.graph_break)  # type: ignore[arg-type]
         if frame.compiled:
             conditions = guards.for_calls(inlined, tensor_methods), observer.reads.guard()
             frame.compiled.add_guard(_entering(weakref.ref(frame), *conditions), explanations.OURS)

@@ -18,7 +18,7 @@ from ... import _torch_private as private
 from . import attention
 
 _DRAWS = re.compile(
-    "rand|dropout|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|gumbel|rrelu|_sample|by_hash"
+    "rand|dropout|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|gumbel|rrelu|_sample|new_key"
 )
 
 
@@ -26,18 +26,23 @@ def new_key(device: torch.device) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
-def by_hash(x: torch.Tensor, chance: float, outermost: int = 0) -> torch.Tensor:
+def next_key(key: torch.Tensor) -> torch.Tensor:
+    """Inductor may put several draws in another order than eager mode's. So one is drawn, and the others follow it."""
+    return key * 747796405 + 277803737
+
+
+def by_hash(x: torch.Tensor, chance: float, key: torch.Tensor, outermost: int = 0) -> torch.Tensor:
     """The mask at an index of the `outermost` axis does not depend on how long that axis is."""
     if not chance:
         return x
-    key, rows = new_key(x.device), x.movedim(outermost, 0)
+    rows = x.movedim(outermost, 0)
     first = torch.arange(rows.shape[0], dtype=torch.int32, device=x.device).view(-1, *[1] * (x.dim() - 1))
     rest = torch.arange(math.prod(rows.shape[1:]), dtype=torch.int32, device=x.device).view(rows.shape[1:])
     is_kept = hashing.bits(first * rest.numel() + rest, key[0], key[1]) >= hashing.threshold(chance)
     return x * is_kept.movedim(0, outermost) * (1 / (1 - chance))
 
 
-private.PURE_FUNCTIONS.append(by_hash)
+private.PURE_FUNCTIONS.extend([new_key, next_key, by_hash])
 
 
 def chance(node: Node) -> Any:
@@ -61,6 +66,10 @@ def rewrite(graph: Graph) -> None:
     """In checkpoints."""
     for call in graph.nodes:
         if private.is_checkpoint(call.target):
-            for node in getattr(graph.owning_module, call.args[0].target).graph.nodes:
+            body, key = getattr(graph.owning_module, call.args[0].target).graph, None
+            for node in [*body.nodes]:
                 if (found := chance(node)) and not (node.args[3:] == (True,) or node.kwargs.get("inplace")):
-                    node.target, node.args, node.kwargs = by_hash, (node.args[0], found), {}
+                    with body.inserting_before(node):
+                        device = node.meta["example_value"].device
+                        key = body.call_function(next_key, (key,)) if key else body.call_function(new_key, (device,))
+                    node.target, node.args, node.kwargs = by_hash, (node.args[0], found, key), {}

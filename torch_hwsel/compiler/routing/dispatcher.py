@@ -47,13 +47,15 @@ class _Shapes:
         if (found := (known := self.specializations).get(shapes)) and found.calls >= WARM_UP:
             return found
         window, count = [*self._window], self._window.count(shapes)
-        # A batch that is cut to the longest length comes often too, but not alone.
+        # A batch that is cut to the longest length comes often too, but among others.
         others = {*window[window.index(shapes) :]} - {shapes, *known}
-        is_steady = len(others) < 2 and (found or count >= (WINDOW if None in known else COMMON))
+        is_steady = count == WINDOW if None in known else len(others) < 2 and (found or count >= COMMON)
         if is_steady and not found and len(known.keys() - {None}) < MOST_SHAPES:
             found = known[shapes] = self._create(shapes)
-        elif None not in known and (sum(each not in known for each in window) >= VARIED or (found and not is_steady)):
-            known[None] = self._create(None)
+        elif None not in known and not (is_steady and found):
+            uncompiled = [each for each in window if each not in known or known[each].calls < WARM_UP]
+            if len(uncompiled) >= VARIED and (len({*uncompiled}) > 2 or known.keys().isdisjoint(uncompiled)):
+                known[None] = self._create(None)
         if found := (is_steady and found) or known.get(None):
             return found
         return (

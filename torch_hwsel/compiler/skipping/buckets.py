@@ -1,7 +1,7 @@
 """The few sizes that packed batches are rounded up to, so that a handful of CUDA graphs serves them all.
 
-A capture costs as much as many steps. So there is one generous size at first, and a smaller one is added only once it
-would have saved several steps' work. Each addition asks for more than the last.
+There is one generous size at first. Two smaller ones soon follow, while the script still waits for the compiler. A capture
+costs as much as some thirty steps, so any other is added only once it would have saved more than that.
 """
 
 import collections
@@ -9,7 +9,7 @@ import collections
 SMALLEST = 128
 _STEPS = 8  # sizes between one power of two and the next
 _FIRST_MARGIN, _MARGIN = 1.5, 1.2  # of a new largest size, over the batch that needs it
-_PATIENCE = 3
+_PATIENCE = 1, 2, 50  # steps' work, for the first size that is added, the second, and each later one
 
 
 def _rounded(count: float) -> int:
@@ -20,6 +20,7 @@ def _rounded(count: float) -> int:
 class Buckets:
     def __init__(self) -> None:
         self.sizes: list[int] = []
+        self._added = 0
         self._savings: collections.Counter[int] = collections.Counter()  # the tokens that each size would have saved
 
     def __call__(self, kept: int, total: int) -> int:
@@ -31,7 +32,8 @@ class Buckets:
             self._savings[candidate] += size - candidate
             candidate = _rounded(candidate + 1)
         for best, saving in self._savings.most_common(1):
-            if saving >= _PATIENCE ** len(self.sizes) * best:
+            if saving >= _PATIENCE[min(self._added, 2)] * best:
+                self._added += 1
                 self.sizes.append(best)
                 self._savings.clear()
         return size

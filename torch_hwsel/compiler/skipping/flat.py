@@ -141,6 +141,14 @@ class _Flattener:
         return copy
 
 
+def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    tensor[index] = value
+    return tensor
+
+
+private.PURE_FUNCTIONS.append(_set_item)
+
+
 def _stop_changing_in_place(graph: Graph) -> None:
     """Each such op gets a copy to change, and whatever read the tensor afterwards reads the op's result."""
     sharing: dict[int, list[Node]] = {}
@@ -149,6 +157,8 @@ def _stop_changing_in_place(graph: Graph) -> None:
             if splitting.is_foreign(node) or name(node).endswith(_KEEP_STATE) or splitting.argument(node, "max_norm"):
                 raise refusal(node, "may change something besides its result")
             for target in splitting.mutated(node):
+                if node.target is operator.setitem:
+                    node.target, node.meta["example_value"] = _set_item, example(target)
                 aliases = sharing[private.storage_id(example(target))]
                 readers = [(each, user) for each in aliases for user in each.users if user > node]
                 is_simple = is_tensor(node) and node.args[:1] == (target,) and aliases[0].op != "placeholder"

@@ -34,6 +34,11 @@ def labelled(numbers: torch.Tensor, target: torch.Tensor, ignore_index: int) -> 
     return numbers.reshape(target.shape).where(target != ignore_index, -1)
 
 
+def weighted(numbers: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The same for a sum, with -1 for the positions that have no weight."""
+    return numbers.where(weights.any(-1, keepdim=True), -1)
+
+
 def _seen(mask: torch.Tensor | None, is_causal: bool, numbers: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """As [batch, queries, keys], perhaps with 1 for the batch, and what must be true for that to be all of the mask."""
     length, conditions = numbers.shape[1], []

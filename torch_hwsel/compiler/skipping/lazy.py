@@ -1,27 +1,25 @@
 """A tensor whose values are computed when an op first needs them. Autograd treats it as it does any other."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ... import _torch_private as private
+from .partial import COPIES, Partial
 
-_aten = torch.ops.aten
-_PICKS = (_aten.index.Tensor, _aten.index_select.default, _aten.gather.default, _aten.masked_select.default)
 _NEED_MEMORY = "numpy tolist data_ptr untyped_storage storage __array__ __dlpack__ __reduce_ex__ __repr__ __format__"
 
 
-class Partial(NamedTuple):
-    """The values at the positions that were computed."""
+class _Thread(threading.local):
+    is_trusting = False  # The running function has been found to need no more than the known values.
 
-    values: torch.Tensor
-    is_known: torch.Tensor  # for each of them
 
-    def through(self, op: Callable[[torch.Tensor], torch.Tensor]) -> "Partial":
-        return Partial(op(self.values), op(self.is_known))
+_thread = _Thread()
 
 
 class Late:
@@ -53,7 +51,8 @@ class Late:
         return derived
 
     def for_reading(self) -> torch.Tensor:
-        return self.partial.values if self.partial and self.partial.is_known.all() else self.value()
+        is_enough = self.partial and (_thread.is_trusting or self.partial.is_whole())
+        return self.partial.values if self.partial and is_enough else self.value()
 
 
 class Lazy(torch.Tensor):
@@ -70,41 +69,26 @@ class Lazy(torch.Tensor):
         lazy.late = late
         return lazy
 
-    def _derive(self, op: Callable[[torch.Tensor], torch.Tensor], partial: Partial | None) -> "Lazy":
-        like = (
-            partial.values
-            if partial
-            else op(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta"))
-        )
-        return Lazy.of(
-            self.late.derive(op, partial), like.shape, like.stride(), like.dtype, self.device, like.storage_offset()
-        )
-
     def _without_computing(self, op: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
-        """Accelerate casts every output, and a loss may pick only the positions that have labels."""
-
-        def apply(tensor: torch.Tensor) -> Any:
-            return op(tensor, *args, **kwargs)
-
-        partial = self.late.partial
-        if op is _aten._to_copy.default and kwargs.get("device", self.device) == self.device:
-            cast = functools.partial(op, **{name: each for name, each in kwargs.items() if name != "device"})
-            return self._derive(cast, partial and Partial(cast(partial.values), partial.is_known))
-        if (
-            partial
-            and op.is_view
-            and str(private.op_schema(op).returns[0].type) == "Tensor"
-            and op is not _aten.view.dtype
-        ):
-            return self._derive(apply, partial.through(apply))
-        if partial and op in _PICKS and (picked := partial.through(apply)).is_known.all():
-            return picked.values
-        return None
+        """Accelerate casts every output, and DDP may clone them."""
+        if kwargs.get("device", self.device) != self.device:
+            return None
+        kwargs, partial = {name: each for name, each in kwargs.items() if name != "device"}, self.late.partial
+        if moved := partial and partial.moved(op, args, kwargs):
+            like = moved.values
+        elif op.overloadpacket in COPIES:
+            like = op(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta"), **kwargs)
+        else:
+            return op(partial.values, *args, **kwargs) if partial and partial.is_enough_for(op, args, kwargs) else None
+        late = self.late.derive(lambda value: op(value, *args, **kwargs), moved)
+        return Lazy.of(late, like.shape, like.stride(), like.dtype, self.device, like.storage_offset())
 
     @classmethod
     @private.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if op is torch.ops.aten.mul.Tensor and isinstance(args[1], Lazy) and args[0].shape != args[1].shape:
+            args = args[::-1]
         if (
             args
             and isinstance(first := args[0], Lazy)
@@ -137,6 +121,12 @@ class Lazy(torch.Tensor):
                     return first.in_full().register_hook(*args[1:], **kwargs)
                 if function is torch.Tensor.retain_grad:
                     return _retain(first)
+            if function is F.cross_entropy and isinstance(first, Lazy) and (partial := first.late.partial):
+                _thread.is_trusting = partial.is_enough_for_loss(args[1], kwargs.get("ignore_index", -100))
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    _thread.is_trusting = False
             if function == torch.Tensor.data.__set__ and isinstance(first, Lazy):  # type: ignore[attr-defined]
                 return first.late.assign(args[1].detach())
             return function(*args, **kwargs)

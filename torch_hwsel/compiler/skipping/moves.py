@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ... import _torch_private as private
 from . import flat
 from .flat import example, shape
 
@@ -58,6 +59,9 @@ def axis_before(node: Node, axis: int) -> int | None:
 
 def _reshaped(rows: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return rows.reshape(*sizes, rows.shape[-1])
+
+
+private.PURE_FUNCTIONS.append(_reshaped)
 
 
 def repeat(graph: Graph, moves: Sequence[Node], rows: Node, new: Callable[[Node], Any] = lambda node: node) -> Node:

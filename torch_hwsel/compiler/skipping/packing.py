@@ -17,11 +17,12 @@ from .tokens import EXPANDS, Tokens
 
 
 def attend(
-    query: Any, key: Any, value: Any, spans: torch.Tensor, dtype: torch.dtype, chance: float, scale: float
+    query: Any, key: Any, value: Any, spans: torch.Tensor, dtype: torch.dtype, chance: float, seed: Any, scale: float
 ) -> Any:
     tensors = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
-    seed = dropout.new_key(query.device) if chance else None
-    return torch.ops.hwsel._packed_attention(*tensors, spans, seed, float(chance), scale)[0].transpose(0, 1)[None]
+    return torch.ops.hwsel._packed_attention(*tensors, spans, seed if chance else None, float(chance), scale)[
+        0
+    ].transpose(0, 1)[None]
 
 
 private.PURE_FUNCTIONS.append(attend)
@@ -126,6 +127,8 @@ class Packing:
         for sink in tokens.sinks.values():
             rows = numbers if len(shape(sink.source)) == 3 else self._glue(first, "flatten", numbers, 0, 1)
             rows = moves.repeat(self.graph, sink.moves, rows, self._padded.__getitem__)
+            if sink.weights:
+                rows = self._glue(first, layout.weighted, rows, self._padded[sink.weights])
             if loss := sink.loss:
                 ignored = torch.fx.map_arg(loss.ignore_index, self._padded.__getitem__)
                 rows = self._glue(first, layout.labelled, rows, self._padded[loss.target], ignored)
@@ -140,7 +143,9 @@ class Packing:
                 if (key := (self._first_like(source), *how)) not in self._entries:
                     self._entries[key] = self._glue(source, layout.pack, self._padded[key[0]], *how, self.layout)
                     flat.always_with_gradients(self._entries[key])
-        for node in (self.layout, *self._spans.values()):
+        draws = any(map(dropout.may_draw, packed))
+        self.key = self._glue(first, dropout.new_key, example(states).device) if draws else None
+        for node in filter(None, (self.layout, self.key, *self._spans.values())):
             node.meta["example_value"] = None
         self.planning = [node for node in self.graph.nodes if node >= numbers]
 
@@ -150,6 +155,14 @@ class Packing:
             self._padded[node] = self._glue(node, _in_order, dense, outermost_first(example(node)))
             flat.always_with_gradients(dense, self._padded[node])
         return self._padded[node]
+
+    def _next_key(self, node: Node) -> Node | None:
+        if not dropout.may_draw(node):
+            return None
+        self.key = flat.add(self.graph, node, dropout.next_key, self.key)
+        self.key.meta["example_value"] = None
+        self.body.append(self.key)
+        return self.key
 
     def _rewrite(self, node: Node) -> Node:
         axes, entries = self._tokens.packed[node]
@@ -167,11 +180,14 @@ class Packing:
             )
             key, value = (key, value) if shape(key) == shape(value) else (given["key"], given["value"])
             scale = 1 / math.sqrt(shape(query)[3]) if given.get("scale") is None else float(given["scale"])
-            settings = self._spans[self._mask(node)], example(node).dtype, given.get("dropout_p", 0), scale
+            chance = given.get("dropout_p", 0)
+            settings = self._spans[self._mask(node)], example(node).dtype, chance, self._next_key(node), scale
             return flat.add(self.graph, node, attend, *map(new, (query, key, value)), *settings)
         if (name := flat.name(node)) in (*moves.RESHAPES, *EXPANDS):
             sizes = axes.sized(shape(node), 1, -1)
             return flat.add(self.graph, node, "expand" if name in EXPANDS else "reshape", new(node.args[0]), sizes)  # type: ignore[arg-type]
         if (chance := dropout.chance(node)) is not None:
-            return flat.add(self.graph, node, dropout.by_hash, new(node.args[0]), chance, axes.position)  # type: ignore[arg-type]
+            return flat.add(
+                self.graph, node, dropout.by_hash, new(node.args[0]), chance, self._next_key(node), axes.position
+            )  # type: ignore[arg-type]
         return self.graph.node_copy(node, new)

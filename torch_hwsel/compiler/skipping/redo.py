@@ -18,7 +18,8 @@ from ..runtime import recompute
 from ..state.modes import Modes
 from ..state.random_state import RandomState, drawing_from
 from . import weights
-from .lazy import Late, Lazy, Partial
+from .lazy import Late, Lazy
+from .partial import Partial
 
 
 class Output(NamedTuple):
@@ -144,7 +145,7 @@ class _Leave(torch.autograd.Function):
         again: list[torch.Tensor | None] = [None] * ctx.count
         if redo and redo.is_hooked:
             direct, again = again, direct
-        elif ctx.known and (each := late[ctx.known[0]]) is not None and not each.masked_fill(ctx.known[1], 0).any():
+        elif ctx.known and (each := late[ctx.known[0]]) is not None and Partial(each, ctx.known[1]).is_zero_elsewhere():
             partial, late[ctx.known[0]] = each, None
         if all(each is None for each in (*again, *late)):
             return None, None, partial, *direct, *[None] * ctx.sources

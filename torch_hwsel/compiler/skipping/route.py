@@ -15,14 +15,14 @@ from .. import active_call, sources, values
 from ..active_call import ActiveCall
 from ..history import EAGER
 from ..partition import analysis, eager_graphs
-from ..partition.metadata import GraphMetadata, Inputs
+from ..partition.metadata import SMALL, GraphMetadata, Inputs
 from ..passes import attention, dropout
 from ..reasons import EAGER_PART, Cause, Reason, Unsupported, absorb, log
 from ..runtime import check
 from ..state.modes import without_cudnn
 from ..state.random_state import RandomState
 from . import buckets, flat, head, packing, variant
-from .lazy import Partial
+from .partial import Partial
 from .redo import Redo
 from .tokens import Tokens
 from .variant import Variant
@@ -85,6 +85,8 @@ def _drop_nothing(node: Node) -> None:
         node.args, node.kwargs = (node.args[0], 0.0), {}
     elif node.target is dropout.by_hash:
         node.update_arg(1, 0.0)
+    elif node.target is dropout.new_key:
+        node.target, node.args, node.kwargs = torch.zeros, (2,), {"dtype": torch.int32, "device": node.args[0]}
     elif node.target is packing.attend:
         node.update_arg(5, 0.0)
     elif node.target is F.scaled_dot_product_attention:
@@ -92,10 +94,11 @@ def _drop_nothing(node: Node) -> None:
 
 
 def _as_one_result(outputs: Sequence[Any]) -> list[Any]:
-    """The check differentiates one output."""
+    """The check differentiates one output. A loss is compared alone too."""
     differentiable = [each.flatten().float() for each in values.tensors_in(outputs) if each.requires_grad]
-    detached = private.map_tensors(lambda each: each.detach().clone(), outputs)
-    return [torch.cat(differentiable) if differentiable else None, *detached]
+    small = [each for each in outputs if values.nbytes(each) <= SMALL or not each.requires_grad]
+    alone = private.map_tensors(lambda each: each.detach().clone(), small)
+    return [torch.cat(differentiable) if differentiable else None, *alone]
 
 
 class _Attempt:
@@ -186,10 +189,7 @@ class _Attempt:
             redo.on_read = functools.partial(flag.__setitem__, 0, True)
             if own.partial:
                 states, is_kept = known[own.results[-2]], known[own.results[-1]].is_kept[..., None]
-                partial = (
-                    own.skipped.index(own.partial),
-                    Partial(states, torch.empty_like(states, dtype=torch.bool).copy_(is_kept)),
-                )
+                partial = (own.skipped.index(own.partial), Partial(states, is_kept.expand_as(states)))
             outputs = own.shapes(tuple((symbol, args[i]) for i, symbol in self._symbols))
             results = redo.leave([handed[each] for each in own.differentiable], outputs, partial)
             lazies = dict(zip(own.skipped, results[len(own.differentiable) :], strict=True))

@@ -1,8 +1,8 @@
 """Which nodes of a flat graph can run on the real positions alone, and the proof that nothing else reads the padding.
 
 A *packed* node is local, or is attention, whose mask says at run time what each position sees. Any other node that
-reads a packed one must be a *sink*, which says at run time which positions it needs: a loss that ignores some labels, or
-a pick of one position from each row. Otherwise all that leads to it stays padded.
+reads a packed one must be a *sink*, which says at run time which positions it needs: a loss that ignores some labels, a
+pick of one position from each row, or a masked sum. Otherwise all that leads to it stays padded.
 """
 
 import operator
@@ -32,7 +32,8 @@ class Packed(NamedTuple):
 class Sink(NamedTuple):
     source: Node  # packed
     moves: list[Node]  # from there to the rows that it reads
-    loss: head.Loss | None
+    loss: head.Loss | None = None
+    weights: Node | None = None  # of each position in a sum. It reads those whose weight is not zero.
 
 
 class Tokens:
@@ -74,6 +75,8 @@ class Tokens:
         return flat.ancestors([*at_once, *read_by_packed], self.sinks) & mixing
 
     def _sink(self, node: Node) -> Sink | None:
+        if pool := self._pool(node):
+            return pool
         if loss := head.loss_of(node):
             rows, axis, others = loss.rows, loss.axis, [each for each in node.all_input_nodes if each is not loss.rows]
         elif node.target is operator.getitem and flat.is_tensor(node) and shape(node)[:-1] == (self.batch,):
@@ -88,6 +91,30 @@ class Tokens:
         is_plain = axis == example(source).dim() - 1 and shape(source)[:-1] in sizes
         in_order = self.packed[source].axes in (self.leading(), Axes(None if self.batch == 1 else 0, 0))
         return Sink(source, found, loss) if is_plain and in_order else None
+
+    def _pool(self, node: Node) -> Sink | None:
+        """The sum in a mean over the real positions: `(states * mask).sum(1)`."""
+        if flat.name(node) != "sum" or flat.named(node, ("input", "dim")).get("dim") not in (1, -2) or not node.args:
+            return None
+        product: Any = node.args[0]
+        if product not in self.packed or flat.name(product) != "mul" or not self._is_hidden_state(product):
+            return None
+        for factor in product.all_input_nodes:
+            # The mask may have been packed itself, by ops that only view or convert it.
+            while (
+                factor in self.packed
+                and flat.name(factor) in (*EXPANDS, "float", "to")
+                and factor.args[0] in factor.all_input_nodes
+            ):
+                factor = factor.args[0]
+            if (
+                factor not in self.late
+                and flat.is_tensor(factor)
+                and shape(factor)[:-1] == shape(product)[:-1]
+                and not example(factor).requires_grad
+            ):
+                return Sink(product, [], weights=factor)
+        return None
 
     def leading(self) -> Axes:
         return Axes(None if self.batch == 1 else 0, 1)

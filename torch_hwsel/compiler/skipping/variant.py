@@ -43,7 +43,9 @@ def run(stages: Sequence[Stage], functions: Sequence[Callable[..., Any]], known:
 def _stage(nodes: Sequence[Node], outputs: Sequence[Node], **kind: bool) -> Stage:
     inputs, settings = flat.entering(nodes), flat.common_settings(nodes)
     if not kind.get("is_packed"):  # A compiler wants the symbols that its inputs' sizes are made of.
-        sizes = [each for each in nodes[0].graph.find_nodes(op="placeholder") if isinstance(example(each), torch.SymInt)]
+        sizes = [
+            each for each in nodes[0].graph.find_nodes(op="placeholder") if isinstance(example(each), torch.SymInt)
+        ]
         inputs = [*dict.fromkeys([*sizes, *inputs])]
     return Stage(flat.emit(nodes, inputs, outputs, settings), inputs, [*outputs], settings, **kind)
 
@@ -121,7 +123,7 @@ class Variant:
         ]
 
     def _partial_output(self) -> Node | None:
-        """Where the graph has no loss, its last hidden states. What follows may pick only real positions from them."""
+        """Where the graph has no loss, its last states or logits. What follows may need only their real positions."""
         if not (tokens := self._tokens) or any(sink.loss for sink in tokens.sinks.values()):
             return None
         packed = [each for each in self.skipped if each in tokens.packed and splitting.is_differentiable(each)]
@@ -157,12 +159,13 @@ class Variant:
             (_with_their_own(packing.body, shared), {"is_large": True, "is_packed": True}),
             ([node for node in packing.graph.nodes if node not in earlier], {}),
         ]
-        self.stages = _cut(groups, self.results, shared)
+        # Without the last key as an output, the last block would differ from the others.
+        self.stages = _cut(groups, [*self.results, *filter(None, [packing.key])], shared)
         body = next(stage for stage in self.stages if stage.is_packed)
         for node in eager_graphs.nodes(body.module):  # The padded batch's symbols mean nothing there.
             node.meta["example_value"] = private.map_tensors(_without_sizes, example(node))
         for node, placeholder in zip(body.inputs, body.module.graph.find_nodes(op="placeholder"), strict=True):
-            if node in packing.planning:
+            if node in packing.planning and node.target is not dropout.new_key:
                 placeholder.meta[VARYING] = [node.args[1].position if node.target is layout.pack else 1]  # type: ignore[union-attr]
 
     def labels(self, args: Sequence[Any]) -> Iterator[tuple[int, float]]:

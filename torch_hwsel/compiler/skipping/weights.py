@@ -53,10 +53,15 @@ _CLASSES: dict[type, type] = {
 }
 
 
+def _states(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    """Each one's count of changes, and its address."""
+    return [*zip(private.versions(tensors), map(torch.Tensor.data_ptr, tensors), strict=True)]
+
+
 class Watch:
     """Some tensors as they were at one time. Calls between which none of them has changed share one."""
 
-    def __init__(self, tensors: dict[int, torch.Tensor], versions: list[int]) -> None:
+    def __init__(self, tensors: dict[int, torch.Tensor], versions: list[tuple[int, int]]) -> None:
         self.tensors, self.versions = tensors, versions
         self.copies: dict[int, torch.Tensor] = {}
         self.users: list[weakref.WeakMethod[Callable[[], Any]]] = []  # Each computes what needs the tensors.
@@ -64,10 +69,10 @@ class Watch:
 
     def as_they_were(self) -> dict[int, torch.Tensor]:
         with private.without_subclasses():
-            now = zip(self.tensors, self.versions, private.versions([*self.tensors.values()]), strict=True)
+            now = zip(self.tensors, self.versions, _states([*self.tensors.values()]), strict=True)
             if any(was != version and key not in self.copies for key, was, version in now):
                 raise LostError(
-                    "this output was skipped, and the weights that it needs have since been changed in place. Read "
+                    "this output was skipped, and the weights that it needs have since been changed or freed. Read "
                     "it before that change, or call hw.compile(model, enabled=False) first"
                 )
             return {key: self.copies[key] if key in self.copies else t.detach() for key, t in self.tensors.items()}
@@ -77,7 +82,7 @@ def watch(tensors: Sequence[torch.Tensor], user: Callable[[], Any]) -> Watch:
     """`user` is a method that computes all that needs them. It is called if their copies would pile up."""
     _watch_optimizers()
     by_id = dict(zip(map(id, tensors), tensors, strict=True))
-    versions = private.versions([*by_id.values()])
+    versions = _states([*by_id.values()])
     with _lock:
         same = (w for w in _watches if not w.copies and w.versions == versions and [*w.tensors] == [*by_id])
         _watches.add(found := next(same, None) or Watch(by_id, versions))
