@@ -6,6 +6,7 @@ longest row. No side lets cuDNN plan attention for each new length, which would 
 
 import json
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -119,27 +120,27 @@ def peak_bytes() -> int:
 
 
 class Clock(transformers.TrainerCallback):
+    """The stall is what the steps before the timed ones have taken beyond their median, leaving out the first."""
+
     def __init__(self) -> None:
         self.found: dict[str, Any] = {}
-        self._start = 0.0
+        self._start, self._first_steps = 0.0, list[float]()
 
     def restart(self) -> float:
         hw.synchronize(DEVICE)
         before, self._start = self._start, time.perf_counter()
         return self._start - before
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.restart()
-
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step == FIRST_TIMED - 1:
-            self.found["first steps"] = self.restart()
-            if DEVICE == "cuda":
-                self.found["first peak"] = torch.cuda.max_memory_allocated()
-                torch.cuda.reset_peak_memory_stats()
+        if state.global_step < FIRST_TIMED:
+            self._first_steps.append(self.restart())
+        if state.global_step == FIRST_TIMED - 1 and DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         elif state.global_step == STEPS:
             self.found["step"] = self.restart() / (STEPS - FIRST_TIMED + 1)
             self.found["peak"] = peak_bytes() if DEVICE == "cuda" else 0
+            steps = self._first_steps[1:]
+            self.found["stall"] = sum(steps) - len(steps) * statistics.median(steps)
 
 
 def trainer_for(job: Job, contender: str, folder: str, clock: Clock) -> Any:

@@ -141,6 +141,13 @@ def whisper() -> Job:
     )
 
 
+def t5() -> Job:
+    """With its key-value cache, which is on by default."""
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
+    batch = [torch.randint(32000, (16, 512)), torch.randint(32000, (16, 128))]
+    return Job(model, lambda model, tokens, labels: model(tokens, labels=labels).loss, batch)
+
+
 def resnet50() -> Job:
     return _images(pytest.importorskip("torchvision").models.resnet50())
 
@@ -197,4 +204,9 @@ ON_A_CPU = {
     "MobileNetV2, batch 8 of 96x96": small_mobilenet,
     "MLP, width 256, batch 64": small_mlp,
 }
-UNTUNED = {"ViT-B/16, batch 64": vit, "Swin-T, batch 64": swin, "MobileNetV2, batch 64": mobilenet}
+UNTUNED = {
+    "ViT-B/16, batch 64": vit,
+    "Swin-T, batch 64": swin,
+    "MobileNetV2, batch 64": mobilenet,
+    "T5-small, 16x512": t5,
+}

@@ -19,7 +19,9 @@ from matplotlib.figure import Figure
 from . import pages, summaries
 
 DOCS = Path(__file__).parent.parent / "docs"
-HEADLINE = re.compile(r"hw\.compile, (\w+ training step|bfloat16 models|generation)")  # the groups of performance.md
+HEADLINE = re.compile(
+    r"hw\.compile, (\w+ training step|bfloat16 models|generation|fine-tuning)"
+)  # the groups of performance.md
 Result = dict[str, Any]
 
 

@@ -9,6 +9,7 @@ from . import pages
 
 START, END = "<!-- benchmarks/report.py writes this table. -->", "<!-- End of the table. -->"
 COMPILE, ACCELERATE = "`hw.compile(model)`", "`hw.accelerate()`"
+FINE_TUNING = "hw.compile, fine-tuning"
 FIRST_STEPS = "hw.compile, the first 30 steps from empty caches"
 
 
@@ -105,6 +106,22 @@ def gains(docs: Path) -> str:
     return "\n".join(pages.markdown(lines, ["precision", "work", "add this line", *PEERS, "first stall"]))
 
 
+def jobs(docs: Path) -> str:
+    """The fine-tuning jobs, each beside the fastest of its peers."""
+    lines = []
+    for row in _find([*pages.tables(docs)], FINE_TUNING, "")[1]:
+        ratios = {name[3:]: pages.numbers(cell)[0] for name, cell in row.items() if name.startswith("vs ") and cell}
+        best = min(ratios, key=ratios.__getitem__)
+        cells = {"fine-tuning job": row["case"], "vs eager": f"**{row['vs informed eager']}**"}
+        cells["vs the best peer"] = f"**{ratios[best]:.2f}x** ({best.removeprefix('informed ')})"
+        lines.append(cells | {"peak memory": row["peak memory"], "first stall": row["stall"]})
+    return "\n".join(pages.markdown(lines, [*lines[0]])) if lines else ""
+
+
+def front_page(docs: Path) -> str:
+    return "\n\n".join(filter(None, (jobs(docs), gains(docs))))
+
+
 def overview(docs: Path) -> str:
     tables, lines = [*pages.tables(docs)], []
     for work, group, peer, case in HEADLINES:
@@ -116,7 +133,7 @@ def overview(docs: Path) -> str:
 
 
 def rewrite(docs: Path) -> None:
-    for page, table in ((docs.parent / "README.md", gains), (docs / "performance.md", overview)):
+    for page, table in ((docs.parent / "README.md", front_page), (docs / "performance.md", overview)):
         if page.exists() and START in (text := page.read_text("utf-8")):
             head, _, rest = text.partition(START)
             page.write_text(f"{head}{START}\n\n{table(docs)}\n\n{END}{rest.partition(END)[2]}", "utf-8")

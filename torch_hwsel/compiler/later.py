@@ -26,7 +26,7 @@ Function = Callable[..., Sequence[Any]]
 def _varying_axes(placeholder: Node) -> Sequence[int] | None:
     """None if its layout is always the same. A size that varies has no axes."""
     if VARYING in placeholder.meta:
-        return placeholder.meta[VARYING]  # type: ignore[no-any-return]
+        return placeholder.meta[VARYING]
     value = placeholder.meta["example_value"]
     sizes, strides = (value.shape, value.stride()) if isinstance(value, torch.Tensor) else ((), (value,))
     if not any(isinstance(n, torch.SymInt) and not private.is_constant(n) for n in (*sizes, *strides)):

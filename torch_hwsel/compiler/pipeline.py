@@ -20,6 +20,8 @@ from .reasons import EAGER_PART, Cause, Reason, StrictError, Unsupported, absorb
 from .runtime.compiled_code import CompiledCode
 from .runtime.partition import Partition
 from .skipping import route
+from .skipping.attempt import Attempt
+from .skipping.choices import variants
 from .state.fallback import fallback_reason
 from .state.modes import Modes, attention_backends
 
@@ -114,16 +116,17 @@ def _compile_parts(graph: GraphModule, inputs: Sequence[Any], metas: list[GraphM
     return whole.forward
 
 
-def _skipping(graph: GraphModule, inputs: Sequence[Any]) -> route.Route | None:
-    """If some of the graph's work may be skipped."""
+def _skipping(graph: GraphModule, inputs: Sequence[Any], notes: list[Reason]) -> route.Route | None:
+    """If some of the graph's work may be skipped. The notes get why no more is."""
     backend = BACKENDS.get((device := _device_of(inputs)).type)
-    if not (backend and backend.skips_work and active_call.current() and route.may_skip(graph)):
-        return None
-    if private.has_sharded_weights(graph.graph):  # A skipped output could not be computed later.
+    # Once FSDP has freed the weights, a skipped output could not be computed.
+    if not (backend and backend.skips_work and active_call.current()) or private.has_sharded_weights(graph.graph):
         return None
     static = [i for i, value in enumerate(inputs) if private.has_fixed_address(value)]
+    later = functools.partial(Later, _compile_parts, device)
+    attempts = (Attempt(each, later, bool(backend.graph_pool)) for each in variants(graph, static, notes))
     try:
-        found = route.Route(graph, static, functools.partial(Later, _compile_parts, device), bool(backend.graph_pool))
+        found = route.Route(graph, attempts, later(graph), notes)
     except Exception as error:
         absorb(error, "skipping")
         return None
@@ -136,7 +139,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     ops, place = analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
     eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
-    compiled: Any = _skipping(graph, inputs)
+    compiled: Any = _skipping(graph, inputs, notes := list[Reason]())
     if compiled:
         has_effects = any(map(passes.dropout.may_draw, eager_graphs.nodes(graph)))
     else:
@@ -150,6 +153,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
         # The dispatcher has just asked for a fallback reason, and none of the script has run since.
         if (reason := extra_guard() or (None if is_first else fallback_reason())) and call:
             call.work[EAGER, reason.at(EAGER_PART, place)] += ops
+        if notes and call:
+            call.notes += notes
         modes = Modes.current() if changes_modes else None
         try:
             return (eager if reason else compiled)(*args)

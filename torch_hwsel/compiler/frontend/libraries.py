@@ -76,5 +76,5 @@ def rests_on_its_object(function: Any, first: Callable[[], Any]) -> Callable[[],
 
 
 def is_undone(changed: Any) -> bool:
-    """Whether a checkpoint may change this object. `kernels` sets one for each block, and resets it at the block's end."""
+    """Whether a checkpoint may change this object. `kernels` sets one for each block, and then resets it."""
     return type(changed).__name__ == "CompileableContextVar"

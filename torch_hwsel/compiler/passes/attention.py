@@ -43,7 +43,7 @@ def rewrite(graph: Graph, outer: dict[Node, Any] | None = None, known: constants
                 _keep_layout(node)
                 if node.target is torch.ops.hwsel.attention.default:
                     _interleave_query(node)
-                mask = before[1].get("attn_mask")
+                mask: Any = before[1].get("attn_mask")
                 is_dropped = mask is not after[1].get("attn_mask")
                 # Leaving out cuDNN alone is still one of torch's own backends.
                 if is_dropped or node.target is not _attend_without_cudnn:

@@ -58,7 +58,7 @@ class _WithValues(torch.autograd.Function):
 def with_values(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """A new node for autograd, whose gradient goes to the tensor, unless that has since been frozen."""
     source = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
-    return _WithValues.apply(source, values.detach)  # type: ignore[no-any-return]
+    return _WithValues.apply(source, values.detach)
 
 
 class Backups:

@@ -1,7 +1,7 @@
 """The few sizes that packed batches are rounded up to, so that a handful of CUDA graphs serves them all.
 
-There is one generous size at first. Two smaller ones soon follow, while the script still waits for the compiler. A capture
-costs as much as some thirty steps, so any other is added only once it would have saved more than that.
+There is one generous size at first. Two smaller ones soon follow, while the script still waits for the compiler. A
+capture costs as much as some thirty steps, so any other is added only once it would have saved more than that.
 """
 
 import collections

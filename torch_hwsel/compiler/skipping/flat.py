@@ -6,7 +6,6 @@ A flat graph changes no tensor in place, and has no subgraphs. Each node notes i
 import contextlib
 import itertools
 import operator
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ class Settings(NamedTuple):
 
 
 def settings(node: Node) -> Settings:
-    return node.meta[_MODES]  # type: ignore[no-any-return]
+    return node.meta[_MODES]
 
 
 def example(node: Node) -> Any:
@@ -117,7 +116,8 @@ class _Flattener:
             elif node.target is operator.getitem and isinstance(args[0], tuple | list):
                 new[node] = args[0][args[1]]
             elif node.target in (private.SET_GRAD_ENABLED, private.ENTER_AUTOCAST, private.EXIT_AUTOCAST):
-                new[node] = self._change_modes(node.target, args)
+                self._change_modes(node.target, args)
+                new[node] = None
             else:
                 new[node] = self._copy(node, new.__getitem__, checkpoint)
         return None
@@ -135,6 +135,9 @@ class _Flattener:
         """A size comes from the first node that has it, and so not from a tensor that may be packed."""
         copy = self.graph.node_copy(node, new)
         copy.meta |= {_MODES: self.settings, _CHECKPOINT: checkpoint}
+        if isinstance(sizes := example(node), torch.Size):
+            found = [n if isinstance(n := private.expression(size), int) else self._sizes.get(n) for size in sizes]
+            return copy if None in found else tuple(found)
         if isinstance(size := example(node), torch.SymInt):
             size = private.expression(size)
             return size if isinstance(size, int) else self._sizes.setdefault(size, copy)
@@ -204,10 +207,14 @@ def entering(nodes: Sequence[Node]) -> list[Node]:
     return [*dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)]
 
 
+def _shared_autocasts(found: Sequence[Settings]) -> tuple[tuple[Any, ...], ...]:
+    levels = zip(*(each.autocasts for each in found), strict=False)
+    return tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+
+
 def common_settings(nodes: Sequence[Node]) -> Settings:
     found = [*map(settings, nodes)]
-    autocasts: Any = os.path.commonprefix([each.autocasts for each in found])  # type: ignore[misc]
-    return Settings(any(each.has_gradients for each in found), tuple(autocasts))
+    return Settings(any(each.has_gradients for each in found), _shared_autocasts(found))
 
 
 class _Emitter:
@@ -220,7 +227,7 @@ class _Emitter:
 
     def switch(self, wanted: Settings) -> None:
         now, call = self._now, self.graph.call_function
-        kept = len(os.path.commonprefix([now.autocasts, wanted.autocasts]))  # type: ignore[list-item]
+        kept = len(_shared_autocasts([now, wanted]))
         for _ in now.autocasts[kept:]:
             call(private.EXIT_AUTOCAST, (self._entered.pop(),))
         self._entered += [call(private.ENTER_AUTOCAST, arguments) for arguments in wanted.autocasts[kept:]]

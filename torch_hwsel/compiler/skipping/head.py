@@ -100,7 +100,9 @@ def fuse(graph: Graph) -> dict[Node, Fused]:
         is_current = given.get("size_average") is None and given.get("reduce") is None
         if not (is_current and _suits(path.linear, layer["weight"], node)) or flat.descendants(graph, fused) & {node}:
             continue
-        settings = {name: given[name] for name in ("weight", "reduction", "label_smoothing") if name in given}
+        settings: dict[str, Any] = {
+            name: given[name] for name in ("weight", "reduction", "label_smoothing") if name in given
+        }
         settings |= {"ignore_index": loss.ignore_index, "softcap": path.cap, "dtype": example(node).dtype}
         with graph.inserting_before(node):
             rows = _with_examples(graph, path.moves, layer["input"])

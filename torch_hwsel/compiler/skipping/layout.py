@@ -117,5 +117,5 @@ def unpack(packed: torch.Tensor, axes: Axes, layout: Layout) -> torch.Tensor:
     padded = rows.new_zeros(layout.batch * layout.length, *rows.shape[1:])
     padded = padded.index_copy_(0, layout.order[: layout.kept], rows[: layout.kept])
     if has_batch:
-        return padded.unflatten(0, (layout.batch, layout.length)).movedim((0, 1), tuple(axes))  # type: ignore[arg-type]
+        return padded.unflatten(0, (layout.batch, layout.length)).movedim((0, 1), tuple(axes))
     return padded.movedim(0, axes.position)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from ... import _torch_private as private
 from .partial import COPIES, Partial
 
+_GRAD: Any = torch.Tensor.grad
 _NEED_MEMORY = "numpy tolist data_ptr untyped_storage storage __array__ __dlpack__ __reduce_ex__ __repr__ __format__"
 
 
@@ -59,6 +60,7 @@ class Lazy(torch.Tensor):
     late: Late
     # For an output of the graph, what gives the same tensor in a graph that has all its uses.
     in_full: Callable[[], torch.Tensor] | None = None
+    retained: torch.Tensor | None = None  # that tensor, if the script has asked it to retain its gradient
     anchor: torch.Tensor | None = None  # an input that a backward pass reaches through its node
 
     @classmethod
@@ -87,7 +89,7 @@ class Lazy(torch.Tensor):
     @private.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op is torch.ops.aten.mul.Tensor and isinstance(args[1], Lazy) and args[0].shape != args[1].shape:
+        if op is torch.ops.aten.mul.Tensor and type(args[1]) is Lazy and args[1].late.partial:
             args = args[::-1]
         if (
             args
@@ -134,8 +136,20 @@ class Lazy(torch.Tensor):
     def computed(self) -> torch.Tensor:
         return self.late.value().detach().requires_grad_(self.requires_grad)
 
+    @property
+    def grad(self) -> Any:
+        return _GRAD.__get__(self if self.retained is None else self.retained)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        _GRAD.__set__(self if self.retained is None else self.retained, value)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return self.computed().__cuda_array_interface__
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.computed().__deepcopy__(memo)  # type: ignore[no-any-return]
+        return self.computed().__deepcopy__(memo)
 
 
 def _on_computed(name: str) -> Callable[..., Any]:
@@ -144,20 +158,12 @@ def _on_computed(name: str) -> Callable[..., Any]:
 
 for _name in _NEED_MEMORY.split():
     setattr(Lazy, _name, _on_computed(_name))
-Lazy.__cuda_array_interface__ = property(lambda self: self.computed().__cuda_array_interface__)  # type: ignore[assignment]
 
 
 def _retain(lazy: Lazy) -> None:
     assert lazy.in_full
-    (full := lazy.in_full()).retain_grad()
-    if "_retained" not in vars(lazy):
-        vars(lazy)["_retained"] = full
-
-
-Lazy.grad = property(  # type: ignore[assignment]
-    lambda self: torch.Tensor.grad.__get__(vars(self).get("_retained", self)),  # type: ignore[attr-defined]
-    lambda self, value: torch.Tensor.grad.__set__(vars(self).get("_retained", self), value),  # type: ignore[attr-defined]
-)
+    lazy.retained = lazy.in_full()
+    lazy.retained.retain_grad()
 
 
 def _gradients(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,8 +174,9 @@ def _gradients(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return torch.autograd.grad(outputs, inputs, *args, **kwargs)
     hooks = [each.in_full().register_hook(functools.partial(caught.__setitem__, i)) for i, each in roots.items()]  # type: ignore[misc]
     try:
-        asked = [roots[i].anchor if i in roots else each for i, each in enumerate(inputs)]
-        found = torch.autograd.grad(outputs, asked, *args, **kwargs | {"allow_unused": True})
+        asked: Any = [roots[i].anchor if i in roots else each for i, each in enumerate(inputs)]
+        options: Any = kwargs | {"allow_unused": True}
+        found = torch.autograd.grad(outputs, asked, *args, **options)
     finally:
         for hook in hooks:
             hook.remove()

@@ -16,10 +16,11 @@ from ..values import tensors_in
 
 BATCH, LENGTH = 100_003, 100_019
 _BY_SHAPE = """
-    _to_copy clone detach alias zeros_like ones_like full_like empty_like permute transpose t expand unsqueeze squeeze
-    slice select split split_with_sizes unbind cat stack mm addmm bmm baddbmm sum mean var std var_mean amax amin max min
-    argmax argmin any all prod logsumexp linalg_vector_norm native_layer_norm _fused_rms_norm view_as_real view_as_complex
-    constant_pad_nd masked_fill where hardswish hardswish_ softplus log_sigmoid_forward
+    _to_copy clone detach alias zeros_like ones_like full_like empty_like masked_fill where
+    permute transpose t expand unsqueeze squeeze slice select split split_with_sizes unbind cat stack
+    view_as_real view_as_complex mm addmm bmm baddbmm native_layer_norm _fused_rms_norm
+    sum mean var std var_mean amax amin max min argmax argmin any all prod logsumexp linalg_vector_norm
+    hardswish hardswish_ softplus log_sigmoid_forward
 """.split()
 _BY_AXIS = "_softmax _log_softmax _safe_softmax cumsum sort topk flip roll gather scatter glu index_select".split()
 _RESHAPES = ("view", "_unsafe_view")
@@ -39,7 +40,7 @@ class Axes(NamedTuple):
     def steps(self, shape: Sequence[Any]) -> tuple[Any, Any]:
         """The elements from one position to the next, and unless they share an axis, from one row to the next."""
         step = math.prod(shape[self.position + 1 :])
-        return step, None if self.batch in (None, self.position) else math.prod(shape[self.batch + 1 :])  # type: ignore[operator]
+        return step, None if self.batch in (None, self.position) else math.prod(shape[self.batch + 1 :])
 
 
 def after_reshape(axes: Axes, before: Sequence[Any], after: Sequence[Any], batch: Any, length: Any) -> Axes | None:

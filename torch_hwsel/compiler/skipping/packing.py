@@ -166,6 +166,7 @@ class Packing:
 
     def _rewrite(self, node: Node) -> Node:
         axes, entries = self._tokens.packed[node]
+        first: Any = next(iter(node.args), None)
 
         def new(source: Node) -> Node:
             if source in entries:
@@ -185,9 +186,7 @@ class Packing:
             return flat.add(self.graph, node, attend, *map(new, (query, key, value)), *settings)
         if (name := flat.name(node)) in (*moves.RESHAPES, *EXPANDS):
             sizes = axes.sized(shape(node), 1, -1)
-            return flat.add(self.graph, node, "expand" if name in EXPANDS else "reshape", new(node.args[0]), sizes)  # type: ignore[arg-type]
+            return flat.add(self.graph, node, "expand" if name in EXPANDS else "reshape", new(first), sizes)
         if (chance := dropout.chance(node)) is not None:
-            return flat.add(
-                self.graph, node, dropout.by_hash, new(node.args[0]), chance, self._next_key(node), axes.position
-            )  # type: ignore[arg-type]
+            return flat.add(self.graph, node, dropout.by_hash, new(first), chance, self._next_key(node), axes.position)
         return self.graph.node_copy(node, new)

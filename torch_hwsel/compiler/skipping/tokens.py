@@ -229,7 +229,7 @@ class Tokens:
 
     def _attention(self, node: Node) -> Packed | None:
         given, axes = attention.arguments(node), Axes(self.leading().batch, 2)
-        query, key, value, mask = (given.get(name) for name in ("query", "key", "value", "attn_mask"))
+        query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
         if not all(
             each in self.packed and self.packed[each].axes == axes and len(shape(each)) == 4
             for each in (query, key, value)

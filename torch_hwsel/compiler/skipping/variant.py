@@ -171,8 +171,9 @@ class Variant:
     def labels(self, args: Sequence[Any]) -> Iterator[tuple[int, float]]:
         """For each fused loss in a call, how many logits it has, and the share of its labels that count."""
         for node in self._fused:
-            target, (weight, _) = node.args[2:4]  # type: ignore[misc]
-            nodes = [each for each in sorted(flat.ancestors([target])) if each.op != "placeholder"]  # type: ignore[list-item]
+            arguments: Any = node.args
+            _, _, target, (weight, _), _ = arguments
+            nodes = [each for each in sorted(flat.ancestors([target])) if each.op != "placeholder"]
             (labels,) = eager_graphs.eager(flat.emit(nodes, self.placeholders, [target], flat.Settings(True)))(*args)
             yield labels.numel() * flat.shape(weight)[0], float((labels != node.kwargs["ignore_index"]).float().mean())
 
