@@ -52,8 +52,9 @@ class Observer:
 
     def broke(self, stack: Stack) -> None:
         """For each frame that a break leaves. Dynamo would trace each of them in turn, up to the same break."""
-        frame = stack[-1]
-        is_wrapper = frame.code.co_flags & inspect.CO_VARARGS and not sources.is_script(frame.code.co_filename)
+        frame, file = stack[-1], stack[-1].code.co_filename
+        takes_anything = frame.code.co_flags & inspect.CO_VARARGS
+        is_wrapper = takes_anything and sources.is_library(file) and not sources.is_torchs_or_ours(file)
         if len(stack) > 1 and frame.ops > _MANY_OPS and (is_wrapper or frame.is_in_context_manager):
             self.in_vain.add(frame.code)
 

@@ -75,6 +75,7 @@ class Tracer:
         self._frames: set[_Frame] = set()
         self._misses = explanations.Misses()
         self._census = eager_ops.Census()
+        self._will_compile = False  # in its next call, which a census would slow
 
     @property
     def has_started(self) -> bool:
@@ -91,13 +92,14 @@ class Tracer:
             name = getattr(model, "__name__", type(model).__name__)
             with compiling.shown(name):
                 result = self._call(call, model, args, kwargs)
-        elif self._census.is_due(self.python):
+        elif self._census.is_due(self.python) and not self._will_compile:
             censuses += 1
             with self._census.counting(self.python):
                 result = self._call(call, model, args, kwargs)
         else:
             result = self._call(call, model, args, kwargs)
         self._census.add_to(call)
+        self._will_compile = call.will_compile
         return result
 
     def _call(self, call: ActiveCall, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
