@@ -6,6 +6,7 @@ import torch
 import torch_hwsel as hw
 from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.frontend import tracer
+from torch_hwsel.compiler.skipping import attempt
 
 from . import graphs_on_cpu
 from .scripts import interpreted, untimed, without_inductor  # noqa: F401
@@ -53,6 +54,8 @@ def compiles():
 
 
 @pytest.fixture
-def skips_work(device):
+def skips_work(device, monkeypatch):
+    """However little that saves."""
+    monkeypatch.setattr(attempt, "FEWEST_SAVED", 0)
     if not BACKENDS[device.type].skips_work:
         pytest.skip("this device computes everything")

@@ -93,6 +93,7 @@ def compare(model, device, skips, habit=lambda script: (), loss=None, still=None
     """After the warm-up it `skips` that work, and after the habit `still` that, if that differs."""
     seen, models = [], [model.to(device), hw.compile(copy.deepcopy(model))]
     for each in models:
+        torch.manual_seed(2)
         script = Script(each, Batches(device, **batches), loss)
         seen.append([script.step() for _ in range(STEPS)])
         if each is models[1]:

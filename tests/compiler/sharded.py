@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_hwsel as hw
 from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.routing import timing
+from torch_hwsel.compiler.skipping import attempt
 
 from . import graphs_on_cpu
 from .padded import STEPS, Batches, Script, llama, skipped
@@ -36,7 +37,7 @@ def run(rank, ranks, store, device, kind):
     if device.type == "cpu":
         BACKENDS["cpu"] = BACKENDS["cpu"]._replace(compile=interpreted, graph_pool=graphs_on_cpu.GraphPool)
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl", f"file://{store}", rank=rank, world_size=ranks)
-    timing.CLOSE, seen = math.inf, []
+    timing.CLOSE, attempt.FEWEST_SAVED, seen = math.inf, 0, []
     for is_compiled in (False, True):
         model = hw.compile(llama(use_cache=False, num_hidden_layers=3).to(device), enabled=is_compiled)
         # The second rank has other buckets, and compiles and captures at other steps.

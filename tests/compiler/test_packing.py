@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_hwsel as hw
+from torch_hwsel.compiler import passes
 from torch_hwsel.compiler.passes import dropout
 from torch_hwsel.compiler.reasons import Unsupported
 from torch_hwsel.compiler.skipping import buckets, layout, packing
@@ -59,9 +60,33 @@ def test_dropout_keeps_the_mean_and_does_not_depend_on_the_bucket():
     assert dropout.by_hash(x[:, :, :100], 0.2, key, 2).equal(first[:, :, :100])
 
 
+@pytest.fixture
+def hashing(monkeypatch):
+    """On the CPU too, and for tensors of any size."""
+    monkeypatch.setattr(dropout, "_LARGE", 0)
+    monkeypatch.setattr(passes, "PASSES", [passes.Pass(passes.Stage.DYNAMO, dropout.rewrite), *passes.PASSES])
+
+
+@pytest.mark.slow
+def test_blocks_with_hashed_dropout_stay_alike_and_draw_other_masks(device, skips_work, hashing, partitions):
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return F.dropout(F.dropout(x.neg().neg().neg().neg().neg().neg(), 0.25), 0.25)
+
+    model = hw.compile(torch.nn.Sequential(*(Block() for _ in range(4))))
+    x = torch.ones(200, 500, device=device, requires_grad=True)
+    for _ in range(STEPS):
+        out = model(x)
+        (gradient,) = torch.autograd.grad(out.sum(), x)
+    assert_compiled(model)
+    assert abs((out > 0).float().mean() - 0.75**8) < 0.005 and not out.equal(model(x))
+    torch.testing.assert_close(gradient[out > 0], out[out > 0])
+    assert sum("by_hash" in graph.code for graph in partitions) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", ["padded", "full"])
-def test_checkpoints_with_dropout_pass_the_check_and_are_replayed(rows, device, skips_work):
+def test_checkpoints_with_dropout_pass_the_check_and_are_replayed(rows, device, skips_work, hashing):
     peft = pytest.importorskip("peft")
     if device.type == "cpu" and (rows == "full") != (fastest_route(device) == "replayed"):
         pytest.skip("Inductor runs the one, and the stand-in for graphs the other")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler.skipping import layout
+from torch_hwsel.compiler.skipping import attempt, layout
 
 from .padded import DECODER, ENCODER, MARKS, PAD, STEPS, VOCABULARY, Batches, Script, compare, llama, model_of, skipped
 from .scripts import busiest, fastest_route, report
@@ -222,6 +222,39 @@ def test_a_fixed_shape_without_padding_or_ignored_labels_skips_nothing(device):
         return model(batch["input_ids"], torch.ones_like(batch["input_ids"]), labels=batch["input_ids"]).loss
 
     compare(llama(use_cache=False), device, "", loss=loss, length=12)
+
+
+def test_a_small_fixed_shape_is_replayed_whole(device, monkeypatch):
+    monkeypatch.setattr(attempt, "FEWEST_SAVED", 1e9)
+    compare(llama(use_cache=False), device, "", length=32)
+
+
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_cache_that_nobody_reads_does_not_split_the_graph(has_labels, device, partitions):
+    def loss(model, batch):
+        outputs = model(batch["input_ids"], labels=batch["input_ids"] if has_labels else None)
+        return outputs.logits.square().mean() + (outputs.loss if has_labels else 0)
+
+    def habit(script):
+        outputs = script.model(tokens := script.batch()["input_ids"], labels=tokens if has_labels else None)
+        (keys := outputs.past_key_values.layers[1].keys).retain_grad()
+        outputs.logits.retain_grad()
+        (outputs.loss if has_labels else outputs.logits.sin().mean()).backward()
+        yield keys.grad, outputs.logits.grad, outputs.past_key_values
+
+    compare(llama(num_hidden_layers=3), device, "cache", habit, loss, length=12)
+    assert sum("scaled_dot_product" in graph.code for graph in partitions) == 1
+
+
+@pytest.mark.versions
+def test_layerdrop_with_no_chance_is_no_graph_break(device, compiles):
+    def loss(model, batch):
+        return model(batch["input_ids"], labels=batch["input_ids"]).loss + torch.rand([])
+
+    options = {"vocab_size": VOCABULARY, "hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 16, "dropout": 0.0}
+    model = model_of("OPTForCausalLM", **options, num_hidden_layers=2, num_attention_heads=2, use_cache=False)
+    compare(model, device, "", loss=loss, length=12)
+    assert compiles() == 1
 
 
 def test_gradients_in_bfloat16_are_as_accurate_as_eager_modes(device):

@@ -98,6 +98,22 @@ class TracedFrame:
         return (is_instance or left.python_type() in (object, list, dict)) and left.python_type() is right.python_type()
 
 
+def _fold_zero_chance(translator: Any) -> None:
+    """`if torch.rand([]) < 0.0` is never true. Models with LayerDrop ask it for each layer."""
+    from torch._dynamo import variables
+
+    at = translator.instruction_pointer
+    if (now := translator.instructions[at]).opname != "COMPARE_OP" or now.argval != "<":
+        return
+    if "JUMP" not in next(each.opname for each in translator.instructions[at + 1 :] if each.opname != "EXTENDED_ARG"):
+        return
+    number, chance = (each.realize() for each in translator.stack[-2:])
+    if type(number) is variables.TensorVariable and (node := number.as_proxy().node).target is torch.rand:
+        is_untouched = not (node.users or node.meta["example_value"].dim())
+        if is_untouched and chance.is_python_constant() and chance.as_python_constant() == 0:
+            translator.stack[-2] = variables.ConstantVariable.create(0.0)
+
+
 @contextlib.contextmanager
 def observing(observer: Any) -> Iterator[None]:
     """Dynamo tells `compiler.frontend.graph_breaks.Observer` what it traces, and follows its answers."""
@@ -114,6 +130,7 @@ def observing(observer: Any) -> Iterator[None]:
         stack.append(TracedFrame(self))
         try:
             _break_graph(observer.instruction(stack))
+            _fold_zero_chance(self)
             return original(self)
         except Unsupported:
             observer.broke(stack)

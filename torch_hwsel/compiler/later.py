@@ -16,7 +16,7 @@ from . import active_call, passes, sources, values
 from .history import EAGER
 from .partition import analysis, eager_graphs
 from .reasons import EAGER_PART, Cause, Reason, absorb
-from .skipping.variant import VARYING
+from .skipping.stages import VARYING
 from .state import compiling
 
 _MOST_VERSIONS = 4

@@ -139,13 +139,13 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     ops, place = analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
     eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
+    draw = passes.unused_draws.take_out(graph)
     compiled: Any = _skipping(graph, inputs, notes := list[Reason]())
-    if compiled:
-        has_effects = any(map(passes.dropout.may_draw, eager_graphs.nodes(graph)))
-    else:
+    has_effects = bool(draw)
+    if not compiled:
         passes.run_on_module(_device_of(inputs), graph)
         compiled = _compile_parts(graph, inputs, metas := list[GraphMetadata]())
-        has_effects = any(meta.inputs.mutated or meta.is_random or meta.has_hidden_effects for meta in metas)
+        has_effects |= any(meta.inputs.mutated or meta.is_random or meta.has_hidden_effects for meta in metas)
 
     def run(*args: Any) -> Any:
         call = active_call.current()
@@ -157,6 +157,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             call.notes += notes
         modes = Modes.current() if changes_modes else None
         try:
+            if draw and not reason:
+                draw()
             return (eager if reason else compiled)(*args)
         except BaseException as error:
             if modes:  # The graph has no `finally` where the script had a `with`.

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from ... import _torch_private as private
@@ -73,11 +73,11 @@ def mutated(node: Node) -> list[Node]:
     return [t for t in targets if isinstance(t, Node) and isinstance(t.meta.get("example_value"), torch.Tensor)]
 
 
-def _groups(graph: GraphModule) -> list[list[Node]]:
+def _groups(graph: Graph) -> list[list[Node]]:
     """Each op, with the nodes that unpack its results. A partition takes and gives no tuples."""
     groups: list[list[Node]] = []
     group_of: dict[Node, list[Node]] = {}
-    for node in [*graph.graph.nodes]:
+    for node in [*graph.nodes]:
         if not node.op.startswith("call"):
             continue
         source = node.args[0] if node.target is operator.getitem and len(node.all_input_nodes) == 1 else None
@@ -120,6 +120,11 @@ def _blocks(groups: list[list[Node]]) -> list[str | None]:
     return found
 
 
+def blocks_of(graph: Graph) -> dict[Node, str | None]:
+    groups = _groups(graph)
+    return {node: block for group, block in zip(groups, _blocks(groups), strict=True) for node in group}
+
+
 def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]) -> dict[Node, int]:
     """Each node's partition, counted from the last."""
     numbers: dict[Node, int] = {}
@@ -138,7 +143,7 @@ def _number(groups: list[list[Node]], blocks: list[str | None], alone: set[Node]
 
 def partition_numbers(graph: GraphModule, shares_blocks: bool) -> dict[Node, int]:
     """They rise in the order of the program."""
-    groups = _groups(graph)
+    groups = _groups(graph.graph)
     blocks: list[str | None] = _blocks(groups) if shares_blocks else [None] * len(groups)
     nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a partition to itself.

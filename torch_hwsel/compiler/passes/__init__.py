@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule
 
 from ..partition import eager_graphs
 from . import attention, channels_last, checkpoints, dropout, kernels, precompile
+from . import unused_draws as unused_draws
 
 
 class Stage(enum.Enum):

@@ -92,6 +92,10 @@ def _with_target(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str, 
         if not (call.unsupported() or call.unsupported_in_a_graph()):
             # Its seed is a tensor, so each replay has a new one. It also takes grouped heads.
             return torch.ops.hwsel.attention.default, arguments
+    mask = arguments.get("attn_mask")
+    if query.is_cuda and dtype.itemsize == 2 and isinstance(mask, Node) and has_backends_besides_cudnn():
+        if private.size_hint(_example(mask).stride(-1)) > 1:
+            return _attend_with_dense_mask, arguments
     scores = [*query.shape[:-1], key.shape[-2]]
     is_small = math.prod(map(private.size_hint, scores)) <= _FEW_SCORES
     varies = any(isinstance(size, torch.SymInt) and not private.is_constant(size) for size in scores)
@@ -105,7 +109,12 @@ def _attend_without_cudnn(**arguments: Any) -> torch.Tensor:
         return F.scaled_dot_product_attention(**arguments)
 
 
-private.PURE_FUNCTIONS.append(_attend_without_cudnn)
+def _attend_with_dense_mask(attn_mask: torch.Tensor, **arguments: Any) -> torch.Tensor:
+    """A transposed one, such as T5's bias, would send torch to its math backend, which stores every score."""
+    return _attend_without_cudnn(attn_mask=attn_mask.contiguous(), **arguments)
+
+
+private.PURE_FUNCTIONS.extend([_attend_without_cudnn, _attend_with_dense_mask])
 
 
 def _ordered(source: Node, attention: Node, place: Node) -> Node:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ... import _torch_private as private
-from .. import values
+from .. import active_call, values
 from ..active_call import ActiveCall
 from ..partition import analysis, eager_graphs
 from ..partition.metadata import SMALL, GraphMetadata, Inputs
@@ -18,15 +18,18 @@ from ..passes import attention, dropout
 from ..runtime import check
 from ..state.modes import without_cudnn
 from ..state.random_state import RandomState
-from . import buckets, flat, packing, variant
+from . import buckets, flat, packing, stages
 from .partial import Partial
 from .redo import Redo
 from .variant import Variant
 
 WINDOW = 12  # the latest calls, of which it notes whether skipping was in vain
-_FULL = 0.85  # With fixed shapes, and this share of real positions, torch's attention gains more than packing would.
+_FULL = 0.85  # With this share of real positions, torch's attention gains more than packing would.
 _LABELLED = 0.75  # With more labels than this, computing the logits twice costs more than the fused loss saves.
 _MANY_LOGITS = 1 << 29  # From here on it is fused even so, for the memory.
+# Skipping waits for the device, and costs the host a few milliseconds. Where a graph would replay the whole padded
+# call, the multiply-adds that a forward saves must be worth that.
+FEWEST_SAVED = 5e11
 
 
 class Compiled(Protocol):
@@ -60,15 +63,22 @@ def _as_one_result(outputs: Sequence[Any]) -> list[Any]:
 
 class Attempt:
     def __init__(self, own: Variant, later: Callable[[GraphModule], Compiled], has_graphs: bool) -> None:
-        self.variant, self._later = own, later
+        self.variant, self._later, self._has_graphs = own, later, has_graphs
         self._stages = [*own.stages, *own.after]
         self._compiled = [later(stage.module) for stage in self._stages]
         self.packs = any(stage.is_packed for stage in own.stages)
-        self._rounding = (buckets.Buckets() if has_graphs else buckets.exactly) if self.packs else None
+        self._rounding = self._to_bucket if has_graphs else buckets.exactly
+        self._buckets = buckets.Buckets()
         self.in_vain: collections.deque[list[bool]] = collections.deque(maxlen=WINDOW)  # a flag for each call
         self.calls = 0
         symbols = enumerate(map(flat.example, own.placeholders))
         self._symbols = [(i, private.expression(each)) for i, each in symbols if isinstance(each, torch.SymInt)]
+
+    def _to_bucket(self, kept: int, total: int) -> int:
+        size = self._buckets(kept, total)
+        if call := active_call.current():
+            call.has_buckets = self._buckets.is_common(size)
+        return size
 
     def _inputs(self, args: Sequence[Any], rounding: Any) -> dict[Node, Any]:
         own = self.variant
@@ -81,15 +91,21 @@ class Attempt:
     def is_worthwhile(self, args: Sequence[Any]) -> bool:
         """Judged by this call."""
         own = self.variant
-        if self.packs and self._symbols:
+        if "cache" in own.kinds or (self.packs and self._symbols and self._has_graphs):
             return True
-        known, stages = self._inputs(args, buckets.exactly), own.stages[:-2]
+        fewest = FEWEST_SAVED if self._has_graphs and not self._symbols else 0
         with check.isolated(RandomState({each.device for each in values.tensors_in(args)})):
             if self.packs:
-                variant.run(stages, [eager_graphs.eager(stage.module) for stage in stages], known)
-                return bool(known[own.results[-1]].is_kept.float().mean() < _FULL)
-            return not torch.is_grad_enabled() or any(
-                logits >= _MANY_LOGITS or share < _LABELLED for logits, share in own.labels(args)
+                known, first = self._inputs(args, buckets.exactly), own.stages[:-2]
+                stages.run(first, [eager_graphs.eager(stage.module) for stage in first], known)
+                found, inside = known[own.results[-1]], [known[each] for each in own.stages[-2].inputs]
+                saved = (total := found.batch * found.length) - found.kept
+                weights = sum(each.numel() for each in inside if isinstance(each, torch.nn.Parameter))
+                return bool(found.kept < _FULL * total and saved * weights >= fewest)
+            return any(
+                logits >= _MANY_LOGITS
+                or ((share < _LABELLED or not torch.is_grad_enabled()) and logits * width >= fewest)
+                for logits, width, share in own.labels(args)
             )
 
     def check(self, original: GraphModule, args: Sequence[Any]) -> None:
@@ -100,8 +116,8 @@ class Attempt:
         masks: list[torch.Tensor] = []
 
         def candidate(*args: Any) -> list[Any]:
-            variant.run(own.stages, functions[:count], known := self._inputs(args, buckets.Buckets()))
-            variant.run(own.after, functions[count:], handed := self._handed(args, known))
+            stages.run(own.stages, functions[:count], known := self._inputs(args, buckets.Buckets()))
+            stages.run(own.after, functions[count:], handed := self._handed(args, known))
             if own.partial:
                 masks[:], handed[own.partial] = [known[own.results[-1]].is_kept[..., None]], known[own.results[-2]]
             return _as_one_result([handed[each] for each in compared])
@@ -129,13 +145,12 @@ class Attempt:
     def _redo(self, *args: Any) -> Any:
         return self._in_full(*args)
 
-    def __call__(self, call: ActiveCall, args: Sequence[Any], random: RandomState | None) -> Sequence[Any]:
+    def __call__(self, call: ActiveCall, args: Sequence[Any], random: RandomState) -> Sequence[Any]:
         own, count, flag = self.variant, len(self.variant.stages), self.in_vain[-1]
         compiles = (stage.is_large and self.calls > 1 for stage in self._stages)
         functions = [each if does else each.op_by_op for each, does in zip(self._compiled, compiles, strict=True)]
-        call.has_buckets = isinstance(self._rounding, buckets.Buckets)
         try:
-            variant.run(own.stages, functions[:count], known := self._inputs(args, self._rounding))
+            stages.run(own.stages, functions[:count], known := self._inputs(args, self._rounding))
         finally:
             call.has_buckets = False
         handed = self._handed(args, known)
@@ -149,6 +164,6 @@ class Attempt:
             results = redo.leave([handed[each] for each in own.differentiable], outputs, partial)
             lazies = dict(zip(own.skipped, results[len(own.differentiable) :], strict=True))
             handed.update(zip(own.differentiable, results, strict=False))
-        variant.run(own.after, functions[count:], handed)
+        stages.run(own.after, functions[count:], handed)
         call.skipped.update(own.kinds)
         return [lazies[each] if each in own.skipped else handed.get(each, each) for each in own.outputs]

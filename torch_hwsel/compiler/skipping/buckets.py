@@ -9,6 +9,7 @@ import collections
 SMALLEST = 128
 _STEPS = 8  # sizes between one power of two and the next
 _FIRST_MARGIN, _MARGIN = 1.5, 1.2  # of a new largest size, over the batch that needs it
+_COMMON = 8  # uses
 _PATIENCE = 1, 2, 50  # steps' work, for the first size that is added, the second, and each later one
 
 
@@ -22,11 +23,18 @@ class Buckets:
         self.sizes: list[int] = []
         self._added = 0
         self._savings: collections.Counter[int] = collections.Counter()  # the tokens that each size would have saved
+        self._outliers: collections.Counter[int] = collections.Counter()  # the uses of each size above the first
+
+    def is_common(self, size: int) -> bool:
+        """Whether it is worth a capture."""
+        return size not in self._outliers or self._outliers[size] >= _COMMON
 
     def __call__(self, kept: int, total: int) -> int:
         kept = max(kept, 1)
         if not (size := min((each for each in self.sizes if each >= kept), default=0)):
             self.sizes.append(size := _rounded(min(kept * (_MARGIN if self.sizes else _FIRST_MARGIN), total)))
+        if size > self.sizes[0]:
+            self._outliers[size] += 1
         candidate = _rounded(kept)
         while candidate < size:
             self._savings[candidate] += size - candidate

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import _torch_private as private
 from .. import sources, values
 from ..partition import splitting
+from ..passes import dropout
 from ..reasons import Cause, Unsupported
 
 _MODES, _CHECKPOINT = "hwsel_modes", "hwsel_checkpoint"
@@ -159,6 +160,8 @@ def _stop_changing_in_place(graph: Graph) -> None:
         if node.op.startswith("call"):
             if splitting.is_foreign(node) or name(node).endswith(_KEEP_STATE) or splitting.argument(node, "max_norm"):
                 raise refusal(node, "may change something besides its result")
+            if dropout.may_draw(node) and not (node.users or splitting.mutated(node)):
+                raise refusal(node, "draws random numbers that nothing uses")
             for target in splitting.mutated(node):
                 if node.target is operator.setitem:
                     node.target, node.meta["example_value"] = _set_item, example(target)

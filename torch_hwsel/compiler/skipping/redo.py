@@ -35,7 +35,7 @@ class Output(NamedTuple):
 class Redo:
     """Make it before the call. `function` gives the call's differentiable results, and then its skipped outputs."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], random: RandomState | None) -> None:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], random: RandomState) -> None:
         self._function, self._args, self._random = function, args, random
         self._modes, self._dispatch = Modes.current(), private.dispatch_state()
         tensors = [each for each in args if isinstance(each, torch.Tensor)]

@@ -63,12 +63,14 @@ class Route:
         if attempt.calls == 1:
             call.will_compile, call.seconds_checking = True, call.seconds_checking + time.perf_counter() - start
             call.work[EAGER, _FIRST_CALL] += self._ops
-        random = RandomState(self._devices) if attempt.variant.is_random else None
+        random = RandomState(self._devices)
         try:
             return attempt(call, args, random)
         except Unsupported as error:
             attempt.in_vain[-1][0] = True
             call.work[EAGER, error.reason.at(EAGER_PART, self._place)] += self._ops
-        if random:
-            random.restore()
+        except BaseException:
+            random.restore()  # The call may start over.
+            raise
+        random.restore()
         return self._plain.op_by_op(*args)

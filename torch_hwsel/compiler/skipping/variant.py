@@ -1,8 +1,8 @@
 """One way to skip work in a graph: which outputs are left for later, and the stages that compute the rest."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -10,80 +10,31 @@ from torch.fx import Graph, GraphModule, Node
 from hwsel_kernels.runtime.layout import dense_strides
 
 from ... import _torch_private as private
-from .. import values
 from ..partition import eager_graphs, splitting
 from ..passes import dropout
 from ..reasons import Cause, Unsupported
-from . import flat, head, layout
+from . import flat, head, layout, stages
 from .flat import example
 from .packing import Packing, outermost_first
 from .redo import Output
 from .tokens import Tokens
 
-VARYING = "hwsel_varying"  # in a placeholder's `meta`: the axes whose sizes vary, where its example does not show them
-_FEWEST_NODES = 150  # Fewer, before or after a model's blocks, would never repay their compiling.
-
-
-class Stage(NamedTuple):
-    module: GraphModule
-    inputs: list[Node]
-    outputs: list[Node]
-    settings: flat.Settings
-    is_large: bool = False
-    is_packed: bool = False
-
-
-def run(stages: Sequence[Stage], functions: Sequence[Callable[..., Any]], known: dict[Node, Any]) -> None:
-    """It adds their outputs to what is known."""
-    for stage, function in zip(stages, functions, strict=True):
-        with stage.settings.entered():
-            known.update(zip(stage.outputs, function(*map(known.__getitem__, stage.inputs)), strict=True))
-
-
-def _stage(nodes: Sequence[Node], outputs: Sequence[Node], **kind: bool) -> Stage:
-    inputs, settings = flat.entering(nodes), flat.common_settings(nodes)
-    if not kind.get("is_packed"):  # A compiler wants the symbols that its inputs' sizes are made of.
-        sizes = [
-            each for each in nodes[0].graph.find_nodes(op="placeholder") if isinstance(example(each), torch.SymInt)
-        ]
-        inputs = [*dict.fromkeys([*sizes, *inputs])]
-    return Stage(flat.emit(nodes, inputs, outputs, settings), inputs, [*outputs], settings, **kind)
-
-
-def _weights_alone(nodes: Sequence[Node], static: Collection[Node]) -> set[Node]:
-    """The nodes that are the same for every batch, such as a weight's transpose."""
-    found = set(static)
-    for node in nodes:
-        is_fixed = not (dropout.may_draw(node) or any(map(values.varies, private.leaves(example(node)))))
-        if is_fixed and found.issuperset(node.all_input_nodes):
-            found.add(node)
-    return found - set(static)
-
-
-def _with_their_own(nodes: Sequence[Node], shared: Collection[Node]) -> list[Node]:
-    """Each of the `shared` nodes comes just before the first that uses it, so that it is part of that block."""
-    found: dict[Node, None] = {}
-
-    def add(node: Node) -> None:
-        for source in node.all_input_nodes:
-            if source in shared and source not in found:
-                add(source)
-        found[node] = None
-
-    for node in nodes:
-        add(node)
-    return [*found]
-
 
 class Variant:
-    """`early` computes what is `handed` on, of which `late` computes the outputs that are not `skipped`."""
+    """Its `stages` compute what is `handed` on. From that, the stage `after` them computes what is not `skipped`."""
 
     def __init__(
-        self, graph: Graph, fused: Mapping[Node, head.Fused], tokens: Tokens | None, static: Collection[int]
+        self,
+        graph: Graph,
+        fused: Mapping[Node, head.Fused],
+        tokens: Tokens | None,
+        static: Collection[int],
+        ends: Collection[Node] = (),
     ) -> None:
+        """With `ends`, it only leaves out the outputs that those depend on."""
         self._graph, self._fused, self._tokens = graph, fused, tokens
         self.placeholders, self.outputs = graph.find_nodes(op="placeholder"), flat.outputs(graph)
-        sinks = {*fused, *(tokens.sinks if tokens else ())}
+        sinks = {*fused, *ends, *(tokens.sinks if tokens else ())}
         following = flat.descendants(graph, {user for sink in sinks for user in sink.users})
         self.skipped = self._outputs_to_skip(sinks, following)
         self.at_once = [each for each in self.outputs if isinstance(each, Node) and each not in self.skipped]
@@ -93,14 +44,12 @@ class Variant:
         self.handed = [each for each in crossing if each.op != "placeholder"]
         self.differentiable = [each for each in self.handed if splitting.is_differentiable(each)]
         self.partial = self._partial_output()
-        self._refuse_if_unsound(needed, following)
-        self.after = (
-            [_stage(after, [each for each in after if each in self.at_once], is_large=len(after) >= _FEWEST_NODES)]
-            if after
-            else []
-        )
-        self.is_random = any(map(dropout.may_draw, needed | flat.ancestors(self.skipped)))
-        self.kinds = [kind for kind, is_skipped in (("padding", tokens), ("logits", fused)) if is_skipped]
+        self._refuse_if_unsound(sinks, needed, following)
+        results = [each for each in after if each in self.at_once]
+        self.after = [stages.of(after, results, is_large=stages.is_heavy(after))] if after else []
+        self.kinds = [
+            kind for kind, is_skipped in (("padding", tokens), ("logits", fused), ("cache", ends)) if is_skipped
+        ]
         wanted = [*self.handed, *([self.partial] if self.partial else [])]
         if tokens:
             self._pack(tokens, wanted, static)
@@ -108,7 +57,7 @@ class Variant:
             early = flat.ancestors(wanted)
             nodes = [node for node in graph.nodes if node in early and node.op != "placeholder"]
             groups = [([node for node in nodes if node not in fused], {"is_large": True}), ([*fused], {})]
-            self.inputs, self.results, self.stages = self.placeholders, wanted, _cut(groups, wanted, ())
+            self.inputs, self.results, self.stages = self.placeholders, wanted, stages.cut(groups, wanted, ())
         self.shapes = functools.lru_cache(maxsize=256)(functools.partial(_outputs_at, [*map(example, self.skipped)]))
 
     def _outputs_to_skip(self, sinks: set[Node], following: set[Node]) -> list[Node]:
@@ -129,8 +78,8 @@ class Variant:
         packed = [each for each in self.skipped if each in tokens.packed and splitting.is_differentiable(each)]
         return max((each for each in packed if flat.shape(each)[:-1] == (tokens.batch, tokens.length)), default=None)
 
-    def _refuse_if_unsound(self, needed: set[Node], following: set[Node]) -> None:
-        if not (self.partial or self._fused or (self._tokens and self._tokens.sinks)):
+    def _refuse_if_unsound(self, sinks: set[Node], needed: set[Node], following: set[Node]) -> None:
+        if not (self.partial or sinks):
             raise Unsupported(Cause.NOT_SKIPPED, "all of its results have every position")
         for node, each in self._fused.items():
             if each.linear in needed or node in following:
@@ -151,31 +100,35 @@ class Variant:
         packing = Packing(self._graph, tokens, wanted)
         self.results = [*map(packing.padded, wanted), packing.layout]
         self.inputs = packing.graph.find_nodes(op="placeholder")
-        shared = _weights_alone(packing.before, [self.inputs[1 + i] for i in static])
+        shared = stages.weights_alone(packing.before, [self.inputs[1 + i] for i in static])
         earlier = {*self.inputs, *packing.before, *packing.planning, *packing.body}
         groups = [
-            (packing.before, {"is_large": len(packing.before) - len(shared) >= _FEWEST_NODES}),
+            (packing.before, {"is_large": len(packing.before) - len(shared) >= stages.FEWEST_NODES}),
             (packing.planning, {}),
-            (_with_their_own(packing.body, shared), {"is_large": True, "is_packed": True}),
+            (stages.with_their_own(packing.body, shared), {"is_large": True, "is_packed": True}),
             ([node for node in packing.graph.nodes if node not in earlier], {}),
         ]
         # Without the last key as an output, the last block would differ from the others.
-        self.stages = _cut(groups, [*self.results, *filter(None, [packing.key])], shared)
+        self.stages = stages.cut(groups, [*self.results, *filter(None, [packing.key])], shared)
         body = next(stage for stage in self.stages if stage.is_packed)
         for node in eager_graphs.nodes(body.module):  # The padded batch's symbols mean nothing there.
             node.meta["example_value"] = private.map_tensors(_without_sizes, example(node))
         for node, placeholder in zip(body.inputs, body.module.graph.find_nodes(op="placeholder"), strict=True):
             if node in packing.planning and node.target is not dropout.new_key:
-                placeholder.meta[VARYING] = [node.args[1].position if node.target is layout.pack else 1]  # type: ignore[union-attr]
+                placeholder.meta[stages.VARYING] = [node.args[1].position if node.target is layout.pack else 1]  # type: ignore[union-attr]
 
-    def labels(self, args: Sequence[Any]) -> Iterator[tuple[int, float]]:
-        """For each fused loss in a call, how many logits it has, and the share of its labels that count."""
+    def labels(self, args: Sequence[Any]) -> Iterator[tuple[int, int, float]]:
+        """For each fused loss in a call, its number of logits, its width, and the share of its labels that count."""
         for node in self._fused:
             arguments: Any = node.args
             _, _, target, (weight, _), _ = arguments
             nodes = [each for each in sorted(flat.ancestors([target])) if each.op != "placeholder"]
             (labels,) = eager_graphs.eager(flat.emit(nodes, self.placeholders, [target], flat.Settings(True)))(*args)
-            yield labels.numel() * flat.shape(weight)[0], float((labels != node.kwargs["ignore_index"]).float().mean())
+            yield (
+                labels.numel() * flat.shape(weight)[0],
+                flat.shape(weight)[1],
+                float((labels != node.kwargs["ignore_index"]).float().mean()),
+            )
 
     def in_full(self) -> GraphModule:
         """From the placeholders to the `differentiable` results and the skipped outputs, with the losses unfused."""
@@ -200,18 +153,6 @@ class Variant:
 
 def _without_sizes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty([0] * tensor.dim(), dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
-
-
-def _cut(groups: list[tuple[list[Node], Any]], results: Sequence[Node], shared: Collection[Node]) -> list[Stage]:
-    """Each stage has the nodes of its group that a later one needs. Only the first hands on any that are `shared`."""
-    needed, stages = dict.fromkeys(results), list[Stage]()
-    for number, (group, kind) in reversed([*enumerate(groups)]):
-        inside = set(group)
-        if outputs := [node for node in group if node in needed and not (number and node in shared)]:
-            used = flat.ancestors(outputs, ends={*flat.entering(group)}) & inside
-            stages.insert(0, _stage([node for node in group if node in used], outputs, **kind))
-            needed |= dict.fromkeys(stages[0].inputs)
-    return stages
 
 
 def _outputs_at(examples: list[torch.Tensor], symbols: tuple[tuple[Any, int], ...]) -> list[Output]:
