@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_hwsel as hw
 from torch_hwsel.compiler.skipping import route
@@ -122,6 +123,16 @@ def by_differentiating(s):
     yield of_logits, of_weight
 
 
+def in_other_compiled_code(s):
+    def summed(outputs):
+        return outputs["logits"].sin().mean()
+
+    ours = hw.compile(summed)
+    for function in (torch.compile(summed, backend="eager"), *[ours] * 7):
+        (value := function({"logits": call(s).logits})).backward()
+        yield value
+
+
 def by_changing_it(s):
     outputs = call(s)
     before = outputs.logits.double()
@@ -183,6 +194,19 @@ def test_each_habit_reads_what_eager_mode_gives(device, monkeypatch):
         except AssertionError as error:
             raise AssertionError(habit.__name__) from error
     assert len(HABITS) > 15
+
+
+def test_a_second_derivative_of_the_loss(device):
+    def run(model):
+        script = Script(model.to(device), Batches(device))
+        for _ in range(STEPS):
+            script.step()
+        (gradient,) = torch.autograd.grad(call(script).loss, model.model.embed_tokens.weight, create_graph=True)
+        gradient.square().sum().backward()
+        return script.gradients()
+
+    with sdpa_kernel(SDPBackend.MATH):  # torch's other backends have none.
+        assert_same(run(hw.compile(llama())), run(llama()), 2e-3)
 
 
 def test_a_script_that_goes_on_reading_gets_a_graph_that_skips_nothing(device):

@@ -21,7 +21,7 @@ from ... import _torch_private as private
 from .. import active_call, pipeline
 from ..active_call import ActiveCall
 from ..reasons import Cause, Reason, absorb
-from ..skipping import lazy
+from ..skipping import lazy, weights
 from ..state import compiling
 from ..state.fallback import fallback_reason
 from . import eager_ops, explanations, graph_breaks, guards
@@ -146,8 +146,8 @@ class Tracer:
             return private.uncompiled_frame(with_callees=False)
         if code.co_filename.startswith(_OPTIMIZERS):
             return self._leave_to_python(code, _OPTIMIZER, with_callees=False)
-        if call.skipped and any(map(lazy.is_among, frame.f_locals.values())):
-            self._refused.add(code)
+        # Dynamo cannot trace a tensor that has no memory.
+        if weights.are_watched() and any(map(lazy.is_among, frame.f_locals.values())):
             return private.uncompiled_frame(with_callees=False)
         if not call.may_compile:
             versions = (each.compiled for each in [*self._frames] if each.original is code and each.compiled)

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -193,6 +193,6 @@ def is_among(value: Any, depth: int = 3) -> bool:
     if isinstance(value, torch.Tensor) or not depth:
         return type(value) is Lazy
     parts: Iterable[Any] = (
-        value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     )
     return any(is_among(each, depth - 1) for each in parts)

@@ -125,6 +125,11 @@ def _disarm(keys: Iterable[int]) -> None:
             tensor.__class__ = tensor.plain
 
 
+def are_watched() -> bool:
+    """Whether the script holds any skipped output."""
+    return bool(_watches)
+
+
 def disarm() -> None:
     """For a call under Dynamo, whose guards expect the plain classes."""
     if _armed:
