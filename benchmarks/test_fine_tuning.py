@@ -138,7 +138,10 @@ def test_pretrained_loss_curve(device, benchmark):
 
     eager, compiled = curve(copy.deepcopy(start)), hw.compile(start)
     ours = benchmark.pedantic(curve, (compiled,))
-    exact, gap = gradients(copy.deepcopy(compiled).double()), (ours - eager).abs().max().item()
+    # transformers' own loss would round a float64 reference to float32.
+    logits = (wide := copy.deepcopy(compiled).double())(last["input_ids"], attention_mask=last["attention_mask"]).logits
+    exact = torch.autograd.grad(F.cross_entropy(logits[:, :-1].mT, last["labels"][:, 1:]), [*wide.parameters()])
+    gap = (ours - eager).abs().max().item()
     ratio = relative_error(gradients(compiled), exact) / relative_error(gradients(copy.deepcopy(compiled)), exact)
     assert_no_alarm()
     assert main_kind().skipped == ("logits", "padding") and gap < 0.01 * eager[0] and ratio <= 1.25
