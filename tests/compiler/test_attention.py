@@ -70,7 +70,7 @@ def test_a_mask_that_goes_into_a_checkpoint(device, calls):
     def forward(m, x):
         return checkpoint(attend, m, x, causal(x), use_reentrant=False)
 
-    compare(lambda: Custom(forward), lambda s: s.steps(1), device, is_captured=False)
+    compare(lambda: Custom(forward), lambda s: s.steps(1), device)
     assert calls == [(False, True)]
 
 

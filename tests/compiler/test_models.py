@@ -212,7 +212,7 @@ def test_a_forward_and_its_second_derivative(name, device):
     # torch's own attention has no second derivative on a GPU.
     habit = (lambda s: s.steps(1)) if (name, device.type) == ("attention", "cuda") else penalty
     falls_back = SECOND if habit is penalty else None
-    compare(build, habit, device, is_captured=name not in ("teacher", "checkpoint"), falls_back=falls_back)
+    compare(build, habit, device, is_captured=name != "teacher", falls_back=falls_back)
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])

@@ -1,5 +1,6 @@
 """Each patch of Dynamo, AOTAutograd and Inductor still acts. Where one cannot be applied, calls run eagerly."""
 
+import logging
 import random
 import re
 
@@ -52,7 +53,7 @@ def test_each_patch_is_called(monkeypatch):
 
     monkeypatch.setattr(patching, "wrapping", noting)
     dice, weight = random.Random(0), torch.ones(4, requires_grad=True)
-    optimizer = torch.optim.SGD([weight])
+    optimizer, logger = torch.optim.SGD([weight]), logging.getLogger()
 
     def missing(x):
         try:
@@ -68,6 +69,8 @@ def test_each_patch_is_called(monkeypatch):
         lambda x: (optimizer.param_groups, x)[1],
         lambda x: wrapped(x),
         lambda x: missing(x),
+        lambda x: logger.debug("") or x,
+        lambda x: x.detach().sin().requires_grad_(),
     ):
         compiled = hw.compile(function)
         for _ in range(STEPS):

@@ -22,8 +22,8 @@ from torch._inductor.async_compile import AsyncCompile
 
 import torch_hwsel as hw
 from torch_hwsel.compiler.backends import BACKENDS
-from torch_hwsel.compiler.frontend import tracer
 from torch_hwsel.compiler.routing import dispatcher, timing
+from torch_hwsel.compiler.state import compiling
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, compare, fastest_route, report, total
@@ -280,7 +280,7 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, device, monkey
     backend = BACKENDS[device.type]
     slow = backend._replace(compile=lambda *args: time.sleep(0.7) or backend.compile(*args))
     monkeypatch.setitem(BACKENDS, device.type, slow)
-    monkeypatch.setattr(tracer, "_QUIET", 0.1)
+    monkeypatch.setattr(compiling, "_QUIET", 0.1)
     monkeypatch.setattr(sys, "stderr", screen := Screen())
     warmed(Net(), device)
     assert ("hwsel is compiling Net: 00:0" in screen.getvalue()) == is_terminal

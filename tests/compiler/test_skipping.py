@@ -32,6 +32,7 @@ MODELS = {
     "window and cap": ("Gemma3ForCausalLM", CAPPED, BOTH, {"side": "left"}),
     "scaled logits": ("CohereForCausalLM", DECODER | {"logit_scale": 0.5}, BOTH, {}),
     "experts": ("Qwen3MoeForCausalLM", EXPERTS, BOTH, {}),
+    "balanced experts": ("Qwen3MoeForCausalLM", EXPERTS | {"output_router_logits": True}, "logits", {}),
     "masked words": ("BertForMaskedLM", ENCODER, BOTH, {}),
     "first token": ("RobertaForSequenceClassification", ENCODER, "padding", {"labels": "rows"}),
     "first is a pad": ("BertForSequenceClassification", ENCODER, "padding", {"labels": "rows", "side": "left"}),
@@ -140,6 +141,12 @@ FINISHES = {
     "a weight for each token": (_each, BOTH),
     "smoothing": (_smoothed, BOTH),
     "the last position": (lambda model, x, labels: x[:, -1].square().mean(), "padding"),
+    "a bias apart": (
+        lambda model, x, labels: F.cross_entropy(
+            (F.linear(x, model.head.weight) + model.head.bias[None]).flatten(0, 1), labels.flatten()
+        ),
+        BOTH,
+    ),
     "a mean over real positions": (_pooled, "padding"),
     "a mean over all positions": (lambda model, x, labels: _each(model, x, labels) + x.square().mean(), "logits"),
     "a penalty on the logits": (

@@ -197,8 +197,8 @@ def run_attention(length, width, mask=None):
     compile(attention.plan_backward, q, q, log_sums, mask == torch.float32, False, *inputs)
 
 
-def fine_tuning(chip, cases=((torch.bfloat16, 256), (torch.float32, 64))):
-    for dtype, width in cases:
+def fine_tuning(chip):
+    for dtype, width in ((torch.bfloat16, 256), (torch.float32, 128)):
         q, numbers = new(dtype, 1000, 4, width), new(torch.float32, 5, 1000)
         inputs = q, q, q, new(torch.int32, 4, 1000), new(torch.int32, 2), 0, 1.1, 0.1
         compile(packed.plan, *inputs)

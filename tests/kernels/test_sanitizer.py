@@ -37,6 +37,11 @@ for name in CASES:
     args, ours, _ = case(name, torch.device("cuda"), grad=True)
     ours(*args).sum().backward()
 half, single = torch.float16, torch.float32
+q = torch.randn(131, 3, 24, device="cuda", dtype=half, requires_grad=True)
+spans, seed = torch.tensor([[0], [131], [0], [131]]).expand(4, 131).int().cuda(), torch.ones(2).int().cuda()
+torch.ops.hwsel._packed_attention(q, q, q, spans, seed, 0.1, 0.2)[0].sum().backward()
+weights = torch.randn(5, 37, 24, device="cuda", dtype=half, requires_grad=True)
+torch.ops.hwsel._expert_linear(q, weights, torch.randint(5, (131, 3), device="cuda")).sum().backward()
 run("add", half, (4099, 67), (67,), alpha=2)
 run("mul", single, (3, 65, 131), (3, 65, 1), view=lambda t: t.mT)
 run("tanh", half, (10007,))

@@ -20,13 +20,6 @@ def _is_fresh(variable: Any) -> bool:
 
 
 @contextlib.contextmanager
-def as_if_not_compiling() -> Iterator[None]:
-    """For real ops in the middle of a trace."""
-    with patching.replacing("torch.compiler:_is_compiling_flag", lambda original: False):
-        yield
-
-
-@contextlib.contextmanager
 def tracing_more(observer: Any) -> Iterator[None]:
     """The observer is a `compiler.frontend.graph_breaks.Observer`."""
     from torch._dynamo import variables

@@ -26,7 +26,7 @@ def has_kernel(query: torch.Tensor) -> bool:
         return False
     from hwsel_kernels.attention import packed
 
-    return bool(query.shape[-1] <= packed.WIDEST)
+    return bool(query.shape[-1] * query.itemsize <= packed.WIDEST)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ...ops import expert_linear
 from ..reasons import log
 
 _EXPERTS = [f"transformers.integrations.moe.{kind}_experts_forward" for kind in ("grouped_mm", "batched_mm", "auto")]
+_LINEAR = expert_linear.ExpertLinear.overload
 _TEXT_CONFIG = "transformers.configuration_utils.PreTrainedConfig.get_text_config"
 
 
@@ -21,9 +21,7 @@ def _name(function: Any) -> str:
 
 def _project(experts: Any, name: str, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     weight = getattr(experts, name)
-    rows = torch.ops.hwsel._expert_linear.default(
-        rows.to(weight.dtype), weight.mT if experts.is_transposed else weight, index
-    )
+    rows = _LINEAR(rows.to(weight.dtype), weight.mT if experts.is_transposed else weight, index)
     return rows + getattr(experts, f"{name}_bias")[index] if experts.has_bias else rows
 
 
@@ -52,7 +50,7 @@ def _experts_agree(original: Callable[..., Any], experts: Any) -> bool:
     dice, width = torch.Generator().manual_seed(0), weight.shape[2 if experts.is_transposed else 1]
     shares, index = torch.rand(16, len(weight), generator=dice).to(weight.device).topk(min(2, len(weight)))
     sample = torch.randn(16, width, generator=dice).to(weight), index, shares.to(weight)
-    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False), private.as_if_not_compiling():
+    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
         theirs, ours = (function(experts, *sample).float() for function in (original, experts_forward))
     return bool((ours - theirs).norm() <= max(8 * torch.finfo(weight.dtype).eps, 2e-3) * theirs.norm())
 

@@ -13,6 +13,7 @@ from . import flat, moves
 from .flat import example, shape
 
 FEWEST_CLASSES = 1024  # With fewer, the logits are no larger than the layer's input, and scripts usually read them.
+_LINEAR = ("input", "weight", "bias")
 _LOSS = "input target weight size_average ignore_index reduce reduction label_smoothing".split()
 
 
@@ -32,6 +33,7 @@ class Fused(NamedTuple):
 
 def fused_loss(rows: torch.Tensor, axis: int, target: torch.Tensor, layer: Any, scale: float, **settings: Any) -> Any:
     rows, (weight, bias) = rows.movedim(axis, -1), layer
+    bias = None if bias is None else bias.flatten()
     if scale != 1:
         rows, bias = rows * scale, None if bias is None else bias * scale
     return torch.ops.hwsel.linear_cross_entropy(rows, weight, target, linear_bias=bias, **settings)
@@ -65,6 +67,17 @@ class _Path(NamedTuple):
     moves: list[Node]
     scale: float
     cap: float | None
+    bias: Node | None  # if that is added by an op of its own, as in BART
+
+
+def _added_bias(node: Node) -> Node | None:
+    if flat.name(node) not in ("add", "iadd") or node.kwargs or not all(map(flat.is_tensor, node.args)):
+        return None
+    linear, bias = node.args
+    assert isinstance(linear, Node) and isinstance(bias, Node)
+    has_none = linear.target is F.linear and flat.named(linear, _LINEAR).get("bias") is None
+    is_vector = shape(node) == shape(linear) and shape(bias) in (shape(node)[-1:], (1, *shape(node)[-1:]))
+    return bias if has_none and is_vector else None
 
 
 def _path_to(loss: Loss) -> _Path | None:
@@ -76,8 +89,9 @@ def _path_to(loss: Loss) -> _Path | None:
             node, scale = factor[0], scale * factor[1]
         elif flat.name(node) == "tanh" and cap is None and node.args:
             node, cap = node.args[0], scale  # type: ignore[assignment]
-        elif node.target is F.linear and axis == example(node).dim() - 1:
-            return _Path(node, found, 1.0 if abs(scale - 1) < 1e-12 else scale, cap)
+        elif axis == example(node).dim() - 1 and ((bias := _added_bias(node)) or node.target is F.linear):
+            linear: Any = node.args[0] if bias else node
+            return _Path(linear, found, 1.0 if abs(scale - 1) < 1e-12 else scale, cap, bias)
         else:
             return None
 
@@ -96,7 +110,7 @@ def fuse(graph: Graph) -> dict[Node, Fused]:
     for node in graph.find_nodes(op="call_function", target=F.cross_entropy):
         if not ((loss := loss_of(node)) and (path := _path_to(loss))):
             continue
-        layer, given = flat.named(path.linear, ("input", "weight", "bias")), flat.named(node, _LOSS)
+        layer, given = flat.named(path.linear, _LINEAR), flat.named(node, _LOSS)
         is_current = given.get("size_average") is None and given.get("reduce") is None
         if not (is_current and _suits(path.linear, layer["weight"], node)) or flat.descendants(graph, fused) & {node}:
             continue
@@ -106,7 +120,7 @@ def fuse(graph: Graph) -> dict[Node, Fused]:
         settings |= {"ignore_index": loss.ignore_index, "softcap": path.cap, "dtype": example(node).dtype}
         with graph.inserting_before(node):
             rows = _with_examples(graph, path.moves, layer["input"])
-            args = rows, loss.axis, loss.target, (layer["weight"], layer.get("bias")), path.scale
+            args = rows, loss.axis, loss.target, (layer["weight"], path.bias or layer.get("bias")), path.scale
             new = flat.outside_checkpoints(flat.add(graph, path.linear, fused_loss, *args, **settings))
         new.meta["example_value"] = example(node)
         node.replace_all_uses_with(new)

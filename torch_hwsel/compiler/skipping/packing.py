@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
+from ...ops.packed_attention import PackedAttention
 from ..passes import attention, dropout
 from . import flat, layout, moves
 from .flat import example, shape
@@ -20,9 +21,9 @@ def attend(
     query: Any, key: Any, value: Any, spans: torch.Tensor, dtype: torch.dtype, chance: float, seed: Any, scale: float
 ) -> Any:
     tensors = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
-    return torch.ops.hwsel._packed_attention(*tensors, spans, seed if chance else None, float(chance), scale)[
-        0
-    ].transpose(0, 1)[None]
+    return PackedAttention.overload(*tensors, spans, seed if chance else None, float(chance), scale)[0].transpose(0, 1)[
+        None
+    ]
 
 
 private.PURE_FUNCTIONS.append(attend)

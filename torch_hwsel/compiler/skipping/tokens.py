@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
-from ...ops import packed_attention
+from ...ops import expert_linear, packed_attention
 from .. import values
 from ..passes import attention, dropout
 from . import flat, head, locality, moves
@@ -176,7 +176,7 @@ class Tokens:
                 axes = locality.after_reshape(own, shape(first), shape(node), self.batch, self.length)
             elif len(sizes := shape(node)) != len(shape(first)) or sizes != own.sized(sizes, self.batch, self.length):
                 return None
-        elif node.target is torch.ops.hwsel._expert_linear.default:
+        elif node.target is expert_linear.ExpertLinear.overload:
             weight, experts = (self._axes_of(each, entries) for each in node.args[1:])
             axes = own if experts == own and not weight else None
         else:

@@ -35,7 +35,10 @@ class Variant:
         self._graph, self._fused, self._tokens = graph, fused, tokens
         self.placeholders, self.outputs = graph.find_nodes(op="placeholder"), flat.outputs(graph)
         sinks = {*fused, *ends, *(tokens.sinks if tokens else ())}
-        following = flat.descendants(graph, {user for sink in sinks for user in sink.users})
+        # A loss may add another that the script gets too, such as the one that balances experts.
+        terms = {each for each in self.outputs if flat.is_tensor(each) and not example(each).dim()}
+        terms = {*filter(splitting.is_differentiable, terms - flat.ancestors(sinks))}
+        following = flat.descendants(graph, {user for sink in sinks | terms for user in sink.users})
         self.skipped = self._outputs_to_skip(sinks, following)
         self.at_once = [each for each in self.outputs if isinstance(each, Node) and each not in self.skipped]
         needed = flat.ancestors(self.at_once)

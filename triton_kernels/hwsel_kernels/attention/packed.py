@@ -17,7 +17,7 @@ from ..runtime import layout
 from ..runtime.builder import Builder, as_float
 from ..tuning import target
 
-WIDEST = 256
+WIDEST = 512  # bytes of a head
 # Triton's interpreter wants its language among a function's globals.
 _bits = triton.jit(types.FunctionType(hashing.bits.__code__, globals()))
 
