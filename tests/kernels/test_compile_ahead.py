@@ -13,7 +13,7 @@ from .compile_ahead import SHARED_MEMORY
 TMA = {name for name in KERNELS if "_tma" in name}
 SPLIT = {name for name in KERNELS if re.search("_split_", name)}
 ATTENTION = {name for name in KERNELS if "attention" in name}
-PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d", name)}
+PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d|head|experts", name)}
 
 
 def compiled(arch, *job):
