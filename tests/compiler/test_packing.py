@@ -26,7 +26,7 @@ def test_a_few_buckets_waste_little(median, spread):
         kept.append(int(median * dice.lognormvariate(0, spread)))
         sizes.append(rounding(kept[-1], 3 * kept[-1]))
     assert all(size >= count for size, count in zip(sizes, kept, strict=True))
-    assert len(set(sizes[:100])) <= 7 and len(set(sizes)) <= 20 and sum(sizes) < 1.25 * sum(kept)
+    assert len(set(sizes[3:100])) <= 7 and len(set(sizes)) <= 20 and sum(sizes) < 1.3 * sum(kept)
 
 
 @hypothesis.settings(max_examples=150)

@@ -1,16 +1,18 @@
 """The few sizes that packed batches are rounded up to, so that a handful of CUDA graphs serves them all.
 
-There is one generous size at first. Two smaller ones soon follow, while the script still waits for the compiler. A
-capture costs as much as some thirty steps, so any other is added only once it would have saved more than that.
+The first batches set three sizes near their mean. The largest is captured first, so the others fit in its memory.
+A capture costs as much as some thirty steps, so any other size is added only once it would have saved more than that.
 """
 
 import collections
 
 SMALLEST = 128
 _STEPS = 8  # sizes between one power of two and the next
-_FIRST_MARGIN, _MARGIN = 1.5, 1.2  # of a new largest size, over the batch that needs it
-_COMMON = 8  # uses
-_PATIENCE = 1, 2, 50  # steps' work, for the first size that is added, the second, and each later one
+_FIRST_CALLS = 3  # These set the first sizes. They and the next, which is captured, all get the largest.
+_FIRST_SIZES = 1.6, 1.25, 1.0  # over their mean
+_MARGIN = 1.2  # of a larger size, over the batch that needs it
+_COMMON = 8  # uses, after which such a size is captured
+_PATIENCE = 50  # the steps' work that any other size must have saved
 
 
 def _rounded(count: float) -> int:
@@ -21,7 +23,7 @@ def _rounded(count: float) -> int:
 class Buckets:
     def __init__(self) -> None:
         self.sizes: list[int] = []
-        self._added = 0
+        self._calls = self._first_kept = self._first_total = 0
         self._savings: collections.Counter[int] = collections.Counter()  # the tokens that each size would have saved
         self._outliers: collections.Counter[int] = collections.Counter()  # the uses of each size above the first
 
@@ -30,9 +32,15 @@ class Buckets:
         return size not in self._outliers or self._outliers[size] >= _COMMON
 
     def __call__(self, kept: int, total: int) -> int:
-        kept = max(kept, 1)
+        kept, self._calls = max(kept, 1), self._calls + 1
+        if self._calls <= _FIRST_CALLS:
+            self._first_kept, self._first_total = self._first_kept + kept, max(self._first_total, total)
+            mean = self._first_kept / self._calls
+            self.sizes = [_rounded(min(factor * mean, self._first_total)) for factor in _FIRST_SIZES]
+        if self._calls <= _FIRST_CALLS + 1 and kept <= self.sizes[0]:
+            return self.sizes[0]
         if not (size := min((each for each in self.sizes if each >= kept), default=0)):
-            self.sizes.append(size := _rounded(min(kept * (_MARGIN if self.sizes else _FIRST_MARGIN), total)))
+            self.sizes.append(size := _rounded(min(kept * _MARGIN, total)))
         if size > self.sizes[0]:
             self._outliers[size] += 1
         candidate = _rounded(kept)
@@ -40,8 +48,7 @@ class Buckets:
             self._savings[candidate] += size - candidate
             candidate = _rounded(candidate + 1)
         for best, saving in self._savings.most_common(1):
-            if saving >= _PATIENCE[min(self._added, 2)] * best:
-                self._added += 1
+            if saving >= _PATIENCE * best:
                 self.sizes.append(best)
                 self._savings.clear()
         return size
