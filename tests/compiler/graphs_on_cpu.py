@@ -1,7 +1,7 @@
 """A stand-in on the CPU for CUDA graphs and their pool. The same tests run against the real ones on a GPU.
 
 Like those, a capture runs nothing, a replay uses the addresses of the capture, and freed memory is given out again.
-Unlike those, it cannot build in a number that the host keeps in a temporary tensor, as it does a complex constant.
+Unlike those, it cannot build in a number that torch's C++ keeps in a temporary tensor, as it does a complex constant.
 """
 
 import contextlib
@@ -33,9 +33,16 @@ class _Capture(TorchDispatchMode):
     def __init__(self, allocate):
         super().__init__()
         self.allocate, self.launches, self.fakes = allocate, [], FakeTensorMode()
+        self.constants = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.name()
+        if torch.is_inference_mode_enabled():  # Ops such as `reshape`, which may copy, then arrive whole.
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if name == "aten::lift_fresh":  # a Python number, as in `x[0] = 1`
+            self.constants.append(args[0])
         only_lays_out = op.is_view or torch.Tag.inplace_view in op.tags or name == "aten::_unsafe_view"
         if only_lays_out or op.namespace == "prim" or str(kwargs.get("device")) == "meta":
             return op(*args, **kwargs)

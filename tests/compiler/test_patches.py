@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
 from torch_hwsel._torch_private import patching
-from torch_hwsel.compiler import api
+from torch_hwsel.compiler import entries
 from torch_hwsel.compiler.backends import BACKENDS, cpu
 
 from ..sources import MODULES
@@ -116,7 +116,7 @@ def test_without_its_target_calls_run_eagerly_and_the_report_says_why(target, mo
     resolve = patching.pkgutil.resolve_name
     monkeypatch.setattr(patching.pkgutil, "resolve_name", lambda name: resolve(name + "_gone" * (name == target)))
     monkeypatch.setitem(BACKENDS, "cpu", cpu.BACKEND._replace(prepare=lambda: patching.find(ON_A_GPU)))
-    api._keep_replicas_eager.cache_clear()
+    entries._keep_replicas_eager.cache_clear()
     torch.compiler.reset()
     model, x = hw.compile(Custom(lambda m, x: F.gelu(m.a(x)).sin())), torch.randn(6, 8)
     for _ in range(STEPS):

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hwsel_kernels import attention, conv, eml, experts, head, loss, matmul, pointwise, reduce, tuning
-from hwsel_kernels.attention import packed
+from hwsel_kernels.attention import decode, packed
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
 from hwsel_kernels.norm import channels, layer
@@ -163,7 +163,7 @@ def each_kernel(chip):
         for kind in ("conv half gathered", "conv half packed"):
             run_product(kind, tiles.PORTABLE[2][-1], half)
         run_attention(1024, 128, torch.float32)
-        fine_tuning(chip)
+        language_models()
         tile = [tile for tile in tiles.SPLIT if tile._replace(stages=2 * tile.stages).fits(chip, 2)] or tiles.SPLIT[-1:]
         trial, finish = tuning.Split(tile[0], 1.1, 4, 1e5, 3e6, 0.0), Epilogue(1, "gelu", keep_input=True)
         for m, n, k, lean in (
@@ -197,12 +197,14 @@ def run_attention(length, width, mask=None):
     compile(attention.plan_backward, q, q, log_sums, mask == torch.float32, False, *inputs)
 
 
-def fine_tuning(chip):
+def language_models():
     for dtype, width in ((torch.bfloat16, 256), (torch.float32, 128)):
         q, numbers = new(dtype, 1000, 4, width), new(torch.float32, 5, 1000)
         inputs = q, q, q, new(torch.int32, 4, 1000), new(torch.int32, 2), 0, 1.1, 0.1
         compile(packed.plan, *inputs)
         compile(packed.plan_backward, q, q, numbers[:4], *inputs)
+        query, cache = new(dtype, 1, 64, 1, width), new(dtype, 1, 1, 4096, width)
+        compile(decode.plan, query, cache, cache, new(torch.int64, 1), new(torch.bool, 4096), 0.1)
         x, weights, order = new(dtype, 1000, 768), new(dtype, 8, 512, 768), new(torch.int64, 1000)
         inputs = x, weights[0], x[0], order, numbers[0], 30.0
         compile(head.plan, *inputs, order, order[0])

@@ -12,8 +12,8 @@ from .compile_ahead import SHARED_MEMORY
 
 TMA = {name for name in KERNELS if "_tma" in name}
 SPLIT = {name for name in KERNELS if re.search("_split_", name)}
-ATTENTION = {name for name in KERNELS if "attention" in name}
-PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d|head|experts", name)}
+ATTENTION = {name for name in KERNELS if name.startswith("hwsel_attention")}
+PRODUCTS = {name for name in KERNELS if re.search("matmul|conv2d|head|experts|_attention", name)}
 
 
 def compiled(arch, *job):

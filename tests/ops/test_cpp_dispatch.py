@@ -130,7 +130,7 @@ def test_autocast_modes_and_compilers_still_see_the_op(triton_device):
     assert_all_near(*(torch.autograd.grad(function(*args).sum(), args) for function in (compiled, reference)))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "cross_entropy"])  # That one uses torch's ops too.
+@pytest.mark.parametrize("name", [name for name in CASES if "cross_entropy" not in name])  # Those use torch's ops too.
 def test_a_second_call_and_its_backward_leave_python_out_until_the_cache_is_cleared(name, triton_device, trips):
     args, ours, _ = case(name, triton_device, grad=True)
     grad, results = torch.randn_like(ours(*args)), []

@@ -50,6 +50,22 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def skipped_by_dynamo(function: Function) -> Function:
+    """Dynamo starts no trace at this function, but does at those that it calls."""
+    frames = _c._dynamo.eval_frame
+    actions = frames._FrameAction
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+dynamo_is_on: Callable[[], Any] = _c._dynamo.eval_frame.get_eval_frame_callback  # true under ours, or the script's
+
+
+def mark_as_varying(tensor: torch.Tensor, axis: int) -> None:
+    """Dynamo's first trace then serves any size of that axis, if the code allows it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
 def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callable[..., Any]) -> Function:
     """`function` under Dynamo. For a frame that has no compiled code, Dynamo runs `on_miss(frame, convert)`.
 

@@ -8,6 +8,7 @@ import torch
 
 from . import patching
 from .fx import as_leaf
+from .modules import call_module
 from .tensors import storage_id
 
 
@@ -26,6 +27,8 @@ def tracing_more(observer: Any) -> Iterator[None]:
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalSource
     from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    module_call = patching.find("torch.nn:Module._wrapped_call_impl")
 
     def constants(args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not all(each.is_python_constant() for each in (*args, *kwargs.values())):
@@ -53,7 +56,8 @@ def tracing_more(observer: Any) -> Iterator[None]:
         def first() -> Any:
             return getattr(everything[0].realize(), "value", None)
 
-        if function := observer.replacement(self.fn, first):
+        # A module that overrides `__call__` would lead the trace through its `CALL_ATTRIBUTE`, and back to itself.
+        if function := call_module if self.fn is module_call else observer.replacement(self.fn, first):
             return variables.UserFunctionVariable(function).call_function(tx, everything, kwargs)
         if not (
             observer.is_settled(self.fn, first)

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from .._version import __version__
 from ..devices import discovery, policy
@@ -18,6 +19,8 @@ from ..devices.sharing import claims, records, usage
 from ..errors import NoDeviceError
 
 _SHORTEST_WATCH, _LONGEST_WATCH = 0.05, 86400  # seconds
+
+_STARTUP = Path(__file__).parent / "startup"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.choices["run"]
     run.add_argument("--name", default="", help="what `hwsel list` calls the job")
     run.add_argument("--wait", type=float, metavar="SECONDS", help="queue this long for devices with no load")
+    run.add_argument("--compile", action="store_true", help="compile the script's models, and report at exit")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
@@ -140,6 +144,8 @@ def _run(options: argparse.Namespace) -> int:
     try:
         devices = router.acquire(asked, options.verify, request.parse_wait(options.wait), job)
         env = masks.confined(os.environ, devices)
+        if options.compile:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
         if not masks.is_binding(devices):
             names = ", ".join(map(str, devices))
             _complain(f"warning: the command will use {names} only if it calls torch_hwsel.best_device()")

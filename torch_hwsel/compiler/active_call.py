@@ -1,12 +1,13 @@
 """The call that this thread is making under Dynamo. Its graphs note here what they did."""
 
 import collections
+import contextlib
 import threading
-import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from .. import _torch_private as private
 from .history import History
 from .reasons import Reason
 
@@ -24,7 +25,7 @@ class ActiveCall:
         self.may_compile, self.history, self.captures = may_compile, history, captures
         self.work: dict[tuple[str, Reason | None], int] = collections.defaultdict(int)
         self.compiling: dict[Any, None] = {}  # the partitions to wait for, at its end
-        self.python: dict[types.CodeType, Reason] = {}  # its graphs' code that goes on to plain Python
+        self.python: dict[int, Reason] = {}  # its graphs' code that goes on to plain Python, by id
         self.skipped: set[str] = set()  # the kinds of work
         self.notes: list[Reason] = []  # why no more was skipped
         self.frames: list[Any] = []  # the compiled ones that it has entered, in order
@@ -33,6 +34,7 @@ class ActiveCall:
 class _Thread(threading.local):
     call: ActiveCall | None = None
     has_called = False
+    is_dispatched = stays_eager = False
 
 
 _thread = _Thread()
@@ -43,11 +45,52 @@ def current() -> ActiveCall | None:
     return _thread.call
 
 
+@private.skipped_by_dynamo
+def is_dispatched() -> bool:
+    """Whether this thread is inside an entry's call, by any route."""
+    return _thread.is_dispatched
+
+
+def dispatched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _thread.is_dispatched
+    try:
+        _thread.is_dispatched = True
+        return function(*args, **kwargs)
+    finally:
+        _thread.is_dispatched = outer
+
+
+def stays_eager() -> bool:
+    """Whether a compiled model that is called now is to run as it is."""
+    return _thread.stays_eager
+
+
+def eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _thread.stays_eager
+    try:
+        _thread.stays_eager = True
+        return dispatched(function, *args, **kwargs)
+    finally:
+        _thread.stays_eager = outer
+
+
 def note_thread() -> None:
     """This thread calls a compiled model."""
     if not _thread.has_called:
         _thread.has_called = True
         _callers.add(threading.current_thread())
+
+
+@contextlib.contextmanager
+def noting_thread() -> Iterator[None]:
+    """This thread runs compiled code, but only inside the block. A chat's calls come from ever other threads."""
+    is_new = (thread := threading.current_thread()) not in _callers
+    _callers.add(thread)
+    try:
+        yield
+    finally:
+        if is_new and not _thread.has_called:
+            _callers.discard(thread)
 
 
 def other_threads_call() -> bool:

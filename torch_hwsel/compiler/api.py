@@ -6,48 +6,19 @@ import gc
 import inspect
 import pkgutil
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import wrapt
 
-from .. import _torch_private as private
 from .._switches import is_on
-from . import active_call, reasons, report
+from . import entries, reasons
 from .routing.dispatcher import Dispatcher
 
 Model = TypeVar("Model")
 _DEEPEST = 3  # levels of containers and objects in which an object may hold its modules
-_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-
-_left_eager: "weakref.WeakKeyDictionary[torch.nn.Module, Dispatcher]" = weakref.WeakKeyDictionary()  # for the report
-
-
-def _call(dispatcher: Dispatcher, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if active_call.current():  # This is part of a compiled call, whose Dynamo sees it.
-        return dispatcher.entry(model, *args, **kwargs)
-    result = dispatcher.call(model, args, kwargs)
-    if dispatcher.calls == report.MANY_CALLS:
-        report.warn_if_nothing_is_compiled(dispatcher)
-    return result
-
-
-class _ModuleCall:
-    """A module holds this, and is called through it. A copy or a pickle of the module gets None in its place."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = weakref.ref(module)  # A cycle would keep a deleted model's memory until the collector ran.
-        self.dispatcher = Dispatcher(type(module).__name__, private.call_module)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return private.call_module(self._module(), *args, **kwargs)
-        return _call(self.dispatcher, self._module(), args, kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict.get, ({}, None)  # So the pickle names nothing of ours.
+WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
 def _call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +38,7 @@ class _FunctionCall:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.dispatcher:
             return self.__wrapped__(*args, **kwargs)
-        return _call(self.dispatcher, self.__wrapped__, args, kwargs)
+        return entries.dispatch(self.dispatcher, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -119,33 +90,13 @@ def _modules_in(holder: Any, depth: int = 0) -> Iterator[torch.nn.Module]:
             yield from _modules_in(value, depth + 1)
 
 
-def _restore(module: torch.nn.Module) -> None:
-    if isinstance(vars(module).get(private.CALL_ATTRIBUTE), _ModuleCall):
-        del vars(module)[private.CALL_ATTRIBUTE]
-
-
-@functools.cache
-def _keep_replicas_eager() -> None:
-    """Each of DataParallel's would otherwise call the module that it was copied from."""
-    private.after_replicating(_restore)
-
-
-def _install(module: torch.nn.Module) -> None:
-    call = _ModuleCall(module)
-    try:
-        _keep_replicas_eager()
-        vars(module)[private.CALL_ATTRIBUTE] = call
-    except private.PatchError as error:
-        call.dispatcher.history.stay_eager(reasons.absorb(error))
-        _left_eager[module] = call.dispatcher
-
-
 def compile(model: Model, enabled: bool = True) -> Model:
     """Run a model or a function by the fastest route that gives what eager mode would.
 
-    A module is changed in place, and returned: its class, its keys and its pickles stay its own. A function is
-    wrapped, so this is also a decorator. Any other object that holds modules, such as a pipeline, stays itself, and
-    has those changed in place. Calls start eagerly, and a kind of call that keeps coming is compiled and checked.
+    A module is changed in place, and returned: its class, its keys and its pickles stay its own. `generate`, its other
+    methods and its blocks gain too. A function is wrapped, so this is also a decorator. Any other object that holds
+    modules, such as a pipeline, stays itself, and has those changed in place. Calls start eagerly, and a kind of call
+    that keeps coming is compiled and checked.
     `enabled=False` goes back to eager, and `acceleration()` reports each route.
 
     >>> model = compile(torch.nn.Linear(4, 2))
@@ -160,15 +111,14 @@ def compile(model: Model, enabled: bool = True) -> Model:
         found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"compile takes a torch.nn.Module, an object that holds some, or a function, not {found}")
     result: Any = model
-    if isinstance(model, _WRAPPERS):
+    if isinstance(model, WRAPPERS):
         compile(model.module, enabled)
     elif isinstance(model, torch.nn.Module):
-        is_compiled = isinstance(vars(model).get(private.CALL_ATTRIBUTE), _ModuleCall)
-        if is_compiled and not enabled:
-            _restore(model)
+        if enabled:
+            entries.install(model)
+        elif entries.call_of(model):
+            entries.uninstall(model)
             gc.collect()  # The compiler's remains hold graphs' memory, and weak references that `swap_tensors` refuses.
-        elif enabled and not is_compiled:
-            _install(model)
     elif held:
         for module in held:
             compile(module, enabled)

@@ -34,6 +34,7 @@ class Cause(enum.Enum):
     TRANSFORM = "Call the model outside that hook, mode or transform."
     HIGHER_ORDER = "Compile only the parts that such gradients do not pass through."
     COLLECTIVE = "Compile the blocks between the collectives one by one."
+    OWN_LOOP = "transformers' own steps serve this. If you can do without it, `generate` is faster."
     OPTIMIZER = "Pass `fused=True` to the optimizer, which shortens its step."
     NEEDS_HOST = "Keep that part's tensors on one GPU, and move what needs the CPU out of the model's call."
     LARGE_TENSORS = "Nothing is needed: launching this part takes less time than a replay's copies would."

@@ -125,12 +125,12 @@ def _standing(specialization: Specialization) -> list[Reason]:
     return [*dict.fromkeys(reason for reason in found if reason)]
 
 
-def _describe(specialization: Specialization) -> CallKind:
+def _describe(entry: str, specialization: Specialization) -> CallKind:
     history, call, times = specialization.history, specialization.last_call, specialization.timing
     taken = [route for route, _ in call.work] if call and not history.eager_because else []
     before, after = (timing.median(steps) if steps else None for steps in (times.before, times.after))
     return CallKind(
-        specialization.description,
+        f"{entry}, {specialization.description}" if entry else specialization.description,
         specialization.calls,
         max(taken, key=ROUTES.index, default=EAGER),
         tuple(map(str, _standing(specialization))),
@@ -151,10 +151,10 @@ def _remedy(reason: Reason) -> str:
     return reason.cause.value
 
 
-def _causes(dispatcher: Dispatcher) -> tuple[Cause, ...]:
+def _causes(dispatcher: Dispatcher, entries: list[Dispatcher]) -> tuple[Cause, ...]:
     """Reasons of one cause and place count as one. The warm-up is a cause only until it has ended."""
-    specializations = dispatcher.specializations()
-    owners: list[Dispatcher | Specialization] = [dispatcher, *specializations]
+    specializations = [each for entry in entries for each in entry.specializations()]
+    owners: list[Dispatcher | Specialization] = [*entries, *specializations]
     found = [(reason, loss, each.place) for each in owners for reason, loss in [*each.history.totals().losses.items()]]
     found += [(reason, Loss(), each.place) for each in specializations for reason in _standing(each)]
     if dispatcher.history.eager_because:
@@ -175,22 +175,24 @@ def _causes(dispatcher: Dispatcher) -> tuple[Cause, ...]:
             each.place,
             _remedy(each),
             loss.calls,
-            loss.work / (total or dispatcher.calls or 1),
+            loss.work / (total or sum(entry.calls for entry in entries) or 1),
         )
         for each, loss in sorted(merged.values(), key=lambda pair: -pair[1].cost)
     )
 
 
 def of(dispatcher: Dispatcher) -> CompiledModel:
-    specializations, eager_calls = dispatcher.specializations(), collections.Counter[str]()
-    for reason, loss in [*dispatcher.history.totals().losses.items()]:
-        eager_calls[str(reason)] += loss.calls
-    kinds, shares = (
-        tuple(map(_describe, specializations)),
-        _shares([dispatcher.history, *(each.history for each in specializations)]),
-    )
+    entries, eager_calls = {"": dispatcher} | dispatcher.parts, collections.Counter[str]()
+    for entry in entries.values():
+        for reason, loss in [*entry.history.totals().losses.items()]:
+            eager_calls[str(reason)] += loss.calls
+    named = [(name, each) for name, entry in entries.items() for each in entry.specializations()]
     return CompiledModel(
-        dispatcher.name, kinds, {why: n for why, n in eager_calls.items() if n}, _causes(dispatcher), *shares
+        dispatcher.name,
+        tuple(_describe(name, each) for name, each in named),
+        {why: n for why, n in eager_calls.items() if n},
+        _causes(dispatcher, [*entries.values()]),
+        *_shares([*(entry.history for entry in entries.values()), *(each.history for _, each in named)]),
     )
 
 
@@ -200,9 +202,11 @@ def compiled_models() -> tuple[CompiledModel, ...]:
 
 @private.hidden_from_dynamo
 def warn_if_nothing_is_compiled(dispatcher: Dispatcher) -> None:
-    if not (model := of(dispatcher)).compiled_share and model.causes:
+    owner = dispatcher.owner()
+    if owner and not owner.has_warned and not (model := of(owner)).compiled_share and model.causes:
+        owner.has_warned = True
         message = (
-            f"hw.compile has compiled nothing in {dispatcher.calls} calls of {model.name}: {model.causes[0].text}. "
-            f"{model.causes[0].remedy} print(hw.acceleration()) says more."
+            f"hw.compile has compiled nothing in {dispatcher.calls} calls of {dispatcher.name}: "
+            f"{model.causes[0].text}. {model.causes[0].remedy} print(hw.acceleration()) says more."
         )
         warnings.warn(message, HwselWarning, stacklevel=4)

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     batch_norm,
     conv2d,
     cross_entropy,
+    decode_attention,
     expert_linear,
     group_norm,
     layer_norm,

@@ -8,7 +8,6 @@ import collections
 import contextlib
 import functools
 import sys
-import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,13 +51,13 @@ class Census:
         self._functions = 0  # those that had a reason when it last counted
         self._size = 0  # the ops of a call for which no guard fails
 
-    def is_due(self, reasons: Mapping[types.CodeType, Reason]) -> bool:
+    def is_due(self, reasons: Mapping[int, Reason]) -> bool:
         return len(reasons) > self._functions
 
     @contextlib.contextmanager
-    def counting(self, reasons: Mapping[types.CodeType, Reason]) -> Iterator[None]:
+    def counting(self, reasons: Mapping[int, Reason]) -> Iterator[None]:
         """Each call of a function that has a reason counts as an op too."""
-        by_id = {id(code): reason for code, reason in [*reasons.items()]}
+        by_id = dict(reasons)
         counts: collections.Counter[Reason] = collections.Counter()
 
         @private.hidden_from_dynamo

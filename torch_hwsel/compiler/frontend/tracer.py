@@ -66,7 +66,8 @@ class Tracer:
     def __init__(self, entry: Callable[..., Any], is_dynamic: bool, prepare: Callable[[], None]) -> None:
         self.entry, self._is_dynamic, self._prepare = entry, is_dynamic, prepare
         self.seconds = 0.0  # spent compiling
-        self.python: dict[types.CodeType, Reason] = {}  # the functions that run as plain Python, wholly or in part
+        # The functions that run as plain Python, wholly or in part, by their code's id. Dynamo's may be unhashable.
+        self.python: dict[int, Reason] = {}
         self._refused: set[types.CodeType] = set()  # those that are not to be traced again
         self._compiled_in_call: collections.Counter[types.CodeType] = collections.Counter()
         self._traced: Callable[..., Any] | None = None
@@ -128,12 +129,12 @@ class Tracer:
         if not self._frames.issuperset(frames):
             self._frames.update(frames)
             self.python |= {
-                each.compiled.code: each.graph_break for each in frames if each.compiled and each.graph_break
+                id(each.compiled.code): each.graph_break for each in frames if each.compiled and each.graph_break
             }
 
     def _leave_to_python(self, code: types.CodeType, reason: Reason, with_callees: bool) -> Any:
-        if code not in self.python:
-            self.python[code] = explanations.about(code, code is self._entry_code, reason, "runs as Python")
+        if id(code) not in self.python:
+            self.python[id(code)] = explanations.about(code, code is self._entry_code, reason, "runs as Python")
         return private.uncompiled_frame(with_callees)
 
     def _on_miss(self, frame: Any, convert: Callable[[], Any]) -> Any:
@@ -206,6 +207,6 @@ class Tracer:
             frame.compiled.add_guard(_entering(weakref.ref(frame), *conditions), explanations.OURS)
         # Dynamo cannot go on after a break in a loop. A generator is never compiled alone, and counts for its caller.
         elif frame.graph_break and not code.co_flags & inspect.CO_GENERATOR:
-            self.python[code] = frame.graph_break
+            self.python[id(code)] = frame.graph_break
         call.frames.append(frame)
         return converted

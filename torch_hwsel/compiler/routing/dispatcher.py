@@ -34,6 +34,10 @@ RECAPTURE = 100  # the fewest calls between two times that a model's graphs make
 DISPATCHERS: "weakref.WeakValueDictionary[int, Dispatcher]" = weakref.WeakValueDictionary()
 
 
+def call_method(module: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(module, *args, **kwargs)
+
+
 class _Shapes:
     """One signature's specializations. The key None stands for varying shapes."""
 
@@ -74,16 +78,25 @@ class _TimedStep(NamedTuple):
 
 
 class Dispatcher:
-    """One model's specializations. `entry(model, *args, **kwargs)` makes a call eagerly."""
+    """One entry's specializations. `entry(model, *args, **kwargs)` makes a call eagerly."""
 
-    def __init__(self, name: str, entry: Callable[..., Any]) -> None:
+    def __init__(self, name: str, entry: Callable[..., Any], owner: "Dispatcher | None" = None) -> None:
         self.name, self.entry, self.place = name, entry, sources.place_of_caller()
+        self.owner = weakref.ref(owner or self)  # that of the model's own call
+        self.parts: dict[str, Dispatcher] = {}  # those of its other entries, by their names in the model
+        self.has_warned = False
         self.history = History(name)  # of the calls that have no specialization
         self.calls = self._keeps_graphs_until = 0
         self._signatures: dict[Signature, _Shapes] = {}
         self._step: _TimedStep | None = None
         self._lock = threading.Lock()
-        DISPATCHERS[id(self)] = self
+        if not owner:
+            DISPATCHERS[id(self)] = self
+
+    def part(self, name: str, entry: Callable[..., Any], class_: "type[Dispatcher] | None" = None) -> Any:
+        if name not in self.parts:
+            self.parts.setdefault(name, (class_ or Dispatcher)(f"{self.name}.{name}", entry, self))
+        return self.parts[name]
 
     def specializations(self) -> list[Specialization]:
         return [each for shapes in [*self._signatures.values()] for each in [*shapes.specializations.values()]]
@@ -95,9 +108,9 @@ class Dispatcher:
         weights.disarm()
         try:
             if isinstance(found, Specialization):
-                return found.call(model, args, kwargs)
+                return active_call.dispatched(found.call, model, args, kwargs)
             self.history.add({(EAGER, found): 1})
-            return self.entry(model, *args, **kwargs)
+            return active_call.dispatched(self.entry, model, *args, **kwargs)
         finally:
             weights.arm()
 

@@ -22,15 +22,15 @@ class Signature(NamedTuple):
     has_gradients: bool
     autocast: torch.dtype | None
 
-    def describe(self, shapes: Shapes | None) -> str:
+    def describe(self, shapes: Shapes | None, sizes: str = "") -> str:
         words = {True: ["training"], False: ["evaluation"], None: []}[self.is_training]
         words.append(f"on {self.device}")
         if not self.has_gradients:
             words.append("without gradients")
         if self.autocast:
             words.append(f"under {str(self.autocast).removeprefix('torch.')} autocast")
-        sizes = "varying shapes" if shapes is None else " ".join(str([*shape]) for shape in shapes[:6]) or "no tensors"
-        return f"{' '.join(words)}, {sizes}"
+        sizes = sizes or ("varying shapes" if shapes is None else " ".join(str([*shape]) for shape in shapes[:6]))
+        return f"{' '.join(words)}, {sizes or 'no tensors'}"
 
 
 def _signature(values: Iterable[Any], tensors: list[torch.Tensor], depth: int = 0) -> tuple[Any, ...]:

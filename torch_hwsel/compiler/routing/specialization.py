@@ -27,8 +27,11 @@ WARMING_UP = Reason(Cause.WARM_UP, "it runs eagerly until it has been timed and 
 
 
 class Specialization:
-    def __init__(self, name: str, entry: Callable[..., Any], signature: Signature, shapes: Shapes | None) -> None:
-        self.description, self.place = signature.describe(shapes), sources.place_of_caller()
+    def __init__(
+        self, name: str, entry: Callable[..., Any], signature: Signature, shapes: Shapes | None, sizes: str = ""
+    ) -> None:
+        """`sizes` describes them in the place of the shapes."""
+        self.description, self.place = signature.describe(shapes, sizes), sources.place_of_caller()
         self.timing, self.captures = timing.Timing(), CaptureTable()
         self.history = History(f"{name}, {self.description}", self.captures.clear)
         backend = BACKENDS.get(signature.device.type)

@@ -93,7 +93,7 @@ class Partition:
         if call:
             call.work[EAGER, why] += self.meta.ops
             if why and self.meta.has_hidden_effects:  # Another package's op may be a loop of many of torch's.
-                call.python[self._graphs.original.__code__] = why
+                call.python[id(self._graphs.original.__code__)] = why
         outputs = [*self._graphs.original(*args)]
         for i, layout in self.meta.unaliased_outputs.items():
             if layout and outputs[i].stride() != (strides := layout.strides_for(outputs[i])):

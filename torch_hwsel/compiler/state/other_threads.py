@@ -96,6 +96,11 @@ def held_back() -> Iterator[None]:
             _gate.closed_by = before
 
 
+def wait_for_captures() -> None:
+    with _gate.lock:
+        pass
+
+
 def held_back_if(draws: bool) -> contextlib.AbstractContextManager[None]:
     """For each call of a model, so it is quick where the script has no threads."""
     global _without_scripts

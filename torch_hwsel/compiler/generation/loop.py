@@ -1,0 +1,134 @@
+"""Greedy search and sampling. The script's processors, criteria and streamer get the calls that transformers makes."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from ... import _torch_private as private
+from .. import active_call
+from ..history import EAGER
+from ..reasons import Cause, Reason
+from ..skipping import weights
+from ..state import other_threads
+from ..state.fallback import fallback_reason
+from . import python_state
+from .choice import Choice
+from .decoder import Decoder
+from .forwards import Forwards
+
+# All that we know transformers' loop to take, and to read of the generation config.
+_PARAMETERS = {*"self input_ids logits_processor stopping_criteria generation_config synced_gpus streamer".split()}
+_OPTIONS = {"do_sample", "return_dict_in_generate", "output_scores", "output_logits", "compile_config", "max_length"}
+_NOT_SERVED = ("output_attentions", "output_hidden_states", "is_assistant")
+_CACHE_NAMES = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
+
+
+@functools.cache
+def _is_known(theirs: Callable[..., Any]) -> bool:
+    """Whether this version's loop has the parts that we call, and no option that ours would ignore."""
+    names = {*inspect.unwrap(theirs).__code__.co_names}
+    options = names & vars(transformers.GenerationConfig()).keys()
+    parameters = inspect.signature(theirs).parameters.keys() - {"model_kwargs"}
+    return "_prefill" in names and options <= {*_OPTIONS, *_NOT_SERVED} and parameters == _PARAMETERS
+
+
+def _cache_name(arguments: dict[str, Any]) -> str | None:
+    return next((name for name in _CACHE_NAMES if type(arguments.get(name)) is transformers.DynamicCache), None)
+
+
+def _why_not(theirs: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Reason | None:
+    if not _is_known(theirs):
+        return Reason(Cause.OWN_LOOP, f"we do not know the loop of transformers {transformers.__version__}")
+    if private.has_global_module_hooks():
+        return Reason(Cause.TRANSFORM, "a hook is registered on all modules")
+    if model.config.is_encoder_decoder:
+        return Reason(Cause.OWN_LOOP, "the model has an encoder")
+    given = vars(arguments["generation_config"]) | arguments
+    if option := next((name for name in (*_NOT_SERVED, "synced_gpus") if given.get(name)), None):
+        return Reason(Cause.OWN_LOOP, f"the call has `{option}`")
+    if not (arguments.get("use_cache") and (name := _cache_name(arguments))) or arguments[name].offloading:
+        return Reason(Cause.OWN_LOOP, "the call has no cache, or not the default one")
+    return fallback_reason()
+
+
+def generate(theirs: Callable[..., Any], decoder: Decoder, model: Any, /, *args: Any, **arguments: Any) -> Any:
+    if reason := _why_not(theirs, model, arguments):
+        decoder.history.add({(EAGER, reason): 1})
+        return theirs(model, *args, **arguments)
+    weights.disarm()
+    try:
+        with active_call.noting_thread():
+            other_threads.wait_for_captures()
+            return _decode(decoder, model, *args, **arguments)
+    finally:
+        weights.arm()
+
+
+def _start_reading(values: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """It gives what waits for the copy, and not for the work that is launched after this call."""
+    if not values.is_cuda:
+        return values.cpu
+    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(values.device))
+
+    def read() -> torch.Tensor:
+        copied.synchronize()
+        return copy.clone()  # A streamer may keep it, and pinned memory is scarce.
+
+    return read
+
+
+def _decode(
+    decoder: Decoder,
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    config, cache_name = generation_config, _cache_name(arguments)
+    assert cache_name
+    returns_more = config.return_dict_in_generate
+    all_scores: Any = () if returns_more and config.output_scores else None
+    all_logits: Any = () if returns_more and config.output_logits else None
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+    pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+    is_running = input_ids.new_ones(len(input_ids), dtype=torch.long)
+    has_callbacks = not all(map(python_state.is_plain_callback, (*logits_processor, *stopping_criteria)))
+    choose = Choice(decoder, logits_processor, config.do_sample)
+    forwards = Forwards(decoder, model, config, arguments, cache_name, has_callbacks)
+    logits = forwards.prompt(input_ids)
+    # Some versions choose other kernels for experts here.
+    with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)(), forwards:
+        while True:
+            logits = logits.to(input_ids.device, torch.float32, copy=True)
+            scores, tokens = choose(input_ids, logits, may_replay=forwards.replays)
+            all_scores = all_scores if all_scores is None else (*all_scores, scores())
+            all_logits = all_logits if all_logits is None else (*all_logits, logits)
+            if pad is not None:
+                tokens = tokens * is_running + pad * (1 - is_running)
+            input_ids = torch.cat([input_ids, tokens[:, None]], -1)
+            is_running = is_running & ~stopping_criteria(input_ids, all_scores)
+            read = _start_reading(torch.stack([tokens, is_running]))
+            forwards.run_ahead(input_ids)  # The device works on the next token while the host waits for this one.
+            tokens, goes_on = read()
+            if streamer is not None:
+                streamer.put(tokens)
+            if not goes_on.any():
+                break
+            logits = forwards.next(input_ids)
+    if streamer is not None:
+        streamer.end()
+    if not returns_more:
+        return input_ids
+    return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, **{cache_name: forwards.arguments[cache_name]})

@@ -1,0 +1,118 @@
+"""What a graph of eager kernels takes for granted: that the Python which launched them would do the same again.
+
+That is assumed only of a few libraries' code, and only while the model's attributes and those functions stay the same.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..reasons import Cause, Unsupported
+from ..state import collector
+
+_PACKAGES = {"torch", "transformers", "peft", "accelerate"}  # Their objects' attributes are followed.
+_TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "hwsel_kernels", "kernels", "huggingface_hub"}
+_VALUES = {bool, int, float, str, type(None), torch.dtype, torch.device}
+_DEEPEST = 6  # levels of containers and objects below a module
+
+
+def _package(class_: type) -> str:
+    return class_.__module__.partition(".")[0]
+
+
+def is_plain_callback(callback: Any) -> bool:
+    """Whether a logits processor or a stopping criterion runs none of the script's code, which could change the model."""
+    holds_code = any(isinstance(each, torch.nn.Module) or callable(each) for each in vars(callback).values())
+    return _package(type(callback)) in _PACKAGES and not holds_code
+
+
+def fingerprint(*roots: Any) -> Hashable:
+    """Values, tensors' addresses and functions' code. It keeps none of the objects alive."""
+    found: list[Any] = []
+    seen: set[int] = set()
+
+    def walk(values: Any, depth: int) -> None:
+        for value in values:
+            if (class_ := type(value)) in _VALUES:
+                found.append(value)
+            elif isinstance(value, dict | list | tuple | set | frozenset):
+                found.append(len(value))
+                if value and depth < _DEEPEST:
+                    walk((*value, *value.values()) if isinstance(value, dict) else value, depth + 1)
+            elif isinstance(value, torch.nn.Module):
+                found.extend((id(value), class_))
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    walk(vars(value).values(), 0)
+            elif isinstance(value, torch.Tensor):
+                found.extend(_describe(value))
+            elif class_ is types.FunctionType or class_ is types.MethodType:
+                found.append(getattr(value, "__code__", None))
+            elif _package(class_) in _PACKAGES and hasattr(value, "__dict__") and id(value) not in seen:
+                seen.add(id(value))
+                walk([vars(value)], depth)
+            else:
+                found.append(id(value))
+
+    walk(roots, 0)
+    walk = None  # type: ignore[assignment]  # It refers to itself, and the cycle would keep the list.
+    return tuple(found)
+
+
+def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return (id(tensor),)
+    if not tensor.dim() and tensor.is_cpu:  # A kernel on another device gets its value as a constant.
+        return tensor.data_ptr(), str(tensor.item())
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class Calls:
+    """The Python functions that ran in one step."""
+
+    def __init__(self) -> None:
+        self._globals: dict[types.CodeType, dict[str, Any]] = {}
+        self._read: list[tuple[Mapping[str, Any], str, Any]] = []
+
+    @contextlib.contextmanager
+    def noting(self, model: torch.nn.Module) -> Iterator[None]:
+        """No profiler may be running, since Python has room for only one."""
+        found = self._globals
+        with collector.paused():  # A finalizer is no part of the step.
+            try:
+                sys.setprofile(lambda frame, event, _: found.setdefault(frame.f_code, frame.f_globals))
+                yield
+            finally:
+                sys.setprofile(None)
+        for code, space in found.items():
+            self._note_functions(space, code.co_names, set())
+        methods = {"__call__", "forward", *(code.co_name for code in found)} - {"__init__"}
+        for class_ in {base for module in model.modules() for base in type(module).__mro__}:
+            known = [name for name in methods if hasattr(class_, name)]
+            self._read += [(vars(class_), name, vars(class_).get(name)) for name in known]
+
+    def _note_functions(self, space: dict[str, Any], names: tuple[str, ...], seen: set[int]) -> None:
+        seen.add(id(space))
+        for name in names:
+            if callable(value := space.get(name)):
+                self._read.append((space, name, value))
+            elif isinstance(value, types.ModuleType) and id(vars(value)) not in seen:
+                self._note_functions(vars(value), names, seen)
+
+    def has(self, *names: str) -> bool:
+        return any(code.co_name in names for code in self._globals)
+
+    def demand_trusted(self) -> None:
+        for code, space in self._globals.items():
+            package = space.get("__name__", "").partition(".")[0]
+            if package not in _TRUSTED and not package.startswith("namedtuple_"):
+                detail = f"each token runs `{code.co_qualname}`, which a graph would bypass"
+                raise Unsupported(Cause.OWN_LOOP, detail, f"{code.co_filename}:{code.co_firstlineno}")
+
+    def are_unchanged(self) -> bool:
+        """Whether their names, in modules and in the model's classes, still stand for the same functions."""
+        return all(space.get(name) is value for space, name, value in self._read)

@@ -1,0 +1,92 @@
+"""The tokens of one model in one state of its Python: how far they have come on the way to compiled steps."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import active_call
+from ..active_call import ActiveCall
+from ..backends import BACKENDS
+from ..cudagraphs import in_place
+from ..history import REPLAYED
+from ..reasons import Cause, Reason, Unsupported, log
+from ..routing.dispatcher import call_method
+from ..routing.signatures import Signature
+from ..routing.specialization import Specialization
+from ..state.modes import without_cudnn
+from . import cache
+from .python_state import Calls
+
+# The steps before the compile. Beside a graph of eager kernels, compiled ones save far less than they do elsewhere.
+COMPILE_AFTER_REPLAYS, COMPILE_AFTER_EAGER = 4096, 128
+_TRIALS = 3  # Rounding can send one token to other experts, so one disagreement proves nothing.
+_MOST_UNREPLAYED = 24  # compiled steps in a row. A graph of eager kernels is then the faster.
+_ROUNDING = 8  # times a type's epsilon
+_LEAST_TOLERANCE = 1e-4
+_TF32_TOLERANCE = 5e-3
+
+
+def _tolerance(model: Any, device: torch.device) -> float:
+    """Of the logits, where attention is summed in another order."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    if hasattr(model, "_original_forward"):  # Accelerate has put an autocast inside it.
+        dtypes.add(torch.bfloat16)
+    least = _TF32_TOLERANCE if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else 0
+    return max(least, _LEAST_TOLERANCE, *(_ROUNDING * torch.finfo(dtype).eps for dtype in dtypes))
+
+
+class Variant(Specialization):
+    """As a specialization, it counts the steps that are not compiled. `compiled` has the others."""
+
+    def __init__(self, name: str, model: Any, signature: Signature, has_one_row: bool) -> None:
+        self._name, self._signature, self._sizes = name, signature, "one row" if has_one_row else "batches"
+        super().__init__(name, call_method, signature, (), self._sizes)
+        self.has_graphs = bool(BACKENDS[signature.device.type].graph_pool)
+        self.tolerance = _tolerance(model, signature.device)
+        self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self.python: Calls | None = None  # what a step runs, once that has been seen
+        self.is_checked, self._trials, self._unreplayed = False, 0, 0
+        self.compiled: Specialization | None = None
+
+    def count(self, route: str, reason: Reason | None) -> None:
+        self.calls += 1
+        self.last_call = call = ActiveCall(False, self.history, self.captures)
+        call.work[route, reason] = 1
+        self.history.add(call.work)
+
+    def compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+        off, self._trials = in_place.difference(ours, theirs), self._trials + 1
+        self.is_checked = off <= self.tolerance
+        log.info("%s: logits over our cache are off by %.2g", self.history.name, off)
+        if not self.is_checked and self._trials == _TRIALS:
+            detail = f"over a cache of fixed size, its logits are off by {off:.2g} times their size"
+            raise Unsupported(Cause.OWN_LOOP, detail)
+
+    def is_compiled(self) -> bool:
+        """Whether the next step is, or will be the one that compiles."""
+        if self.compiled:
+            return not self.compiled.history.eager_because and self._unreplayed < _MOST_UNREPLAYED
+        return self.calls >= (COMPILE_AFTER_REPLAYS if self.has_graphs else COMPILE_AFTER_EAGER)
+
+    def run_compiled(self, model: Any, *args: Any) -> None:
+        if not (compiled := self.compiled):
+            sizes = f"{self._sizes}, compiled"
+            compiled = self.compiled = Specialization(self._name, call_method, self._signature, (), sizes)
+        active_call.eagerly(compiled.call, model, (cache.step, *args), {})
+        is_replayed = compiled.last_call and all(route == REPLAYED for route, _ in compiled.last_call.work)
+        self._unreplayed = 0 if is_replayed or not self.has_graphs else self._unreplayed + 1
+
+    def run_replayed(self, graphs: in_place.Graphs, model: Any, state: cache.State, *args: Any) -> None:
+        step: Callable[[], None] = functools.partial(active_call.eagerly, cache.step, model, state, *args)
+        key = self.key(*state.mask.shape)
+        with contextlib.nullcontext() if graphs.has(key) else without_cudnn():
+            graphs.run(key, step, state.advanced(), self.tolerance)
+        self.count(REPLAYED, None)
+
+    def key(self, rows: int, capacity: int) -> tuple[int, int, int]:
+        return id(self), rows, capacity
