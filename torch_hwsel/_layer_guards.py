@@ -46,7 +46,8 @@ def _check_place(parent: torch.nn.Module, name: str, layer: torch.nn.Module, act
 
 
 def _on_adoption(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if child is not None and child in _parents:
+    # A trace comes here when it slices a ModuleList, and would break at a dict of weak keys.
+    if not torch.compiler.is_dynamo_compiling() and child is not None and child in _parents:
         _check_place(parent, name, child, child.activation)
         _parents[child][parent] = name
 

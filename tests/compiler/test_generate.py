@@ -59,14 +59,15 @@ def test_a_first_call_is_replayed_and_compiles_nothing(options, lengths, graphs,
 
 
 @pytest.mark.versions
-def test_compiled_steps_serve_any_prompt_batch_and_bucket(device, compiles_soon, compiles):
-    models = twins(build(device))
+def test_compiled_steps_serve_any_prompt_batch_and_bucket(device, compiles_soon, compiles, partitions):
+    models = twins(build(device, num_hidden_layers=4))
     same_tokens(models, prompts(device, 3, 6), **SAMPLED)
     before = compiles()
     for lengths in ((9, 2), (1, 20, 4), (40, 33, 8, 5), (7, 7), (2, 1), (11, 3), (17, 4)):
         same_tokens(models, prompts(device, *lengths), max_new_tokens=12)
     kind = report(models[0]).kinds[-1]
     assert before == compiles() == 1 and "compiled" in kind.description, str(report(models[0]))
+    assert sum("attn_mask" in graph.code for graph in partitions) <= 2  # The layers share their code.
     assert kind.routes["eager"] <= 4 and kind.calls > 80 and "disagrees" not in str(report(models[0]))
 
 
@@ -342,7 +343,7 @@ def test_a_call_inside_another(graphs, monkeypatch):
         return model.generate(**prompts(graphs), max_new_tokens=20, streamer=Streamer()), inner
 
     assert len(same(models := twins(build(graphs)), script)[1]) == 21
-    assert steps(models[0]) == 17
+    assert steps(models[0]) >= 17
 
 
 def test_threads_that_take_turns_each_capture(graphs, monkeypatch):

@@ -155,3 +155,19 @@ def test_a_depthwise_convolution_in_channels_last(device, launches):
     model = Custom(forward, conv=nn.Conv2d(8, 8, 7, padding=3, groups=8)).to(device)
     check(model, torch.randn(2, 7, 7, 8, device=device), launches, set())
     assert sum("depthwise" in name for name in launches) >= 3
+
+
+def test_generate_attends_with_our_kernel_to_heads_that_are_not_repeated(device, monkeypatch, without_inductor):
+    from hwsel_kernels.attention import decode
+    from torch_hwsel.compiler.generation import variant
+
+    from . import generating
+
+    monkeypatch.setattr(variant, "COMPILE_AFTER_REPLAYS", 2)
+    monkeypatch.setattr(variant, "COMPILE_AFTER_EAGER", 2)
+    heads, plan = [], decode.plan
+    monkeypatch.setattr(decode, "plan", lambda *args: heads.append([t.shape[1] for t in args[1:4]]) or plan(*args))
+    models = generating.twins(generating.build(device))
+    generating.same_tokens(models, generating.prompts(device, 3, 9), max_new_tokens=18)
+    assert [4, 2, 2] in heads and report(models[0]).kinds[-1].route != "eager", str(report(models[0]))
+    assert "disagrees" not in str(report(models[0]))

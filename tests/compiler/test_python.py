@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_hwsel as hw
 from torch_hwsel.compiler.frontend import try_blocks
 
-from .scripts import STEPS, assert_compiled, assert_same, report
+from .scripts import STEPS, Custom, assert_compiled, assert_same, compare, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.usefixtures("without_inductor")]
 IMPORTED = {m.__name__: m for m in (collections, contextlib, functools, random, types, weakref, torch)} | {"nn": nn}
@@ -170,3 +170,21 @@ def test_an_optimizer_keeps_its_options_and_its_state(device):
         return optimizer.state_dict(), optimizer.state[weight]["step"].device
 
     assert_same(run(hw.compile), run(lambda function: function))
+
+
+def test_slicing_a_module_list_is_no_break_once_our_layers_are_in_use(device, compiles):
+    hw.nn.Linear(2, 2, activation="relu")
+    layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(3))
+    compare(lambda: Custom(lambda m, x: m.a(m.rest[:2][1](x).sin()), rest=layers), lambda script: (), device)
+    assert compiles() == 1
+
+
+def test_a_break_after_a_slice_has_become_a_constant(device):
+    """Before Python 3.12, Dynamo's code for that frame cannot be hashed."""
+
+    def forward(m, x):
+        part, y = slice(1, None), m.b(m.a(x).sin()).cos()
+        torch._dynamo.graph_break()
+        return m.c(y[part]).sin()
+
+    compare(lambda: Custom(forward), lambda script: (), device)

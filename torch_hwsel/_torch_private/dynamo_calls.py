@@ -57,7 +57,8 @@ def tracing_more(observer: Any) -> Iterator[None]:
             return getattr(everything[0].realize(), "value", None)
 
         # A module that overrides `__call__` would lead the trace through its `CALL_ATTRIBUTE`, and back to itself.
-        if function := call_module if self.fn is module_call else observer.replacement(self.fn, first):
+        function: Any = call_module if self.fn is module_call else observer.replacement(self.fn, first)
+        if function:
             return variables.UserFunctionVariable(function).call_function(tx, everything, kwargs)
         if not (
             observer.is_settled(self.fn, first)

@@ -159,8 +159,8 @@ def is_compiled(module: torch.nn.Module) -> bool:
 def _blocks(module: torch.nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, torch.nn.Module]]:
     """The modules inside it that have weights, up to those that are compiled by themselves, or by torch."""
     for name, child in module.named_children():
-        is_taken = is_compiled(child) or isinstance(child, torch.jit.ScriptModule)
-        is_taken = is_taken or (vars(child).get(private.CALL_ATTRIBUTE) and not call_of(child))
+        call = vars(child).get(private.CALL_ATTRIBUTE)
+        is_taken = isinstance(child, torch.jit.ScriptModule) or not isinstance(call, _BlockCall | None)
         if id(child) not in seen and not is_taken and next(child.parameters(), None) is not None:
             seen.add(id(child))
             yield path + name, child

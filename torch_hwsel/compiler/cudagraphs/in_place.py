@@ -52,7 +52,7 @@ class Graphs:
         tolerance: float,
         is_random: bool = False,
     ) -> None:
-        """A new key's function runs twice, with `changed` put back in between. If this raises, those are as they were."""
+        """A new key's function runs twice, with `changed` put back in between. An error leaves those as they were."""
         if launch := self._launches.get(key):
             return launch()
         if len(self._launches) == MOST_GRAPHS:

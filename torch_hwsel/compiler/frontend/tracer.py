@@ -73,6 +73,8 @@ class Tracer:
         self._traced: Callable[..., Any] | None = None
         # Dynamo keeps compiled code, and the sizes that it has seen, by function. So each tracer gets its own.
         self._entry_code = entry.__code__.replace(co_name=f"specialization_{next(_numbers)}")
+        # Compiled code finds its graphs among the globals, so threads that start it at once must share those.
+        self._own_entry = types.FunctionType(self._entry_code, {"__name__": __name__, "__builtins__": builtins})
         self._frames: set[_Frame] = set()
         self._misses = explanations.Misses()
         self._census = eager_ops.Census()
@@ -83,8 +85,7 @@ class Tracer:
         return self._traced is not None
 
     def start(self) -> None:
-        own = types.FunctionType(self._entry_code, {"__name__": __name__, "__builtins__": builtins})
-        self._traced = private.with_dynamo(own, pipeline.compile_graph, self._on_miss)
+        self._traced = private.with_dynamo(self._own_entry, pipeline.compile_graph, self._on_miss)
 
     def call(self, call: ActiveCall, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         global censuses

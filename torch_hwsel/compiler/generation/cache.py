@@ -101,6 +101,8 @@ class State(NamedTuple):
 
 def step(model: Any, state: State, cache_name: str, constants: dict[str, Any]) -> None:
     layers = [_Layer(k, v, state.length, w) for k, v, w in zip(state.keys, state.values, state.windows, strict=True)]
+    # This tells the compiler that all layers have the same sizes, so that it compiles them once.
+    assert all(t.shape[::2] == state.mask.shape for t in (*state.keys, *state.values))
     state.mask.index_fill_(1, state.length.view(1), 1)
     inputs = {"input_ids": state.tokens, "attention_mask": state.mask, cache_name: cache_utils.Cache(layers=layers)}
     if state.positions is not None:

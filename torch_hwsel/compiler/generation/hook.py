@@ -1,4 +1,4 @@
-"""Where `generate` reaches our loop. transformers has by then read the options, and chosen greedy search or sampling."""
+"""Where `generate` reaches our loop. transformers has read the options, and chosen greedy search or sampling."""
 
 import functools
 from collections.abc import Callable

@@ -25,9 +25,8 @@ def _package(class_: type) -> str:
 
 
 def is_plain_callback(callback: Any) -> bool:
-    """Whether a logits processor or a stopping criterion runs none of the script's code, which could change the model."""
-    holds_code = any(isinstance(each, torch.nn.Module) or callable(each) for each in vars(callback).values())
-    return _package(type(callback)) in _PACKAGES and not holds_code
+    """Whether a logits processor or a stopping criterion runs no code of the script's, and no model."""
+    return _package(type(callback)) in _PACKAGES and not any(map(callable, vars(callback).values()))
 
 
 def fingerprint(*roots: Any) -> Hashable:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ... import _torch_private as private
 from .. import values
 from ..reasons import Cause, Reason
-from ..values import edge, layout, tensors_in
+from ..values import edge, tensors_in
 from . import eager_graphs
 from .metadata import GraphMetadata, Inputs, Layout
 
@@ -174,13 +174,18 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[GraphMetadata, Seq
     return meta, seen.outputs
 
 
+def _geometry(args: Sequence[Any]) -> list[Any]:
+    """To be compared as text, and only after a run, in which an op may find that two symbols are one."""
+    return [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in args if isinstance(t, torch.Tensor)]
+
+
 class _Observation:
     """One run on fake tensors. `ins` and `outs` have the storages of its inputs and outputs."""
 
     def __init__(self, graph: GraphModule, args: Sequence[Any]) -> None:
         tensors = {i: value for i, value in enumerate(args) if isinstance(value, torch.Tensor)}
         self._args, self.edges = args, {i: edge(t) for i, t in tensors.items() if t.requires_grad}
-        self._layouts, interpreter = [*map(layout, args)], _Interpreter(graph)
+        self._layouts, interpreter = _geometry(args), _Interpreter(graph)
         saved: list[torch.Tensor] = []
         self.ins = values.storages(args)
         self._storages = [t.untyped_storage() for t in tensors.values()]  # Their numbers must stay in use.
@@ -210,7 +215,7 @@ class _Observation:
         counted = [i for i in self.mutated if i not in self.statistics and not args[i].is_inference()]
         if any(private.versions([args[i]]) == [self._versions[i]] for i in counted):
             return Reason(Cause.MUTATION, "it writes to a tensor through `.data`")
-        if any(args[i].requires_grad for i in self.mutated) or self._layouts != [*map(layout, args)]:
+        if any(args[i].requires_grad for i in self.mutated) or str(self._layouts) != str(_geometry(args)):
             return Reason(Cause.MUTATION, "it changes a shape, or a tensor that has a gradient, in place")
         return None
 

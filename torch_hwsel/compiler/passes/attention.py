@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ... import _torch_private as private
+from ...ops.decode_attention import DecodeAttention
 from ...overrides.attention import ScaledDotProductAttention
 from ..partition import eager_graphs
 from ..state.modes import has_backends_besides_cudnn, without_cudnn
-from . import constants, kernels
+from . import constants, kernels, repeats
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 # Up to this many scores, cuDNN saves less over a model's layers than the 100 ms that it takes to plan for a shape.
@@ -37,7 +38,8 @@ def rewrite(graph: Graph, outer: dict[Node, Any] | None = None, known: constants
             rewrite(body, {placeholder: outer.get(source, source) for placeholder, source in inner}, known)
         elif node.target is F.scaled_dot_product_attention:
             before = node.target, arguments(node)
-            after = _with_target(_without_mask(before[1], outer, known), node)
+            unmasked = _without_mask(before[1], outer, known)
+            after = _for_decoding(unmasked, node) or _with_target(unmasked, node)
             if after != before:
                 node.target, node.args, node.kwargs = after[0], (), after[1]
                 _keep_layout(node)
@@ -85,6 +87,31 @@ def _without_mask(arguments: dict[str, Any], outer: dict[Node, Any], known: cons
     return arguments
 
 
+def _for_decoding(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str, Any]] | None:
+    """For one query over a cache of fixed size: an input of the graph, of which a mask hides a part."""
+    query, mask = _example(arguments["query"]), arguments.get("attn_mask")
+    is_plain = isinstance(mask, Node) and not (arguments.get("dropout_p") or arguments.get("is_causal"))
+    if not (is_plain and query.dim() == 4 and private.expression(query.shape[2]) == 1) or _example(node).requires_grad:
+        return None
+    caches = {name: repeats.before_repeats(arguments[name]) for name in ("key", "value")}
+    if any(each.op != "placeholder" for each in caches.values()):
+        return None
+    tensors = [
+        private.concrete(_example(each)) for each in (arguments["query"], *caches.values(), arguments["attn_mask"])
+    ]
+    call = DecodeAttention(tensors[0], tensors[1], tensors[2], None, tensors[3])
+    try:
+        has_kernel = not call.unsupported() and query.device.type in kernels.DEVICE_TYPES
+    except RuntimeError:  # torch broadcasts more, and under autocast takes several types.
+        return None
+    arguments = arguments | caches | {"enable_gqa": True}
+    return (_decode, arguments) if has_kernel else (node.target, arguments) if query.is_cpu else None
+
+
+def _decode(query: Any, key: Any, value: Any, attn_mask: Any, scale: float | None = None, **others: Any) -> Any:
+    return DecodeAttention.overload(query, key, value, None, attn_mask, scale=scale)
+
+
 def _with_target(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str, Any]]:
     query, key, dtype = _example(arguments["query"]), _example(arguments["key"]), _example(node).dtype
     if query.device.type in kernels.DEVICE_TYPES and dtype is torch.float32:
@@ -114,7 +141,7 @@ def _attend_with_dense_mask(attn_mask: torch.Tensor, **arguments: Any) -> torch.
     return _attend_without_cudnn(attn_mask=attn_mask.contiguous(), **arguments)
 
 
-private.PURE_FUNCTIONS.extend([_attend_without_cudnn, _attend_with_dense_mask])
+private.PURE_FUNCTIONS.extend([_attend_without_cudnn, _attend_with_dense_mask, _decode])
 
 
 def _ordered(source: Node, attention: Node, place: Node) -> Node:

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from ... import _torch_private as private
 from ...ops.packed_attention import PackedAttention
-from ..passes import attention, dropout
+from ..passes import attention, dropout, repeats
 from . import flat, layout, moves
 from .flat import example, shape
 from .locality import Axes
@@ -40,30 +40,6 @@ def _in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 def outermost_first(tensor: torch.Tensor) -> list[int]:
     """An example's axes, by their order in memory."""
     return sorted(range(tensor.dim()), key=lambda axis: -private.size_hint(tensor.stride(axis)))
-
-
-def _before_repeats(key: Node, packed: Collection[Node]) -> Node:
-    """transformers repeats the key heads for a mask's sake, and our kernel takes them as they are."""
-    chain = [key]
-    while (
-        len(chain) < 4
-        and chain[-1].args
-        and chain[-1].args[0] in [*chain[-1].all_input_nodes]
-        and chain[-1].args[0] in packed
-    ):
-        chain.append(chain[-1].args[0])  # type: ignore[arg-type]
-    if len(chain) < 4 or flat.name(key) not in moves.RESHAPES or flat.name(chain[1]) not in EXPANDS:
-        return key
-    _, repeated, widened, source = chain
-    everything = slice(None)
-    adds_axis = widened.args[1:] in ((2,), ((everything, everything, None, everything, everything),))
-    if not (adds_axis and flat.name(widened) in ("unsqueeze", "getitem") and len(shape(source)) == 4):
-        return key
-    return (
-        source
-        if shape(repeated)[:2] + shape(repeated)[3:] == shape(source) and shape(key)[2:] == shape(source)[2:]
-        else key
-    )
 
 
 class Packing:
@@ -178,7 +154,7 @@ class Packing:
             given = attention.arguments(node)
             query, (key, value) = (
                 given["query"],
-                (_before_repeats(given[name], self._packed) for name in ("key", "value")),
+                (repeats.before_repeats(given[name], self._packed.__contains__) for name in ("key", "value")),
             )
             key, value = (key, value) if shape(key) == shape(value) else (given["key"], given["value"])
             scale = 1 / math.sqrt(shape(query)[3]) if given.get("scale") is None else float(given["scale"])

@@ -1,7 +1,8 @@
 """Attention of one query a head over a key-value cache. It is bound by reading the cache, which it does once.
 
-A program takes all the query heads that share a key head. A small batch would leave most of the card idle, so the filled
-slots are also divided into *splits*, whose results a second kernel merges. No launch depends on how many are filled.
+A program takes all the query heads that share a key head. A small batch would leave most of the card idle, so the
+filled slots are also divided into *splits*, whose results a second kernel merges. No launch depends on how many are
+filled.
 """
 
 import torch
@@ -58,7 +59,7 @@ def hwsel_decode_attention(
     BK: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
-    """`out` is [samples, heads, splits, width]. `stats` has the largest score and the sum of each, if there are several."""
+    """`out` is [samples, heads, splits, width]. With several splits, `stats` has each one's largest score and sum."""
     key_heads, filled, splits = sizes
     split, number = tl.program_id(0) % splits, tl.program_id(0) // splits
     sample, key_head, is_head = number // key_heads, number % key_heads, tl.arange(0, BG) < GROUP
