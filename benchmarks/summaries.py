@@ -10,6 +10,7 @@ from . import pages
 START, END = "<!-- benchmarks/report.py writes this table. -->", "<!-- End of the table. -->"
 COMPILE, ACCELERATE = "`hw.compile(model)`", "`hw.accelerate()`"
 FINE_TUNING = "hw.compile, fine-tuning"
+GENERATION, STATIC_CACHE = "hw.compile, generation", "transformers' static cache"
 FIRST_STEPS = "hw.compile, the first 30 steps from empty caches"
 
 
@@ -50,8 +51,6 @@ HEADLINES = [
         "reduce-overhead",
     ),
     Headline("float32 step, `hw.compile`", "hw.compile, float32 training step", "accelerate()"),
-    Headline("`generate` with a static cache", "hw.compile, generation", "transformers' static cache", "static"),
-    Headline("`generate` by default", "hw.compile, generation", "transformers' static cache", "dynamic"),
     Headline(
         "checkpointed float32 step, `hw.accelerate()`", "checkpointed float32 training step with accelerate", "torch"
     ),
@@ -118,8 +117,15 @@ def jobs(docs: Path) -> str:
     return "\n".join(pages.markdown(lines, [*lines[0]])) if lines else ""
 
 
+def generation(docs: Path) -> str:
+    columns = ["a token", "vs eager", f"vs {STATIC_CACHE}"]
+    rows = _find([*pages.tables(docs)], GENERATION, "")[1]
+    lines = [{"`generate`": row["case"]} | {name: row[name] for name in columns} for row in rows]
+    return "\n".join(pages.markdown(lines, [*lines[0]])) if lines else ""
+
+
 def front_page(docs: Path) -> str:
-    return "\n\n".join(filter(None, (jobs(docs), gains(docs))))
+    return "\n\n".join(filter(None, (jobs(docs), generation(docs), gains(docs))))
 
 
 def overview(docs: Path) -> str:

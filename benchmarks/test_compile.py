@@ -201,28 +201,6 @@ def test_random_lengths(cuda, benchmark):
     assert_eagers_gradients(fresh._replace(batch=[t.to(cuda) for t in models.bert_batch(77)]), compiled, torch.bfloat16)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(cache, cuda, race):
-    """With a static cache, transformers calls torch.compile itself. That is the best peer, and is off on our side."""
-    job = built("GPT-2 small, 8x1024", cuda, torch.float32)
-    model, prompt = job.model.eval(), job.batch[0][:1, :32]
-    options = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "use_cache": True, "pad_token_id": 0}
-
-    def generating(model, **more):
-        return functools.partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options, **more)
-
-    static = {"cache_implementation": "static", "disable_compile": True} if cache == "static" else {}
-    ours, eager = generating(hw.compile(copy.deepcopy(model)), **static), generating(model)
-    theirs, expected = generating(copy.deepcopy(model), cache_implementation="static"), eager()
-    assert all(torch.equal(theirs(), expected) for _ in range(3))
-    for _ in range(SETTLED):  # A prompt's call comes only once in each, and may be compiled too.
-        assert torch.equal(ours(), expected)
-    case = f"GPT-2 small, float32, 64 tokens of generate, {cache} cache ({main_kind().route})"
-    info = {"replay": False, "rounds": 7, "first_call": None, "stall": compiled_steps.stall()}
-    race("hw.compile, generation", case, ours, {"eager": eager, "transformers' static cache": theirs}, **info)
-    assert_no_alarm()
-
-
 def test_loss_curve(cuda, benchmark, monkeypatch):
     """200 steps from one seed, on sequences with a pattern to learn."""
     job = built("GPT-2 small, 8x1024", cuda, torch.bfloat16)

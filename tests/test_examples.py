@@ -126,3 +126,13 @@ def test_the_search_keeps_clear_of_the_guards(regression):
         found(x.new_tensor([[-1], [0], [1]]))[0].tolist(), 1e-3
     )
     assert regression.meets_a_guard(str(leaning), x) and not regression.meets_a_guard("eml(x0, 0.25)", x)
+
+
+@downloads
+def test_the_chat_streams_each_answer():
+    """Its answers end before the first compile."""
+    output = python(
+        "examples/chat.py", "--tokens=4", "--greedy", input="What is the capital of France?\n \nThanks\n"
+    ).stdout
+    assert "> The capital of France\n[" in output and output.count("tokens a second") == 2
+    assert "generate, evaluation" in output

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +15,9 @@ from torch import nn
 import torch_hwsel as hw
 from torch_hwsel.compiler import active_call
 from torch_hwsel.compiler.backends import BACKENDS
-from torch_hwsel.compiler.cudagraphs import policy
-from torch_hwsel.compiler.generation import cache, decoder, variant
+from torch_hwsel.compiler.cudagraphs import in_place, policy
+from torch_hwsel.compiler.generation import cache, decoder, forwards, variant
+from torch_hwsel.compiler.routing import timing
 
 from ..test_examples import downloads
 from .generating import FULL, WORDS, build, cache_of, contents, prompts, same, same_tokens, steps, twins
@@ -41,7 +43,6 @@ def graphs(device):
 @pytest.fixture
 def compiles_soon(monkeypatch):
     monkeypatch.setattr(variant, "COMPILE_AFTER_REPLAYS", 8)
-    monkeypatch.setattr(variant, "COMPILE_AFTER_EAGER", 8)
 
 
 def decoder_of(model):
@@ -76,7 +77,7 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 7},
     "gemma2": {"sliding_window": 5, "attn_implementation": "eager"},
     "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
-    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "batched_mm"},
     "gpt_neox": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},
 }
@@ -402,3 +403,50 @@ def test_a_pretrained_model_gives_eager_modes_tokens(graphs):
     for options in ({}, {"do_sample": True, "top_p": 0.9}):
         same(models, lambda model, options=options: model.generate(**inputs.to(graphs), max_new_tokens=18, **options))
     assert steps(models[0]) == 32
+
+
+@pytest.mark.parametrize("seconds, stays", [(0.5, True), (2.0, False)])
+def test_compiled_steps_stay_only_if_they_are_no_slower(seconds, stays, device, compiles_soon, monkeypatch):
+    monkeypatch.setattr(cache, "FEWEST_SLOTS", 64)
+    monkeypatch.setattr(timing, "CLOSE", 0.7)
+    models, clock = twins(build(device)), [0.0]
+
+    def now():
+        clock[0] += seconds if decoder_of(models[0]).specializations()[1:] else 1.0
+        return clock[0]
+
+    monkeypatch.setattr(forwards, "time", types.SimpleNamespace(perf_counter=now))
+    same_tokens(models, prompts(device), max_new_tokens=40)
+    uncompiled, compiled = report(models[0]).kinds
+    assert (compiled.seconds_before, compiled.seconds_after) == (1.0, seconds)
+    assert (uncompiled.calls < 12) == stays == (compiled.route != "eager"), str(report(models[0]))
+
+
+def test_after_trainer_has_left_its_hook_and_its_autocast(graphs, compiles_soon, tmp_path):
+    peft, inputs = pytest.importorskip("peft"), prompts(graphs, 4, 6)
+    model = hw.compile(peft.get_peft_model(build(graphs), peft.LoraConfig(task_type="CAUSAL_LM")))
+    options = {"max_steps": 1, "bf16": True, "gradient_checkpointing": True, "use_cpu": graphs.type == "cpu"}
+    rows = [{"input_ids": row, "labels": row} for row in inputs["input_ids"].cpu()]
+    try:
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows).train()
+    finally:
+        pytest.importorskip("accelerate.state").AcceleratorState._reset_state(True)
+    tokens = model.eval().generate(**inputs, max_new_tokens=24, use_cache=True, **FULL)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 24), value=1)
+    with torch.no_grad():
+        expected = model(tokens.sequences, mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, 5:-1]
+    assert (torch.stack(tokens.logits, 1) - expected).norm() < 0.03 * expected.norm()
+    assert steps(model) >= 17 and "compiled:" in str(report(model)), str(report(model))
+
+
+def test_a_number_made_into_a_tensor_is_captured_without_a_copy_from_the_host(graphs):
+    def function():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            total.add_(torch.tensor(2.5, device=graphs))
+        copies.append(any(event.name == "aten::lift_fresh" for event in profile.events()))
+
+    total, copies = torch.zeros((), device=graphs), []
+    replays = in_place.Graphs(BACKENDS[graphs.type].graph_pool, graphs)
+    for _ in range(3):
+        replays.run("key", function, [total], tolerance=0)
+    assert (total.item(), copies) == (7.5, [True, False])

@@ -61,7 +61,12 @@ def test_ordinary_code(files):
 
 
 @pytest.mark.parametrize(
-    "files", ["ops/test_opinfo", "ops/test_layouts", "ops/test_integration ops/test_errors ops/test_nn eml/test_eml"]
+    "files",
+    [
+        "ops/test_opinfo",
+        "ops/test_layouts",
+        "ops/test_integration ops/test_errors ops/test_nn ops/test_decode_attention eml/test_eml",
+    ],
 )
 def test_the_op_suite(files):
     variables = {"HWSEL_TEST_WGPU": 1, "CUDA_VISIBLE_DEVICES": ""}  # torch's test inputs would initialise CUDA
@@ -75,7 +80,7 @@ def test_the_op_suite(files):
     "files",
     [
         "wgpu/compiled",
-        "compiler/test_habits compiler/test_models compiler/test_libraries",
+        "compiler/test_habits compiler/test_models compiler/test_libraries compiler/test_generate",
         "compiler/test_check compiler/test_known_faults compiler/test_late_changes compiler/test_programs",
     ],
 )

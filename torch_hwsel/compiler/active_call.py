@@ -19,6 +19,7 @@ class ActiveCall:
     will_compile = False  # A graph has run op by op, and is compiled in the next call.
     has_buckets = False  # The regions that are running have only a few sizes, all of which will come again.
     may_start_over = False  # Its first graph has raised an error, and has changed nothing.
+    graphs: list[Callable[[], Any]] | None = None  # If this is a list, it gets what runs each graph again.
 
     def __init__(self, may_compile: bool, history: History, captures: Any) -> None:
         """The history and the `CaptureTable` are its specialization's."""

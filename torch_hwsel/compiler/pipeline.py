@@ -153,6 +153,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
         # The dispatcher has just asked for a fallback reason, and none of the script has run since.
         if (reason := extra_guard() or (None if is_first else fallback_reason())) and call:
             call.work[EAGER, reason.at(EAGER_PART, place)] += ops
+        if call and call.graphs is not None:
+            call.graphs.append(functools.partial(run, *args))
         if notes and call:
             call.notes += notes
         modes = Modes.current() if changes_modes else None

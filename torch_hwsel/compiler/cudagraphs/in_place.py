@@ -1,8 +1,10 @@
 """Graphs of whole functions that have no arguments, no results and no gradients, and work on tensors that stay put."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .. import active_call
 from ..reasons import Cause, Unsupported, log, summary
@@ -24,6 +26,15 @@ def difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float(
         (ours.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) - theirs.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)).norm() / size
     )
+
+
+class _FillingScalars(TorchFunctionMode):
+    """`torch.tensor(0.0, device=...)` copies from the host, which no capture allows. transformers' masks use it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
+            return torch.full((), *args, **kwargs or {})
+        return function(*args, **kwargs or {})
 
 
 class Graphs:
@@ -90,7 +101,7 @@ class Graphs:
         pool = self._pool = self._pool or self._pool_type(self._device)
         torch.clear_autocast_cache()  # The graph must make its own casts of the weights, and keep them to itself.
         try:
-            with pool.capturing(is_random) as launch:
+            with pool.capturing(is_random) as launch, _FillingScalars():
                 function()
         except torch.OutOfMemoryError:
             raise

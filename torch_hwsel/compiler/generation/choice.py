@@ -18,8 +18,8 @@ def _sample(scores: torch.Tensor) -> torch.Tensor:
     return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
 
 
-def _warp_and_sample(warpers: Any, scores: torch.Tensor, tokens: torch.Tensor) -> None:
-    tokens.copy_(_sample(scores.copy_(warpers(None, scores))))
+def _warp_and_sample(warpers: Any, given: torch.Tensor, scores: torch.Tensor, tokens: torch.Tensor) -> None:
+    tokens.copy_(_sample(scores.copy_(warpers(None, given))))
 
 
 class Choice:
@@ -36,9 +36,9 @@ class Choice:
             scores = self._processors(input_ids, logits)
             return lambda: scores, _sample(scores) if self._samples else scores.argmax(-1)
         given, memory = self._first(input_ids, logits), self._decoder.memory
-        scores = memory.tensor("scores", given.shape, given.dtype).copy_(given)
+        fixed, scores = (memory.tensor(name, given.shape, given.dtype) for name in ("given", "scores"))
         tokens = memory.tensor("chosen", given.shape[:1], torch.long)
         settings = tuple((type(each), type(each).__call__, *vars(each).items()) for each in self._warpers)
-        function = functools.partial(_warp_and_sample, self._warpers, scores, tokens)
-        self._decoder.sample((settings, given.shape, given.dtype), function, [scores, tokens])
+        function = functools.partial(_warp_and_sample, self._warpers, fixed.copy_(given), scores, tokens)
+        self._decoder.sample((settings, given.shape, given.dtype), function, tokens)
         return scores.clone, tokens

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from .variant import Variant
 MOST_VARIANTS = 4
 KEPT_SHARE, ALWAYS_KEPT = 1 / 5, 32 << 20  # A cache stays up to this share of the weights' bytes, or this many bytes.
 _SAMPLED_FIRST = 8  # tokens with the same settings, before their choice is captured
-_SAMPLING_TOLERANCE = 1e-5
 
 
 def budget(variant: Variant) -> float:
@@ -75,8 +74,8 @@ class Decoder(Dispatcher):
         self.device = self.graphs = None
         vars(self).pop("memory", None)
 
-    def sample(self, key: Hashable, function: Callable[[], None], changed: Sequence[torch.Tensor]) -> None:
-        """Settings that keep changing are never captured."""
+    def sample(self, key: Hashable, function: Callable[[], None], tokens: torch.Tensor) -> None:
+        """Settings that keep changing are never captured. Only tokens are checked: top-p's sums round differently."""
         latest, count = self._sampled
         self._sampled = key, count + 1 if key == latest else 1
         graphs = self.graphs
@@ -85,7 +84,7 @@ class Decoder(Dispatcher):
             self._captures_sampling and self._sampled[1] > _SAMPLED_FIRST and graphs.can_replay(key)
         ):
             try:
-                return graphs.run(key, function, changed, _SAMPLING_TOLERANCE, is_random=True)
+                return graphs.run(key, function, [tokens], tolerance=0, is_random=True)
             except Exception as error:
                 if graphs.has(key):
                     raise

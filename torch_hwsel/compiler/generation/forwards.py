@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from .. import active_call, pipeline
 from ..backends import BACKENDS
 from ..history import EAGER
 from ..reasons import Cause, Reason, Unsupported, absorb
-from ..routing import signatures
+from ..routing import dispatcher, signatures, timing
 from ..routing.specialization import WARMING_UP
 from ..state.modes import Modes, without_cudnn
 from ..state.random_state import RandomState
@@ -64,7 +65,9 @@ class Forwards:
         self._constants: dict[str, Any] = {}
         self._declined: Reason | None = None  # why the rest of this call is theirs
         self._state: cache.State | None = None  # while our cache has the latest keys
+        self._graphs: list[Any] = []  # for compiled steps over that state
         self._words = self._length = self._loaded = 0  # The last two count slots: filled now, and when it was loaded.
+        self._clock = 0.0, -1  # the time and the count of stalls, at the latest token
         self._has_memory = self._has_lent = self._is_ahead = self._is_small = False
 
     @property
@@ -114,7 +117,7 @@ class Forwards:
         if state := self._state:
             length = self._length - self._is_ahead
             cache.store(state, length, self._theirs)
-            self._state, self._is_ahead = None, False
+            self._state, self._graphs, self._is_ahead = None, [], False
             if steps := length - self._loaded:
                 self.arguments = self._model._update_model_kwargs_for_generation({}, self.arguments, False, steps)
 
@@ -141,6 +144,7 @@ class Forwards:
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         """The logits after the last of these tokens. They last until the next pass."""
+        self._note_time(input_ids)
         if self._has_callbacks and self._variant and not self._declined and self._fingerprint() != self._key:
             self._hand_back()
             self._decline(Reason(Cause.OWN_LOOP, "a callback has changed the model"))
@@ -151,6 +155,12 @@ class Forwards:
                 return logits
         assert self._state
         return self._state.logits
+
+    def _note_time(self, input_ids: torch.Tensor) -> None:
+        (start, stalls), self._clock = self._clock, (time.perf_counter(), dispatcher.stalls())
+        if self._variant and not self._declined and stalls == self._clock[1]:
+            size = len(input_ids) * cache.capacity_for(input_ids.shape[1])
+            self._variant.timed(timing.Step(self._clock[0] - start, size))
 
     def _decline(self, reason: Reason) -> None:
         self._declined = reason
@@ -164,8 +174,7 @@ class Forwards:
         args = self._model, state, self._cache_name, self._constants
         with self._absorbing():
             if self._is_small and variant.is_compiled():
-                state.mark_sizes_as_varying()
-                variant.run_compiled(*args)
+                variant.run_compiled(self._graphs, *args)
             else:
                 assert graphs
                 variant.run_replayed(graphs, *args)

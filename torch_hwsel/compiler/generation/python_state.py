@@ -15,8 +15,10 @@ from ..reasons import Cause, Unsupported
 from ..state import collector
 
 _PACKAGES = {"torch", "transformers", "peft", "accelerate"}  # Their objects' attributes are followed.
-_TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "hwsel_kernels", "kernels", "huggingface_hub"}
+_TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "kernels", "huggingface_hub"}
+_KERNELS = tuple(f"torch_hwsel.{name}" for name in ("_dispatch", "overrides", "wgpu"))  # All that they call is an op's.
 _VALUES = {bool, int, float, str, type(None), torch.dtype, torch.device}
+_CONTAINERS = dict, list, tuple, set, frozenset
 _DEEPEST = 6  # levels of containers and objects below a module
 
 
@@ -38,16 +40,16 @@ def fingerprint(*roots: Any) -> Hashable:
         for value in values:
             if (class_ := type(value)) in _VALUES:
                 found.append(value)
-            elif isinstance(value, dict | list | tuple | set | frozenset):
+            elif issubclass(class_, _CONTAINERS):
                 found.append(len(value))
                 if value and depth < _DEEPEST:
                     walk((*value, *value.values()) if isinstance(value, dict) else value, depth + 1)
-            elif isinstance(value, torch.nn.Module):
+            elif issubclass(class_, torch.nn.Module):
                 found.extend((id(value), class_))
                 if id(value) not in seen:
                     seen.add(id(value))
                     walk(vars(value).values(), 0)
-            elif isinstance(value, torch.Tensor):
+            elif issubclass(class_, torch.Tensor):
                 found.extend(_describe(value))
             elif class_ is types.FunctionType or class_ is types.MethodType:
                 found.append(getattr(value, "__code__", None))
@@ -80,10 +82,21 @@ class Calls:
     @contextlib.contextmanager
     def noting(self, model: torch.nn.Module) -> Iterator[None]:
         """No profiler may be running, since Python has room for only one."""
-        found = self._globals
+        found, kernel = self._globals, None
+
+        def on_event(frame: types.FrameType, event: str, argument: Any) -> None:
+            nonlocal kernel
+            if event == "return" and frame is kernel:
+                kernel = None
+            elif event == "call" and not kernel:
+                if frame.f_globals.get("__name__", "").startswith(_KERNELS):
+                    kernel = frame
+                else:
+                    found[frame.f_code] = frame.f_globals
+
         with collector.paused():  # A finalizer is no part of the step.
             try:
-                sys.setprofile(lambda frame, event, _: found.setdefault(frame.f_code, frame.f_globals))
+                sys.setprofile(on_event)
                 yield
             finally:
                 sys.setprofile(None)

@@ -1,5 +1,6 @@
 """The tokens of one model in one state of its Python: how far they have come on the way to compiled steps."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -13,15 +14,16 @@ from ..backends import BACKENDS
 from ..cudagraphs import in_place
 from ..history import REPLAYED
 from ..reasons import Cause, Reason, Unsupported, log
+from ..routing import timing
 from ..routing.dispatcher import call_method
 from ..routing.signatures import Signature
-from ..routing.specialization import Specialization
+from ..routing.specialization import SLOWER, WARM_UP, Specialization
 from ..state.modes import without_cudnn
 from . import cache
 from .python_state import Calls
 
-# The steps before the compile. Beside a graph of eager kernels, compiled ones save far less than they do elsewhere.
-COMPILE_AFTER_REPLAYS, COMPILE_AFTER_EAGER = 4096, 128
+# The steps before the compile. It takes seconds, and saves little beside a graph of eager kernels.
+COMPILE_AFTER_REPLAYS, COMPILE_AFTER_EAGER = 4096, 8
 _TRIALS = 3  # Rounding can send one token to other experts, so one disagreement proves nothing.
 _MOST_UNREPLAYED = 24  # compiled steps in a row. A graph of eager kernels is then the faster.
 _ROUNDING = 8  # times a type's epsilon
@@ -50,11 +52,12 @@ class Variant(Specialization):
         self.tolerance = _tolerance(model, signature.device)
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self.python: Calls | None = None  # what a step runs, once that has been seen
-        self.is_checked, self._trials, self._unreplayed = False, 0, 0
+        self.is_checked, self._trials, self._unreplayed, self._compiled_in_a_row = False, 0, 0, 0
+        self._latest: collections.deque[timing.Step] = collections.deque(maxlen=timing.TIMED)
         self.compiled: Specialization | None = None
 
     def count(self, route: str, reason: Reason | None) -> None:
-        self.calls += 1
+        self.calls, self._compiled_in_a_row = self.calls + 1, 0
         self.last_call = call = ActiveCall(False, self.history, self.captures)
         call.work[route, reason] = 1
         self.history.add(call.work)
@@ -70,16 +73,40 @@ class Variant(Specialization):
     def is_compiled(self) -> bool:
         """Whether the next step is, or will be the one that compiles."""
         if self.compiled:
-            return not self.compiled.history.eager_because and self._unreplayed < _MOST_UNREPLAYED
+            return not self.compiled.history.eager_because
         return self.calls >= (COMPILE_AFTER_REPLAYS if self.has_graphs else COMPILE_AFTER_EAGER)
 
-    def run_compiled(self, model: Any, *args: Any) -> None:
+    def run_compiled(self, graphs: list[Any], model: Any, state: cache.State, *args: Any) -> None:
+        """The list lasts as long as the state, and keeps the step's graph. Guards take longer than the step may."""
         if not (compiled := self.compiled):
             sizes = f"{self._sizes}, compiled"
             compiled = self.compiled = Specialization(self._name, call_method, self._signature, (), sizes)
-        active_call.eagerly(compiled.call, model, (cache.step, *args), {})
+        if graphs:
+            compiled.repeat(graphs[0])
+        else:
+            state.mark_sizes_as_varying()
+            active_call.eagerly(compiled.call, model, (cache.step, state, *args), {}, graphs)
+            call = compiled.last_call
+            if not (call and len(graphs) == len(call.frames) == 1 and not compiled.tracer.python):
+                graphs.clear()
         is_replayed = compiled.last_call and all(route == REPLAYED for route, _ in compiled.last_call.work)
         self._unreplayed = 0 if is_replayed or not self.has_graphs else self._unreplayed + 1
+        if self._unreplayed == _MOST_UNREPLAYED:
+            compiled.history.stay_eager(Reason(Cause.EAGER_KERNELS, "its compiled steps could not be replayed"))
+        self._compiled_in_a_row = 0 if self._unreplayed or compiled.calls <= WARM_UP else self._compiled_in_a_row + 1
+        if not self._compiled_in_a_row:  # Only whole calls lead to a compile or a capture.
+            graphs.clear()
+
+    def timed(self, step: timing.Step) -> None:
+        """From one token to the next. The loop waits for each, so that is the device's time too."""
+        if not (compiled := self.compiled):
+            self._latest.append(step)
+        elif self._compiled_in_a_row > 1 and not (times := compiled.timing).is_done():  # One may have run ahead.
+            times.before = [*self._latest]
+            times.add_compiled(step)
+            is_close, times.wants_eager = times.wants_eager, False  # The earlier steps were warm, and stand.
+            if is_close and times.is_slower_so_far():
+                compiled.history.stay_eager(SLOWER._replace(cause=Cause.EAGER_KERNELS) if self.has_graphs else SLOWER)
 
     def run_replayed(self, graphs: in_place.Graphs, model: Any, state: cache.State, *args: Any) -> None:
         step: Callable[[], None] = functools.partial(active_call.eagerly, cache.step, model, state, *args)

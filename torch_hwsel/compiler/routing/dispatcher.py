@@ -122,7 +122,7 @@ class Dispatcher:
         active_call.note_thread()
         if private.has_global_module_hooks():
             return Reason(Cause.TRANSFORM, "a hook is registered on all modules")
-        if step and step.stalls == _stalls():
+        if step and step.stalls == stalls():
             step.specialization.timed(timing.Step(timing.now(step.device) - step.start, step.size))
         signature, shapes = signatures.classify(model, args, kwargs)
         with self._lock:
@@ -140,10 +140,10 @@ class Dispatcher:
                 self._keeps_graphs_until = self.calls + RECAPTURE
         if isinstance(found, Specialization) and found.is_timed():
             size = sum(map(math.prod, shapes))
-            self._step = _TimedStep(found, signature.device, timing.now(signature.device), size, _stalls())
+            self._step = _TimedStep(found, signature.device, timing.now(signature.device), size, stalls())
         return found
 
 
-def _stalls() -> int:
+def stalls() -> int:
     """A step in which this changes says nothing of later ones."""
     return compiling.count + tracer.censuses + policy.count + check.count

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from .. import pipeline, sources, values
+from .. import active_call, pipeline, sources, values
 from ..active_call import ActiveCall
 from ..backends import BACKENDS
 from ..cudagraphs.capture import CaptureTable
@@ -22,7 +22,7 @@ from .signatures import Shapes, Signature
 WARM_UP = 4  # eager calls of a new specialization. The last one compiles, and the others are timed.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
 RETRY = 8  # A verdict of "slower" lasts until there have been this many times as many calls.
-_SLOWER = Reason(Cause.NO_GAIN, "its compiled steps were slower")
+SLOWER = Reason(Cause.NO_GAIN, "its compiled steps were slower")
 WARMING_UP = Reason(Cause.WARM_UP, "it runs eagerly until it has been timed and compiled")
 
 
@@ -51,10 +51,11 @@ class Specialization:
     def is_timed(self) -> bool:
         return not (self.history.eager_because or self._keeps_changing or self.timing.is_done())
 
-    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graphs: list[Any] | None = None) -> Any:
+        """The list gets what runs each of the call's graphs again, on the same tensors."""
         self.calls += 1
         history = self.history
-        if self.calls == self._retry_at and history.eager_because is _SLOWER:
+        if self.calls == self._retry_at and history.eager_because is SLOWER:
             log.info("%s: is timed again", history.name)
             history.eager_because, self.timing, self.last_call = None, timing.Timing(), None
         if not (self.tracer.has_started or self.runs_eagerly()):
@@ -70,10 +71,12 @@ class Specialization:
         with self._lock:
             call = ActiveCall(not self._is_compiling and self._may_compile(), history, self.captures)
             self.captures.window.append({})
+            call.graphs = graphs
             self._is_compiling |= call.may_compile
         try:
             result = self.tracer.call(call, model, args, kwargs)
         finally:
+            call.graphs = None
             if call.may_compile:
                 self._is_compiling = False
         self.last_call = call
@@ -83,6 +86,13 @@ class Specialization:
         self._misses += bool(call.missed)
         self._hits += not (call.missed or call.may_compile)
         return result
+
+    def repeat(self, graph: Callable[[], Any]) -> None:
+        """For a caller who knows that the guards still hold, and that the last call did nothing but run this graph."""
+        self.calls, call = self.calls + 1, ActiveCall(False, self.history, self.captures)
+        active_call.during(call, graph)
+        self.history.add(call.work)
+        self.last_call = call
 
     def _may_compile(self) -> bool:
         """A miss is a call for which some frame's guards fail, as after a new hook. That frame runs eagerly."""
@@ -128,7 +138,7 @@ class Specialization:
         if self.calls < WARM_UP or self.timing.wants_eager:
             self.timing.add_eager(step)
             if self.timing.compiled_is_slower():
-                self.history.stay_eager(_SLOWER)
+                self.history.stay_eager(SLOWER)
                 self._retry_at = self.calls * RETRY
         elif (call := self.last_call) and not call.missed:
             if not any(reason and reason.cause is Cause.WARM_UP for _, reason in call.work):

@@ -44,8 +44,11 @@ class Timing:
             self.before, self.wants_eager = self._again, False
 
     def compiled_is_slower(self) -> bool:
+        return len(self._again) == TIMED and self.is_slower_so_far()
+
+    def is_slower_so_far(self) -> bool:
         """Loading data or saving can slow any step, so the best step and the typical one must agree."""
-        return len(self._again) == TIMED and self._is_slower_by(min) and self._is_slower_by(statistics.median)
+        return self._is_slower_by(min) and self._is_slower_by(statistics.median)
 
     def _is_slower_by(self, pick: Callable[[list[float]], float]) -> bool:
         """Each compiled step is set against the eager ones of the next size up, so a larger batch is no evidence."""
