@@ -99,9 +99,9 @@ def test_a_method_stays_its_own_for_the_class_for_copies_and_for_other_tools(dev
         assert other.decode.__func__ is Agent.decode
         assert_same(other.decode(x), expected)
     if device.type != "wgpu":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.jit.save(torch.jit.trace(model, x), io.BytesIO())
+        if hasattr(torch.jit, "trace"):  # gone from torch 2.16
+            with warnings.catch_warnings(action="ignore"):
+                torch.jit.save(torch.jit.trace(model, x), io.BytesIO())
         assert_same(torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)(x), model.critic(expected))
     assert report(model).kinds[0].calls == calls
     monkeypatch.setattr(Agent, "decode", lambda self, z: -z)

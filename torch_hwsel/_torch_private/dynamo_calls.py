@@ -35,10 +35,11 @@ def tracing_more(observer: Any) -> Iterator[None]:
             return None
         return [each.as_python_constant() for each in args], {k: v.as_python_constant() for k, v in kwargs.items()}
 
-    def require_gradient(original: Any, self: Any, tx: Any, requires_grad: Any = True) -> Any:
-        is_new = (requires_grad is True or requires_grad.as_python_constant()) and not self.requires_grad
+    def require_gradient(original: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        given = name == "requires_grad_" and constants(args, kwargs)
+        is_new = given and all([*given[0], *given[1].values()]) and not self.requires_grad
         if not (is_new and observer.is_library(tx.f_code) and tx.output.is_root_tracer() and _is_fresh(self)):
-            return original(self, tx, requires_grad)
+            return original(self, tx, name, args, kwargs)
         leaf = wrap_fx_proxy(tx, tx.output.create_proxy("call_function", as_leaf, (self.as_proxy(),), {}))
         self.proxy, self.requires_grad = leaf.as_proxy(), True
         return self
@@ -74,7 +75,7 @@ def tracing_more(observer: Any) -> Iterator[None]:
         return observer.is_undone(getattr(item, "__dict__", {}).get("value")) or original(self, item)
 
     with (
-        patching.wrapping("torch._dynamo.variables.tensor:TensorVariable.method_requires_grad_", require_gradient),
+        patching.wrapping("torch._dynamo.variables.tensor:TensorVariable.call_method", require_gradient),
         patching.wrapping("torch._dynamo.variables.misc:LoggingLoggerVariable.call_method", log),
         patching.wrapping("torch._dynamo.variables.functions:UserFunctionVariable.call_function", call),
         patching.wrapping("torch._dynamo.side_effects:SideEffects.check_allowed_side_effect", allow),

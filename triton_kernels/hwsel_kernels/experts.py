@@ -42,10 +42,11 @@ def hwsel_experts(
     expert = tl.sum((after <= block).to(tl.int32))
     if expert <= EXPERTS:
         at = tl.sum(tl.where(e == expert, starts + (block - after + blocks) * BM, 0)) + tl.arange(0, BM)
-        live = at < tl.sum(tl.where(e == expert, ends, 0))
-        row, is_real = tl.load(order + at, live, 0), expert < EXPERTS
-        columns = weight + expert.to(tl.int64) * expert_stride + n * column_stride, (n < COLUMNS) & is_real, k_stride
-        total = matrices.product((x + row * WIDTH, live & is_real, 1), columns, WIDTH, PRECISION, BK)
+        end, is_real = tl.sum(tl.where(e == expert, ends, 0)), (expert < EXPERTS).to(tl.int32)
+        live = at < end
+        row = tl.load(order + at, live, 0)
+        columns = weight + expert.to(tl.int64) * expert_stride + n * column_stride, n < COLUMNS * is_real, k_stride
+        total = matrices.product((x + row * WIDTH, at < end * is_real, 1), columns, WIDTH, PRECISION, BK)
         inside = live[:, None] & (n < COLUMNS)[None, :]
         tl.store(out + row[:, None] * COLUMNS + n[None, :], total.to(out.dtype.element_ty), inside)
 
