@@ -168,7 +168,7 @@ def mobilenet() -> Job:
     return _images(pytest.importorskip("torchvision").models.mobilenet_v2())
 
 
-def _mlp(sizes: list[int], activation: type[torch.nn.Module]) -> torch.nn.Module:
+def mlp(sizes: list[int], activation: type[torch.nn.Module]) -> torch.nn.Module:
     pairs = itertools.pairwise(sizes)
     return torch.nn.Sequential(*[layer for pair in pairs for layer in (torch.nn.Linear(*pair), activation())][:-1])
 
@@ -180,11 +180,11 @@ def second_derivative() -> Job:
         (curvature,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
         return (curvature[:, 0] - x[:, 1].sin()).square().mean()
 
-    return Job(_mlp([2, *[128] * 6, 1], torch.nn.Tanh), loss, [torch.rand(200_000, 2)])
+    return Job(mlp([2, *[128] * 6, 1], torch.nn.Tanh), loss, [torch.rand(200_000, 2)])
 
 
 def small_mlp() -> Job:
-    model = _mlp([256] * 5, torch.nn.ReLU)
+    model = mlp([256] * 5, torch.nn.ReLU)
     return Job(model, lambda model, x: model(_like(model, x)).square().mean(), [torch.randn(64, 256)])
 
 

@@ -16,8 +16,8 @@ DEVICES = ["devices", *(f"devices.{name}" for name in ("policy", "discovery", "s
 KERNELS = ["hwsel_kernels.runtime", "hwsel_kernels.tuning", "hwsel_kernels.blocks", "hwsel_kernels"]
 OPS = ["_dispatch", "ops", "overrides", "tuner", "eml", "_layer_guards", "nn"]
 IN_COMPILER = """
-    state partition passes runtime cudagraphs skipping later backends pipeline frontend routing generation report
-    entries api everywhere
+    state partition passes runtime cudagraphs skipping updates later backends pipeline frontend routing generation
+    report entries api everywhere
 """.split()
 COMPILER = ["compiler", *(f"compiler.{name}" for name in IN_COMPILER)]
 IN_WGPU = "fallbacks driver device shaders replay aten compiler integrations for_ops registration".split()

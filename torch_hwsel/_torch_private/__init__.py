@@ -10,7 +10,9 @@ from .cuda import *
 from .dispatcher import *
 from .dynamo import *
 from .dynamo_calls import *
+from .dynamo_distributions import *
 from .dynamo_tracing import *
+from .dynamo_updates import *
 from .fakes import *
 from .fx import *
 from .inductor import *

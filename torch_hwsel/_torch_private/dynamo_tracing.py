@@ -14,7 +14,7 @@ REENTRANT = "it has a reentrant checkpoint, whose gradients differ from a traced
 InlinedCall = tuple[types.CodeType, tuple[Any, Any]]  # with its first two arguments, or None where they are unknown
 
 
-def _break_graph(reason: str | None) -> None:
+def break_graph(reason: str | None) -> None:
     from torch._dynamo.exc import unimplemented
 
     if reason:
@@ -27,11 +27,11 @@ def leaving_to_python() -> Iterator[None]:
 
     def unless_reentrant(original: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() is not False:
-            _break_graph(REENTRANT)
+            break_graph(REENTRANT)
         return original(self, tx, args, kwargs)
 
     def breaking(reason: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: _break_graph(reason)
+        return lambda *args, **kwargs: break_graph(reason)
 
     with (
         # Traced, a custom backward loses its second derivative.
@@ -128,30 +128,38 @@ def observing(observer: Any) -> Iterator[None]:
         if self.instruction_pointer is None:
             return original(self)
         stack.append(TracedFrame(self))
+        known = len(observer.breaks)
         try:
-            _break_graph(observer.instruction(stack))
+            break_graph(observer.instruction(stack))
             _fold_zero_chance(self)
-            return original(self)
+            goes_on = original(self)
+            if not self.output.should_exit:  # Dynamo has found a way around whatever it raised meanwhile.
+                del observer.breaks[known:]
+            return goes_on
         except Unsupported:
             observer.broke(stack)
             raise
         finally:
             stack.pop()
 
+    def note_break(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        observer.breaks.append(self)
+
     def add_node(original: Any, self: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
         if kind.startswith("call"):
-            _break_graph(observer.op(stack))
+            break_graph(observer.op(stack))
         return original(self, kind, *args, **kwargs)
 
     def read(original: Any, self: Any, value: Any) -> Any:
-        _break_graph(observer.value(stack, value))
+        break_graph(observer.value(stack, value))
         if observer.guards_length(stack, value):
             self.install_guards(GuardBuilder.SEQUENCE_LENGTH)
         return original(self, value)
 
     def call_wrapper(original: Any, self: Any, *args: Any) -> Any:
         if hasattr(self.wrapper_obj, "cache_info"):
-            _break_graph(observer.cached_call(self.wrapper_obj.__wrapped__))
+            break_graph(observer.cached_call(self.wrapper_obj.__wrapped__))
         return original(self, *args)
 
     def call_torch(original: Any, self: Any, *args: Any) -> Any:
@@ -161,22 +169,13 @@ def observing(observer: Any) -> Iterator[None]:
 
     with (
         patching.wrapping("torch._dynamo.symbolic_convert:InstructionTranslatorBase.step", step),
+        patching.wrapping("torch._dynamo.exc:Unsupported.__init__", note_break),
         patching.wrapping("torch._dynamo.output_graph:SubgraphTracer.create_proxy", add_node),
         patching.wrapping("torch._dynamo.variables.builder:VariableBuilder.__call__", read),
         patching.wrapping("torch._dynamo.variables.functions:WrapperUserFunctionVariable.call_function", call_wrapper),
         patching.wrapping("torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function", call_torch),
     ):
         yield
-
-
-def noting_graph_breaks(found: list[Any]) -> Any:
-    """Each cause goes into `found`, as an exception whose `real_stack` has the program's frames."""
-
-    def note(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        found.append(self)
-
-    return patching.wrapping("torch._dynamo.exc:Unsupported.__init__", note)
 
 
 @contextlib.contextmanager

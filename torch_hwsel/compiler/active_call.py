@@ -18,6 +18,7 @@ class ActiveCall:
     seconds_checking = 0.0
     will_compile = False  # A graph has run op by op, and is compiled in the next call.
     has_buckets = False  # The regions that are running have only a few sizes, all of which will come again.
+    is_captured_whole = False  # Its regions are a part of a larger graph.
     may_start_over = False  # Its first graph has raised an error, and has changed nothing.
     graphs: list[Callable[[], Any]] | None = None  # If this is a list, it gets what runs each graph again.
 

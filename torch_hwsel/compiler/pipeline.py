@@ -12,6 +12,7 @@ from .. import _torch_private as private
 from . import active_call, passes, sources, values
 from .backends import BACKENDS
 from .cudagraphs import joining
+from .cudagraphs.graph_pool import GraphPool
 from .history import EAGER
 from .later import Later
 from .partition import analysis, eager_graphs, sharing, splitting
@@ -24,6 +25,7 @@ from .skipping.attempt import Attempt
 from .skipping.choices import variants
 from .state.fallback import fallback_reason
 from .state.modes import Modes, attention_backends
+from .updates import markers, step, validation
 
 _MODE_CHANGES = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST, private.SET_GRAD_ENABLED)
 _AUTOGRAD_METHODS = ("backward", "detach_", "register_hook", "requires_grad_", "retain_grad")
@@ -39,7 +41,7 @@ def _refuse_unsupported(graph: GraphModule, inputs: Sequence[Any]) -> None:
         target, example = node.target, node.meta.get("example_value")
         if isinstance(example, torch.Tensor) and example.layout != torch.strided:
             raise Unsupported(Cause.UNSUPPORTED_OP, "it has a sparse tensor", sources.place_of_nodes([node]))
-        if not node.op.startswith("call") or target in (*_MODE_CHANGES, private.LOG_API_USAGE):
+        if not node.op.startswith("call") or target in (*_MODE_CHANGES, private.LOG_API_USAGE, *markers.MARKERS):
             continue
         # An op with neither inputs nor a result changes one of torch's settings.
         changes_a_setting = not node.all_input_nodes and example is None
@@ -133,19 +135,31 @@ def _skipping(graph: GraphModule, inputs: Sequence[Any], notes: list[Reason]) ->
     return found if found.attempt else None
 
 
+def _pool_for_whole_step(update: markers.Update, inputs: Sequence[Any]) -> type[GraphPool] | None:
+    """Among several ranks, hooks in C++ may be waiting for the gradients."""
+    backend = BACKENDS.get(_device_of(inputs).type)
+    is_small = values.nbytes(inputs) <= step.LARGEST and not joining.has_ranks()
+    has_backward = any(action.marker is markers.backward for action in update.actions)
+    return backend.graph_pool if backend and is_small and has_backward else None
+
+
 def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """It raises if the graph as a whole cannot be compiled. A partition that cannot be runs eagerly."""
     _refuse_unsupported(graph, inputs)
+    update = markers.take_out(graph)
     ops, place = analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
     eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
     changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
     draw = passes.unused_draws.take_out(graph)
     compiled: Any = _skipping(graph, inputs, notes := list[Reason]())
-    has_effects = bool(draw)
+    has_effects, whole = bool(draw), None
     if not compiled:
         passes.run_on_module(_device_of(inputs), graph)
         compiled = _compile_parts(graph, inputs, metas := list[GraphMetadata]())
         has_effects |= any(meta.inputs.mutated or meta.is_random or meta.has_hidden_effects for meta in metas)
+        if update and (pool_type := _pool_for_whole_step(update, inputs)):
+            is_random = any(meta.is_random for meta in metas)
+            whole = step.WholeStep(update, compiled, inputs, is_random, pool_type, ops, place)
 
     def run(*args: Any) -> Any:
         call = active_call.current()
@@ -161,13 +175,23 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
         try:
             if draw and not reason:
                 draw()
-            return (eager if reason else compiled)(*args)
+            if not (whole and call and not reason):
+                outputs = (eager if reason else compiled)(*args)
+            elif (results := whole.replay(call, args)) is not None:
+                return results
+            else:
+                outputs = whole.run(call, args)
+            if update:
+                update.verify(outputs)
         except BaseException as error:
             if modes:  # The graph has no `finally` where the script had a `with`.
                 modes.restore()
             if call:
-                call.may_start_over = is_first and not has_effects and not isinstance(error, StrictError)
+                may_have_stepped = whole and not isinstance(error, validation.InvalidArgumentError)
+                is_untouched = not (has_effects or may_have_stepped)
+                call.may_start_over = is_first and is_untouched and not isinstance(error, StrictError)
             raise
+        return step.act(update, outputs, args) if update else outputs
 
     return run
 

@@ -36,7 +36,7 @@ class Cause(enum.Enum):
     COLLECTIVE = "Compile the blocks between the collectives one by one."
     OWN_LOOP = "transformers' own steps serve this. If you can do without it, `generate` is faster."
     EAGER_KERNELS = "Nothing is needed: a graph of eager mode's kernels serves those steps."
-    OPTIMIZER = "Pass `fused=True` to the optimizer, which shortens its step."
+    OPTIMIZER = "Step Adam, AdamW or SGD right after the backward, with no hooks. Others may take `fused=True`."
     NEEDS_HOST = "Keep that part's tensors on one GPU, and move what needs the CPU out of the model's call."
     LARGE_TENSORS = "Nothing is needed: launching this part takes less time than a replay's copies would."
     NO_BACKWARD = "Run each call's backward before the next call, or use `torch.no_grad()` where there is none."

@@ -15,6 +15,8 @@ from .graph_pool import GraphPool
 
 MOST_GRAPHS = 32
 _LARGEST_LOGIT = 1e4  # Larger values stand for infinity.
+Tensors = Sequence[torch.Tensor]
+Measure = Callable[[Tensors, Tensors, Tensors], float]  # of the values before, after a replay, and after the function
 
 
 def difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
@@ -26,6 +28,10 @@ def difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float(
         (ours.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT) - theirs.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT)).norm() / size
     )
+
+
+def largest_difference(before: Tensors, ours: Tensors, theirs: Tensors) -> float:
+    return max(map(difference, ours, theirs))
 
 
 class _FillingScalars(TorchFunctionMode):
@@ -62,6 +68,7 @@ class Graphs:
         changed: Sequence[torch.Tensor],
         tolerance: float,
         is_random: bool = False,
+        measure: Measure = largest_difference,
     ) -> None:
         """A new key's function runs twice, with `changed` put back in between. An error leaves those as they were."""
         if launch := self._launches.get(key):
@@ -87,7 +94,7 @@ class Graphs:
                 rewind()
                 launch()
                 results, drawn_again = outcome()
-                if not (off := max(map(difference, results, expected))) <= tolerance or drawn != drawn_again:
+                if not (off := measure(before, results, expected)) <= tolerance or drawn != drawn_again:
                     detail = f"its replay disagrees with the code that it captured, by {off:.2g} times its size"
                     raise Unsupported(Cause.MISMATCH, detail)
             except BaseException:

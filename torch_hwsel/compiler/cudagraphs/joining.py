@@ -30,6 +30,10 @@ _MOST_GRADIENTS, _BUCKET = 512 << 20, 25 << 20
 _LARGE = Reason(Cause.LARGE_TENSORS, "its inputs or results are large, or it has several results")
 
 
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def _outputs(nodes: Sequence[Node]) -> list[Node]:
     inside = set(nodes)
     return [node for node in nodes if not inside.issuperset(node.users)]
@@ -53,9 +57,8 @@ class _Joiner:
 
     def runs_of_partitions(self, device_type: str) -> list[list[Node]]:
         """Each region's calls, with the nodes that unpack their results, from the last one backwards."""
-        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         regions: list[list[Node]] = [[]]
-        gradients, device, most = 0, None, _BUCKET if has_ranks else _MOST_GRADIENTS
+        gradients, device, most = 0, None, _BUCKET if has_ranks() else _MOST_GRADIENTS
         for call in reversed(self._whole.graph.find_nodes(op="call_module")):
             meta, nodes = self._partition(call).meta, [call, *call.users]
             results = [node for node in call.users if node.users and self._is_differentiable(node)]

@@ -26,6 +26,8 @@ _REALLOCATED = "its weights are freed after the forward, and gathered again else
 def call_region(region: Region, *args: Any) -> Sequence[Any]:
     if not (call := active_call.current()):
         return region.function(*args)
+    if call.is_captured_whole:
+        return region.for_capture(*args)
     if overwritten := region.meta.inputs.overwritten:  # A recomputation needs their present values.
         args = tuple(Copy.apply(value) if i in overwritten else value for i, value in enumerate(args))
     table: CaptureTable = call.captures

@@ -37,6 +37,7 @@ class Observer:
 
     def __init__(self) -> None:
         self.reads = guards.Reads()
+        self.breaks: list[Any] = []  # exceptions, whose `real_stack` has the program's frames
         self.in_vain: set[types.CodeType] = set()  # functions whose own trace would take long, and give no graph
         self._clauses = functools.cache(try_blocks.around)
 

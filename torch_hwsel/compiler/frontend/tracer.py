@@ -24,10 +24,12 @@ from ..reasons import Cause, Reason, absorb
 from ..skipping import lazy, weights
 from ..state import compiling
 from ..state.fallback import fallback_reason
+from ..updates import markers, validation
 from . import eager_ops, explanations, graph_breaks, guards
 
 _MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` that has a graph break
-_OPTIMIZERS = os.path.dirname(torch.optim.__file__)  # They write to weights in place, which no partition may.
+# They write to weights or gradients in place, which no partition may.
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__), torch.nn.utils.clip_grad.__file__
 _OPTIMIZER = Reason(Cause.OPTIMIZER, "it is part of an optimizer's step")
 _FAILED = object()
 
@@ -147,7 +149,9 @@ class Tracer:
         if code in self._refused:
             return private.uncompiled_frame(with_callees=False)
         if code.co_filename.startswith(_OPTIMIZERS):
-            return self._leave_to_python(code, _OPTIMIZER, with_callees=False)
+            # Meeting each of its helpers would take longer than the step. But a closure calls the model.
+            given = private.leaves([frame.f_locals.get(name) for name in ("args", "kwargs", "closure")])
+            return self._leave_to_python(code, _OPTIMIZER, with_callees=not any(map(callable, given)))
         # Dynamo cannot trace a tensor that has no memory.
         if weights.are_watched() and any(map(lazy.is_among, frame.f_locals.values())):
             return private.uncompiled_frame(with_callees=False)
@@ -179,7 +183,6 @@ class Tracer:
 
     def _compile(self, call: ActiveCall, code: types.CodeType, convert: Callable[[], Any]) -> Any:
         """`convert()`, which has Dynamo compile a frame, with our rules and our guard added."""
-        breaks: list[Any] = []
         inlined: list[private.InlinedCall] = []
         tensor_methods: set[str] = set()
         missed: list[tuple[types.CodeType, int]] = []
@@ -188,9 +191,10 @@ class Tracer:
             compiling.alone(),
             private.dynamo_settings(self._is_dynamic),
             private.leaving_to_python(),
-            private.noting_graph_breaks(breaks),
             private.noting_calls(inlined, tensor_methods),
             private.noting_missed_lookups(missed),
+            private.deferring_updates(markers.Rules(observer.reads.conditions)),
+            private.deferring_validation(validation.expect),
             private.observing(observer),
             private.tracing_more(observer),
             private.collecting_what_dynamo_keeps() as release,
@@ -200,7 +204,7 @@ class Tracer:
             converted = convert()
         guards.check_lookups(missed)
         frame.compiled = private.CompiledFrame.of(converted)
-        frame.graph_break = explanations.of_graph_break(breaks[0]) if breaks else None
+        frame.graph_break = explanations.of_graph_break(observer.breaks[0]) if observer.breaks else None
         for each in observer.in_vain if frame.graph_break else ():
             self._refuse(each, frame.graph_break)  # type: ignore[arg-type]
         if frame.compiled:

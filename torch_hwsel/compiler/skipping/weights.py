@@ -156,5 +156,10 @@ def _arm_again() -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A compiled function may step one, while nothing is armed."""
-    register_optimizer_step_pre_hook(private.hidden_from_dynamo(lambda *args: arm()))
+    register_optimizer_step_pre_hook(before_a_step)
+
+
+@private.hidden_from_dynamo
+def before_a_step(*args: Any) -> None:
+    """A compiled function may step an optimizer, while nothing is armed."""
+    arm()
