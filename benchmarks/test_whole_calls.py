@@ -81,7 +81,7 @@ def pipeline(device):
     with device:
         unet = diffusers.UNet2DConditionModel(size, block_out_channels=widths, cross_attention_dim=768)
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-        vae = diffusers.AutoencoderKL(**blocks, block_out_channels=[2 * size * each for each in (1, 2, 4, 4)])
+        vae = diffusers.AutoencoderKL(**blocks, block_out_channels=[max(2 * size, 32) * each for each in (1, 2, 4, 4)])
     scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
     built = diffusers.StableDiffusionPipeline(vae, None, None, unet, scheduler, None, None, None, False)
     built.set_progress_bar_config(disable=True)

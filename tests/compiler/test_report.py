@@ -140,7 +140,7 @@ def test_a_guard_that_keeps_failing_is_named(change, words, device):
         script.step()
     first = (found := report(script.model)).causes[0]
     assert first.kind == "failing_guard" and words in first.text and first.share > 0.9 > found.compiled_share
-    assert change is patches_a_method or first.place.endswith(f"test_report.py:{line_of(forward, 1).split(':')[-1]}")
+    assert change is patches_a_method or first.place == line_of(forward, 1)
     assert change is counts_its_calls or "helper" in first.text or "a method" in first.text
 
 

@@ -117,8 +117,18 @@ def steps_a_scheduler(s, x, y):
     s.optimizer.zero_grad()
 
 
+def keeps_its_books(s, x, y):
+    s.model.train()
+    s.optimizer.zero_grad()
+    with torch.autocast(x.device.type, enabled=False):
+        s.model.latest = loss = F.cross_entropy(out := s.model(x), y)
+    (loss / 2).backward()
+    s.optimizer.step()
+    return {"loss": s.model.latest.detach(), "accuracy": (out.argmax(1) == y).float().mean()}
+
+
 @pytest.mark.versions
-@pytest.mark.parametrize("function", [zeroes_first, zeroes_last, steps_a_scheduler])
+@pytest.mark.parametrize("function", [zeroes_first, zeroes_last, steps_a_scheduler, keeps_its_books])
 def test_other_orders(function, device, replays):
     def schedule(optimizer):
         return lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step % 3)
@@ -138,6 +148,21 @@ def reads_gradients(s, x, y):
 def sets_the_rate(s, x, y):
     s.optimizer.param_groups[0]["lr"] = 0.03 - s.optimizer.param_groups[0]["lr"]
     return usual(s, x, y)
+
+
+def sets_the_rate_late(s, x, y):
+    s.optimizer.zero_grad()
+    F.cross_entropy(s.model(x), y).backward()
+    for group in s.optimizer.param_groups:
+        group["lr"] = 0.03 if group["lr"] == 0.01 else 0.01
+    s.optimizer.step()
+
+
+def sets_a_gradient(s, x, y):
+    s.optimizer.zero_grad()
+    s.model.last.bias.grad = x[0, :4] * 9
+    F.cross_entropy(s.model(x), y).backward()
+    s.optimizer.step()
 
 
 def accumulates(s, x, y):
@@ -179,6 +204,8 @@ def samples(s, x, y):
         reads_the_loss,
         reads_gradients,
         sets_the_rate,
+        sets_the_rate_late,
+        sets_a_gradient,
         accumulates,
         goes_twice,
         leaves_a_backward,
@@ -190,7 +217,7 @@ def test_steps_that_do_more(function, device):
     def copied(s, step):
         s.log[:] = [] if function in (accumulates, samples) else s.log  # Those change their gradients in place.
 
-    compare(device, function, habit=copied)
+    assert "__del__" not in str(report(compare(device, function, habit=copied)))
 
 
 def test_another_optimizer_steps_after_the_graph(device, replays):
@@ -305,3 +332,31 @@ def test_sampling_from_a_distribution_is_one_graph(device, compiles):
             function(logits * torch.nan)
     assert_same(*seen)
     assert compiles() == 1
+
+
+def test_inputs_may_be_expanded_sliced_or_learn_too(device, replays):
+    seen, data, labels = [], torch.randn(SETTLED, 6, 16, device=device), torch.arange(4, device=device)
+    for wrap in (lambda function: function, hw.compile):
+        torch.manual_seed(0)
+        s = types.SimpleNamespace(model=Net().to(device))
+        s.optimizer, step = optim.Adam(s.model.parameters(), 0.01), wrap(usual)
+        results = [step(s, x[:, ::2], labels[i % 4].expand(6)) for i, x in enumerate(data)]
+        learning = data[0, :, :8].clone().requires_grad_()
+        results += [step(s, learning, labels[0].expand(6)) for _ in range(2 * SETTLED)]
+        seen.append([results, learning.grad, s.model.state_dict()])
+    assert_same(seen[1], seen[0], 2e-3)
+    assert_whole(device, replays, step)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_on_the_node_that_accumulates_a_gradient_fires_in_each_step(register, device):
+    fired, kept = [], []
+
+    def make(weights):
+        kept.append(torch.autograd.graph.get_gradient_edge(weights[-1]).node)
+        getattr(kept[-1], register)(lambda *gradients: fired.append(len(kept)))
+        return optim.Adam(weights)
+
+    compare(device, make=make)
+    assert fired.count(2) == fired.count(1) == SETTLED + 3

@@ -33,6 +33,16 @@ def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> N
     torch._foreach_copy_(destinations, sources)
 
 
+def _read_by_methods(owner: Any) -> list[Any]:
+    """The objects that `zero_grad` and `step` look into, apart from tensors."""
+    if isinstance(owner, torch.nn.Module):
+        return [table for each in owner.modules() for table in (each._parameters, each._modules)]
+    if not isinstance(owner, torch.optim.Optimizer):
+        return []
+    settings = [value for group in owner.param_groups for value in (group, *group.values())]
+    return [owner, *vars(owner).values(), *owner.state.values(), *settings]
+
+
 def _listed(parameters: Any) -> list[Any]:
     return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
 
@@ -47,16 +57,18 @@ def deferring_updates(rules: Any) -> Iterator[None]:
     from torch._dynamo import exc, variables
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
-    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
     from torch._dynamo.variables.builder import wrap_fx_proxy
 
     methods: dict[int, tuple[Any, Any, str]] = {}  # a variable by its id, with its object's variable and its name
 
-    def may_defer(tx: Any) -> bool:
+    def may_defer(tx: Any, owner: Any = None) -> bool:
         """Dynamo changes Python's objects only after the graph, so a deferred step would miss a new learning rate."""
-        changed = (each.mutation_type for each in tx.output.side_effects._get_modified_vars())
-        has_changes = any(isinstance(each, AttributeMutationExisting | ValueMutationExisting) for each in changed)
-        return rules.is_on and tx.output.is_root_tracer() and not has_changes
+        effects, read = tx.output.side_effects, {*map(id, _read_by_methods(owner))}
+        misses_a_change = any(
+            (key in read or (isinstance(each, variables.TensorVariable) and each.source)) and effects.is_modified(each)
+            for key, each in effects.id_to_variable.items()
+        )
+        return rules.is_on and tx.output.is_root_tracer() and not misses_a_change
 
     def mark(tx: Any, marker: Any, *args: Any) -> Any:
         rules.note(tx.output.graph, marker)
@@ -81,11 +93,11 @@ def deferring_updates(rules: Any) -> Iterator[None]:
 
     def call_method(tx: Any, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
         value, given = getattr(owner, "__dict__", {}).get("value"), [*args, *kwargs.values()]
-        break_graph(rules.breaks_at(value))
-        if not (owner.source and all(each.is_python_constant() for each in given) and may_defer(tx)):
-            return None
-        constants = [each.as_python_constant() for each in given]
-        if not (marker := rules.for_method(tx.output.graph, value, name, constants)):
+        marker = None
+        if owner.source and all(each.is_python_constant() for each in given) and may_defer(tx, value):
+            marker = rules.for_method(tx.output.graph, value, name, [each.as_python_constant() for each in given])
+        if not marker:
+            break_graph(rules.breaks_at(value, name))
             return None
         install_guard(owner.source.make_guard(GuardBuilder.ID_MATCH))
         rules.attach(mark(tx, marker).node, value)

@@ -157,6 +157,7 @@ class _PendingCall:
             return False
         return capture.pool.pending.pop(capture.number, None) is not None
 
+    @private.hidden_from_dynamo  # A backward inside a compiled function ends here.
     def __del__(self) -> None:
         self._release()
 

@@ -1,5 +1,6 @@
 """Dynamo's failing guards and graph breaks, as reasons for the report."""
 
+import linecache
 import re
 import types
 from collections.abc import Iterable
@@ -43,14 +44,20 @@ def _readable(guard: str) -> str:
     )
 
 
+def _place(comment: str) -> str:
+    """Dynamo cuts off the start of a file's path, even within a name. It has read the file through `linecache`."""
+    if not (found := re.search(r"# (\S+):(\d+) in ", comment)):
+        return ""
+    return f"{next((file for file in [*linecache.cache] if file.endswith(found[1])), found[1])}:{found[2]}"
+
+
 def _explain(frame: Any, versions: Iterable[private.CompiledFrame]) -> Reason:
     """Among a function's compiled versions, the one whose guards get furthest is the one that was meant."""
     if not (outcomes := [version.failing_guard(frame) for version in versions]):
         return Reason(Cause.FAILING_GUARD, "it did not run in the call that was compiled")
     guard, _, comment = max(outcomes)[1].partition("  #")
-    place = re.search(r"# (\S+:\d+) in ", comment)
     detail = f"this guard fails: {_readable(guard.strip()):.{_MOST_CHARACTERS}}"
-    return Reason(Cause.FAILING_GUARD, detail, place[1] if place else "")
+    return Reason(Cause.FAILING_GUARD, detail, _place(comment))
 
 
 class Misses:

@@ -65,9 +65,12 @@ class Rules:
         is_harmless = target in MARKERS or target == "detach"
         return "it computes more after its backward" if self.has_backward(graph) and not is_harmless else None
 
-    def breaks_at(self, owner: Any) -> str | None:
-        """Traced, a scheduler's count of steps would be a constant."""
-        return "it steps a scheduler" if isinstance(owner, torch.optim.lr_scheduler.LRScheduler) else None
+    def breaks_at(self, owner: Any, name: str) -> str | None:
+        """For a method that is not put off. Traced, a scheduler's count of steps would be a constant."""
+        if isinstance(owner, torch.optim.lr_scheduler.LRScheduler):
+            return "it steps a scheduler"
+        is_a_step = name == "step" and isinstance(owner, torch.optim.Optimizer)
+        return "it steps an optimizer that cannot follow its graph" if is_a_step else None
 
     def for_method(self, graph: Graph, owner: Any, name: str, arguments: list[Any]) -> Any:
         """Its marker, or None."""

@@ -88,7 +88,8 @@ class Plan:
         # The script's autograd nodes belong to its own stream, so these are all new leaves.
         leaves = [t.detach().requires_grad_(t.requires_grad) if isinstance(t, torch.Tensor) else t for t in leaves]
         outputs, live = forward(*leaves), dict[int, torch.Tensor]()
-        with torch.no_grad():
+        # A capture has set up cuBLAS for this thread alone, and holds the other threads' random ops back.
+        with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
             for buffer, output in zip(self.outputs, outputs, strict=True):
                 buffer.copy_(output)
             checks = len(self._update.messages)

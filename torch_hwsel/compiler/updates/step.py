@@ -47,6 +47,15 @@ def _off(before: in_place.Tensors, ours: in_place.Tensors, theirs: in_place.Tens
     return found[len(found) * 3 // 4] if found else 0.0
 
 
+def _has_hooks(node: Any) -> bool:
+    """Libraries that reduce or offload gradients hook the nodes that accumulate them. Only a handle shows those."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *gradients: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
 class WholeStep:
     def __init__(
         self,
@@ -91,7 +100,7 @@ class WholeStep:
         (plan, written), changed = found, list[torch.Tensor]()
         with torch.no_grad():
             for i, buffer in plan.inputs.items():
-                buffer.copy_(args[i])
+                without_repeats(buffer).copy_(without_repeats(args[i]))
         for optimizer, group in plan.each_group():
             group.before(optimizer)
         if not self._graphs.has(key):
@@ -145,6 +154,8 @@ class WholeStep:
             if is_elsewhere or not {*written}.isdisjoint(self._copied):
                 raise Unsupported(Cause.MUTATION, "it changes an input in place, or takes one from the CPU")
             edges = {i: values.edge(args[i]) for i in self._learning}
+            if any(_has_hooks(node) for node, _ in edges.values()):
+                raise Unsupported(Cause.TRANSFORM, "a hook waits for a weight's gradient")
             reached = values.reached(outputs[-1], {*edges.values()})
             plan = Plan(self._update, args, self._copied)
             plan.arrange(outputs, [i for i in edges if edges[i] in reached], args, involved)
