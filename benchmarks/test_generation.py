@@ -1,4 +1,4 @@
-"""`generate` beside eager mode and transformers' static cache, and attention over a cache beside torch's."""
+"""`generate` beside eager mode and transformers' static cache, and a step's kernels beside torch's."""
 
 import copy
 import functools
@@ -9,10 +9,12 @@ import statistics
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import torch_hwsel as hw
 from tests.children import python
 from torch_hwsel.compiler.generation import variant
+from torch_hwsel.ops import keep_top
 
 from . import generation, timing
 from .compiled_steps import assert_no_alarm, stall
@@ -124,3 +126,33 @@ def test_decode_attention(rows, heads, key_heads, width, filled, slots, cuda, ra
         within=1e-2,
         work={"bytes": 2 * k[:, :, :filled].nbytes},
     )
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16, 32])
+@pytest.mark.parametrize(
+    "width, counts",
+    [(2048, (2048, 512, 512)), (2048, (8192, 8192)), (8192, (2048,)), (1152, (6912, 6912)), (3584, (3584, 512, 512))],
+)
+def test_few_rows(rows, width, counts, cuda, race):
+    """Two layers are a gated pair. No side has a norm."""
+    x, *weights = (torch.randn(n, width, device=cuda, dtype=torch.bfloat16) for n in (rows, *counts))
+    gate = "silu" if len(counts) == 2 else None
+
+    def apart(x, *weights):
+        parts = [F.linear(x, weight) for weight in weights]
+        return [F.silu(parts[0]) * parts[1]] if gate else parts
+
+    ours = functools.partial(torch.ops.hwsel._few_rows, gate=gate)
+    assert relative_error(ours(x, *weights), torch.cat(apart(*(t.double() for t in (x, *weights))), 1)) < 1e-2
+    case, work = f"{rows} x {width} by {counts}", {"bytes": sum(weight.nbytes for weight in weights)}
+    race("a decode step's matmuls, bfloat16", case, ours, {"torch": apart}, (x, *weights), work=work)
+
+
+@pytest.mark.parametrize("rows, words", [(1, 128256), (16, 128256), (64, 50257), (1, 262144)])
+def test_top_k_and_top_p(rows, words, cuda, race):
+    """The scores come from bfloat16, so many are equal."""
+    scores = (3 * torch.randn(rows, words, device=cuda)).bfloat16().float()
+    top_k, top_p = transformers.TopKLogitsWarper(50), transformers.TopPLogitsWarper(0.9)
+    sides = lambda s: keep_top.top_p(keep_top.top_k(s, 50), 0.9), lambda s: top_p(None, top_k(None, s))
+    assert sides[0](scores).equal(sides[1](scores))
+    race("top-k and top-p", f"{rows} x {words}", sides[0], {"transformers": sides[1]}, (scores,))

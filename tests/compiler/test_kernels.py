@@ -12,11 +12,15 @@ import torch_hwsel as hw
 from hwsel_kernels.runtime import compiler
 from hwsel_kernels.runtime.executor import Executor
 from torch_hwsel import _torch_private as private
+from torch_hwsel._dispatch import cache
 from torch_hwsel.compiler import passes
+from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.cudagraphs import policy
 from torch_hwsel.compiler.passes import kernels
+from torch_hwsel.ops import keep_top
 
 from ..overrides.conftest import lift_limits, overridden  # noqa: F401
+from . import graphs_on_cpu
 from .scripts import STEPS, Custom, report
 
 pytestmark = pytest.mark.slow
@@ -157,17 +161,84 @@ def test_a_depthwise_convolution_in_channels_last(device, launches):
     assert sum("depthwise" in name for name in launches) >= 3
 
 
-def test_generate_attends_with_our_kernel_to_heads_that_are_not_repeated(device, monkeypatch, without_inductor):
-    from hwsel_kernels.attention import decode
+@pytest.fixture
+def generating(monkeypatch, without_inductor):
     from torch_hwsel.compiler.generation import variant
 
     from . import generating
 
     monkeypatch.setattr(variant, "COMPILE_AFTER_REPLAYS", 2)
     monkeypatch.setattr(variant, "COMPILE_AFTER_EAGER", 2)
-    heads, plan = [], decode.plan
-    monkeypatch.setattr(decode, "plan", lambda *args: heads.append([t.shape[1] for t in args[1:4]]) or plan(*args))
+    return generating
+
+
+def noting_plans(monkeypatch, module, note):
+    found, plan = set(), module.plan
+    monkeypatch.setattr(module, "plan", lambda builder, *args: found.add(note(*args)) or plan(builder, *args))
+    cache.clear()
+    return found
+
+
+def assert_compiled(model):
+    found = report(model)
+    assert found.kinds[-1].route != "eager" and "disagrees" not in str(found), str(found)
+
+
+def test_generate_attends_with_our_kernel_to_heads_that_are_not_repeated(device, monkeypatch, generating):
+    from hwsel_kernels.attention import decode
+
+    heads = noting_plans(monkeypatch, decode, lambda *args: tuple(t.shape[1] for t in args[:3]))
     models = generating.twins(generating.build(device))
-    generating.same_tokens(models, generating.prompts(device, 3, 9), max_new_tokens=18)
-    assert [4, 2, 2] in heads and report(models[0]).kinds[-1].route != "eager", str(report(models[0]))
-    assert "disagrees" not in str(report(models[0]))
+    generating.same_tokens(models, generating.prompts(device, 3, 9), max_new_tokens=12)
+    assert heads == {(4, 2, 2)}
+    assert_compiled(models[0])
+
+
+def layers_of(x, weights, biases, gate, residual, norm):
+    parts = {"bias": biases[0], gate: gate, "residual": residual, "norm": norm[0]}
+    return " ".join([str(sum(each is not None for each in weights)), *(k for k, v in parts.items() if v is not None)])
+
+
+@pytest.mark.parametrize(
+    "kind, expected",
+    [
+        pytest.param("llama", {"3 norm", "1 residual", "2 silu norm"}, marks=pytest.mark.versions),
+        ("qwen2", {"3 bias norm", "1 residual", "2 silu norm"}),
+        ("gemma3_text", {"3 norm", "2 gelu_tanh norm"}),
+    ],
+)
+def test_a_row_takes_four_matmuls_a_layer(kind, expected, device, monkeypatch, generating):
+    from hwsel_kernels import few_rows
+
+    seen, model = noting_plans(monkeypatch, few_rows, layers_of), generating.build(device, kind)
+    for weight in model.parameters():  # Norms and biases start out constant.
+        weight.data.add_(0.2 * torch.randn_like(weight))
+    generating.same_tokens(models := generating.twins(model), generating.prompts(device), max_new_tokens=12)
+    assert seen == expected | {"1"}  # the head
+    assert_compiled(models[0])
+
+
+def test_a_batch_shares_its_matmuls_in_a_half_type(device, monkeypatch, generating):
+    from hwsel_kernels import few_rows
+
+    seen = noting_plans(monkeypatch, few_rows, layers_of)
+    model = hw.compile(generating.build(device, num_hidden_layers=1, num_key_value_heads=1).half())
+    for rows in (3, few_rows.MOST_ROWS + 1):
+        model.generate(**generating.prompts(device, *[4] * rows), max_new_tokens=10 if rows == 3 else 2)
+    assert seen == {"3", "2 silu"}
+    assert_compiled(model)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_compiled_sampling_sorts_nothing_unless_our_kernel_disagrees(
+    is_faulty, device, monkeypatch, generating, launches, lenient
+):
+    if device.type == "cpu":
+        monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cpu"]._replace(graph_pool=graphs_on_cpu.GraphPool))
+    if is_faulty:
+        monkeypatch.setattr(keep_top, "top_p", lambda scores, share: scores)
+    monkeypatch.setattr(kernels, "DEVICE_TYPES", [])
+    models, options = generating.twins(generating.build(device)), {"top_k": 20, "top_p": 0.8, "temperature": 1.3}
+    generating.same_tokens(models, generating.prompts(device, 3, 9), max_new_tokens=18, do_sample=True, **options)
+    assert ("top-p disagrees" in str(report(models[0]))) == is_faulty
+    assert (launches.count("hwsel_keep_top") > 40) != is_faulty

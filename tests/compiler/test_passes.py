@@ -1,5 +1,6 @@
-"""Adding a pass takes a function and a line, as CONTRIBUTING.md shows."""
+"""Adding a pass takes a function and a line, as CONTRIBUTING.md shows. And what passes may assume."""
 
+import operator
 import re
 import runpy
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from torch_hwsel.compiler import passes, pipeline
+from torch_hwsel.compiler.partition import splitting
 
 from ..children import ROOT
 from .scripts import Custom, compare
@@ -46,3 +48,11 @@ def test_the_cache_key_has_the_passes_their_order_and_their_files(example, monke
             keys.add(passes.cache_key())
     assert len(keys) == 4
     assert {"kernels.py", "matmul.py", "attention.py"} <= {file.name for file in passes._our_files()}
+
+
+def test_an_operators_name_does_not_say_whether_it_writes():
+    graph, found = torch.fx.Graph(), {}
+    (x := graph.placeholder("x")).meta["example_value"] = torch.ones(2, dtype=torch.bool)
+    for target in (operator.and_, operator.or_, operator.iand, operator.ipow, torch.relu_):
+        found[target.__name__] = splitting.mutated(graph.call_function(target, (x, x)))
+    assert found == {"and_": [], "or_": [], "iand": [x], "ipow": [x], "relu_": [x]}

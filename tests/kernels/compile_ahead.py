@@ -11,7 +11,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hwsel_kernels import attention, conv, eml, experts, head, loss, matmul, pointwise, reduce, tuning
+from hwsel_kernels import (
+    attention,
+    conv,
+    eml,
+    experts,
+    few_rows,
+    head,
+    loss,
+    matmul,
+    pointwise,
+    reduce,
+    sampling,
+    tuning,
+)
 from hwsel_kernels.attention import decode, packed
 from hwsel_kernels.blocks import formulas
 from hwsel_kernels.blocks.epilogue import Epilogue
@@ -158,6 +171,7 @@ def each_kernel(chip):
     run_norms(half, 64, torch.channels_last)
     run_loss(half, 64, 50257, smoothing=0.1)
     run_depthwise(half, 64, 3, torch.channels_last)
+    compile(sampling.plan, new(torch.float32, 2, 50257), new(torch.float32, 2), 0.1)
     if chip.has_bfloat16:
         run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
         for kind in ("conv half gathered", "conv half packed"):
@@ -211,6 +225,14 @@ def language_models():
         compile(head.plan_backward, *inputs, numbers, 0, 512)
         compile(experts.plan, x, weights, order, new(torch.int32, 10))
         compile(experts.plan_weight_gradient, x, x, order, new(torch.int32, 10))
+    weight = new(torch.bfloat16, 8192, 2048)
+    compile(plan_few_rows, weight[:1], weight, weight[:, 0], weight[0], "silu")
+    compile(plan_few_rows, weight[:32], weight[:256], weight[:256, 0], None, None)
+
+
+def plan_few_rows(builder, x, weight, bias, gain, gate):
+    third = (None, None) if gate else (weight, bias)
+    return few_rows.plan(builder, x, (weight, weight, third[0]), (bias, bias, third[1]), gate, None, (gain, 1.0, 1e-6))
 
 
 def run_norms(dtype, samples, order):

@@ -1,4 +1,4 @@
-"""The ops that only `hw.compile` calls: attention over packed rows, and experts."""
+"""The ops that only `hw.compile` calls: attention over packed rows, experts, and those of a decode step."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from hwsel_kernels.blocks import hashing
+from torch_hwsel.ops import keep_top
 
 from .references import DTYPES, assert_near, by_definition
 
@@ -107,3 +108,61 @@ def test_each_row_gets_its_own_expert(dtype, is_transposed, place):
     x, weight = (torch.randn(shape).to(place.device, dtype) for shape in ((150, 2, 72), (4, 136, 72)))
     tensors = x.requires_grad_(), (weight.mT.contiguous().mT if is_transposed else weight).requires_grad_()
     agree(lambda *both: torch.ops.hwsel._expert_linear(*both, experts.to(place.device)), exactly, tensors)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "rows, width, counts, options",
+    [
+        (1, 2100, (37, 5, 9), "bias gain"),
+        (1, 24, (37, 37), "silu gain residual"),
+        (1, 7, (70,), "bias residual"),
+        (5, 300, (37, 5, 9), "bias"),
+        (17, 24, (70, 70), "gelu_tanh bias"),
+        (33, 24, (9, 9), "gelu gain residual"),
+    ],
+)
+def test_layers_that_share_a_few_rows(rows, width, counts, options, dtype, place):
+    options, names = options.split(), ("first", "second", "third")
+    gate = next((each for each in options if "lu" in each), None)
+    shapes = {"x": (rows, 1, width), "gain": (width,), "residual": (rows, 1, counts[0])}
+    shapes = {name: shape for name, shape in shapes.items() if name in ("x", *options)}
+    for name, count in zip(names, counts, strict=False):
+        shapes |= {name: (count, width)} | ({f"{name}_bias": (count,)} if "bias" in options else {})
+    given = {name: torch.randn(shape).to(place.device, dtype) for name, shape in shapes.items()}
+    exact = {name: t.cpu().double() for name, t in given.items()}
+    x = exact["x"]
+    if "gain" in options:
+        x = x / (x.square().mean(-1, keepdim=True) + 0.3).sqrt() * (1 + exact["gain"])
+    parts = [x @ exact[name].T + exact.get(f"{name}_bias", 0) for name in names[: len(counts)]]
+    gates = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda t: F.gelu(t, approximate="tanh")}
+    expected = (gates[gate](parts[0]) * parts[1] if gate else torch.cat(parts, -1)) + exact.get("residual", 0)
+    assert_near(torch.ops.hwsel._few_rows(**given, gate=gate, offset=1.0, eps=0.3), expected, slack=3)
+
+
+@pytest.mark.parametrize("words", [1, 300, 16500])
+def test_top_k_and_top_p_keep_what_a_stable_sort_would(words, place):
+    if place.kernel != "triton":
+        pytest.skip("transformers' own code serves there")
+    scores = 2 * torch.randn(4 if words < 1000 else 1, words)
+    scores[0] = scores[0].round()  # ties, among them 0 and -0
+    scores[1:2] -= 30
+    scores[2:3, 3:] = -torch.inf
+    scores[3:] = 0
+    values, order = scores.double().sort(stable=True)
+    for count, share in [(50, 0.9013), (1, 0), (170, 0.9999)][: 3 if words < 1000 else 1]:
+        kept = scores >= values[:, -min(count, words), None]
+        assert keep_top.top_k(scores.to(place.device), count).cpu().equal(scores.where(kept, -torch.inf))
+        stays = values.softmax(1).cumsum(1) > 1 - share + 1e-9
+        stays[:, -1] = True
+        kept = torch.empty_like(kept).scatter_(1, order, stays)
+        assert keep_top.top_p(scores.to(place.device), share).cpu().equal(scores.where(kept, -torch.inf))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf])
+def test_a_score_that_sampling_must_refuse_is_kept(bad, place):
+    if place.kernel != "triton":
+        pytest.skip("transformers' own code serves there")
+    scores = torch.tensor([[1.0, bad, 2, 3]], device=place.device)
+    assert keep_top.top_p(keep_top.top_k(scores, 2), 0.5).softmax(1).isnan().all()

@@ -7,19 +7,38 @@ from typing import Any
 import torch
 from transformers.generation import logits_process
 
+from ...ops import keep_top
+from ..history import EAGER
+from ..reasons import EAGER_PART, Cause, Unsupported, absorb
 from .decoder import Decoder
 
 # These keep no state, and read only the scores.
 _NAMES = "Temperature TopK TopP MinP Typical Epsilon".split()
 _WARPERS = {getattr(logits_process, f"{name}LogitsWarper") for name in _NAMES}
+_TOP_K, _TOP_P = logits_process.TopKLogitsWarper.__call__, logits_process.TopPLogitsWarper.__call__
+_MOST_MOVED = 1e-3  # of a row's probability, by rounding at the cut
 
 
 def _sample(scores: torch.Tensor) -> torch.Tensor:
     return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
 
 
-def _warp_and_sample(warpers: Any, given: torch.Tensor, scores: torch.Tensor, tokens: torch.Tensor) -> None:
-    tokens.copy_(_sample(scores.copy_(warpers(None, given))))
+def _without_sorting(warpers: Any, scores: torch.Tensor) -> Any:
+    """Our kernel stands in for top-k and top-p as `generate` sets them up."""
+    for each in warpers:
+        call = type(each).__call__
+        is_usual = getattr(each, "filter_value", None) == -torch.inf and getattr(each, "min_tokens_to_keep", 1) == 1
+        if is_usual and call is _TOP_K:
+            scores = keep_top.top_k(scores, each.top_k)
+        elif is_usual and call is _TOP_P:
+            scores = keep_top.top_p(scores, each.top_p)
+        else:
+            scores = each(None, scores)
+    return scores
+
+
+def _warp_and_sample(warp: Any, given: torch.Tensor, scores: torch.Tensor, tokens: torch.Tensor) -> None:
+    tokens.copy_(_sample(scores.copy_(warp(given))))
 
 
 class Choice:
@@ -28,8 +47,22 @@ class Choice:
         count = max((i + 1 for i, each in enumerate(processors) if type(each) not in _WARPERS), default=0)
         self._first, self._warpers = (type(processors)(each) for each in (processors[:count], processors[count:]))
 
+    def _kernels_agree(self, scores: torch.Tensor) -> bool:
+        verdicts, kinds = self._decoder.sampling_verdicts, (*map(type, self._warpers),)
+        if kinds not in verdicts:
+            theirs = self._warpers(None, scores).softmax(-1)
+            try:
+                moved = (_without_sorting(self._warpers, scores).softmax(-1) - theirs).abs().sum(-1).max().item()
+                if moved > _MOST_MOVED:
+                    raise Unsupported(Cause.MISMATCH, f"our top-k or top-p disagrees with transformers' by {moved:.2g}")
+                verdicts[kinds] = True
+            except Exception as error:
+                verdicts[kinds] = False
+                self._decoder.history.add({(EAGER, absorb(error).at(EAGER_PART, "the choice of a token")): 1})
+        return verdicts[kinds]
+
     def __call__(
-        self, input_ids: torch.Tensor, logits: torch.Tensor, may_replay: bool
+        self, input_ids: torch.Tensor, logits: torch.Tensor, may_replay: bool, may_compile: bool
     ) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
         """What gives the processed scores, and the tokens. Those last until the next call."""
         if not (self._samples and may_replay and logits.device == self._decoder.device):
@@ -39,6 +72,8 @@ class Choice:
         fixed, scores = (memory.tensor(name, given.shape, given.dtype) for name in ("given", "scores"))
         tokens = memory.tensor("chosen", given.shape[:1], torch.long)
         settings = tuple((type(each), type(each).__call__, *vars(each).items()) for each in self._warpers)
-        function = functools.partial(_warp_and_sample, self._warpers, fixed.copy_(given), scores, tokens)
-        self._decoder.sample((settings, given.shape, given.dtype), function, tokens)
+        is_ours = may_compile and keep_top.has_kernel(given) and self._kernels_agree(given)
+        warp = functools.partial(_without_sorting, self._warpers) if is_ours else functools.partial(self._warpers, None)
+        function = functools.partial(_warp_and_sample, warp, fixed.copy_(given), scores, tokens)
+        self._decoder.sample((settings, is_ours, given.shape, given.dtype), function, tokens)
         return scores.clone, tokens

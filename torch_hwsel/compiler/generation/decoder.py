@@ -39,6 +39,7 @@ class Decoder(Dispatcher):
         self._stream: Hashable = None
         self._sampled: tuple[Hashable, int] = None, 0
         self._captures_sampling = True
+        self.sampling_verdicts: dict[Hashable, bool] = {}  # whether our kernels may serve these kinds of warpers
 
     def specializations(self) -> list[Specialization]:
         return [each for variant in [*self._variants.values()] for each in (variant, variant.compiled) if each]

@@ -78,6 +78,11 @@ class Forwards:
     def replays(self) -> bool:
         return bool(self._state and self._decoder.graphs)
 
+    @property
+    def has_compiled(self) -> bool:
+        """Until then, a call waits for no compiler, not even Triton."""
+        return bool(self._variant and self._variant.compiled)
+
     def _take(self, outputs: Any) -> torch.Tensor:
         self.arguments = self._model._update_model_kwargs_for_generation(
             outputs, self.arguments, is_encoder_decoder=False

@@ -112,7 +112,7 @@ def _decode(
     with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)(), forwards:
         while True:
             logits = logits.to(input_ids.device, torch.float32, copy=True)
-            scores, tokens = choose(input_ids, logits, may_replay=forwards.replays)
+            scores, tokens = choose(input_ids, logits, forwards.replays, forwards.has_compiled)
             all_scores = all_scores if all_scores is None else (*all_scores, scores())
             all_logits = all_logits if all_logits is None else (*all_logits, logits)
             if pad is not None:

@@ -25,7 +25,8 @@ from .analysis import KNOWN
 CHANNELS_LAST = "hwsel_channels_last"  # in the `meta` of a convolution whose example still has the old layout
 _FEWEST_BLOCKS = 3
 _FEWEST_NODES = 8  # in a block
-_IN_PLACE = (operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_AUGMENTED = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+_IN_PLACE = (operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED))
 
 
 def _values(node: Node) -> list[Any]:
@@ -66,7 +67,8 @@ def passes_on_a_sparse_gradient(node: Node) -> bool:
 def mutated(node: Node) -> list[Node]:
     """The tensors that an op changes in place, apart from a norm's statistics."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    is_in_place = node.target in _IN_PLACE or argument(node, "inplace") or (name.endswith("_") and name[0] != "_")
+    has_suffix = name.endswith("_") and name[0] != "_" and node.target is not getattr(operator, name, None)  # as `and_`
+    is_in_place = node.target in _IN_PLACE or argument(node, "inplace") or has_suffix
     targets = private.leaves(
         [(node.args or [*node.kwargs.values()])[:1] if is_in_place else (), node.kwargs.get("out")]
     )

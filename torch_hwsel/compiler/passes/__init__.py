@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from ..partition import eager_graphs
-from . import attention, channels_last, checkpoints, dropout, kernels, precompile
+from . import attention, channels_last, checkpoints, dropout, few_rows, kernels, precompile
 from . import unused_draws as unused_draws
 
 
@@ -33,6 +33,7 @@ PASSES = [
     Pass(Stage.DYNAMO, attention.rewrite),
     Pass(Stage.DYNAMO, channels_last.rewrite),
     Pass(Stage.DYNAMO, dropout.rewrite, ["cuda"]),
+    Pass(Stage.PARTITION, few_rows.rewrite, kernels.DEVICE_TYPES),
     Pass(Stage.JOINT, checkpoints.rewrite, ["cpu", "cuda"]),
     Pass(Stage.JOINT, kernels.rewrite, kernels.DEVICE_TYPES),
     Pass(Stage.JOINT, precompile.start, kernels.DEVICE_TYPES),

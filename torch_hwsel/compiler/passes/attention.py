@@ -105,10 +105,10 @@ def _for_decoding(arguments: dict[str, Any], node: Node) -> tuple[Any, dict[str,
     except RuntimeError:  # torch broadcasts more, and under autocast takes several types.
         return None
     arguments = arguments | caches | {"enable_gqa": True}
-    return (_decode, arguments) if has_kernel else (node.target, arguments) if query.is_cpu else None
+    return (decode, arguments) if has_kernel else (node.target, arguments) if query.is_cpu else None
 
 
-def _decode(query: Any, key: Any, value: Any, attn_mask: Any, scale: float | None = None, **others: Any) -> Any:
+def decode(query: Any, key: Any, value: Any, attn_mask: Any, scale: float | None = None, **others: Any) -> Any:
     return DecodeAttention.overload(query, key, value, None, attn_mask, scale=scale)
 
 
@@ -141,7 +141,7 @@ def _attend_with_dense_mask(attn_mask: torch.Tensor, **arguments: Any) -> torch.
     return _attend_without_cudnn(attn_mask=attn_mask.contiguous(), **arguments)
 
 
-private.PURE_FUNCTIONS.extend([_attend_without_cudnn, _attend_with_dense_mask, _decode])
+private.PURE_FUNCTIONS.extend([_attend_without_cudnn, _attend_with_dense_mask, decode])
 
 
 def _ordered(source: Node, attention: Node, place: Node) -> Node:
