@@ -59,3 +59,27 @@ def skips_work(device, monkeypatch):
     monkeypatch.setattr(attempt, "FEWEST_SAVED", 0)
     if not BACKENDS[device.type].skips_work:
         pytest.skip("this device computes everything")
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr("torch_hwsel.compiler.generation.memory.FEWEST_SLOTS", 16)
+
+
+@pytest.fixture
+def graphs(device):
+    """A device on which a first call is replayed already."""
+    if not BACKENDS[device.type].graph_pool:
+        pytest.skip("this device's steps are transformers' until they are compiled")
+    return device
+
+
+@pytest.fixture
+def compiles_soon(monkeypatch):
+    monkeypatch.setattr("torch_hwsel.compiler.generation.variant.COMPILE_AFTER_REPLAYS", 8)
+
+
+@pytest.fixture
+def own_entries_stay_eager(monkeypatch):
+    """So what `generate` leaves to transformers is not compiled either."""
+    monkeypatch.setattr("torch_hwsel.compiler.routing.dispatcher.WINDOW", 1)

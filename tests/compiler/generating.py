@@ -13,13 +13,15 @@ WORDS = 64
 SIZES = {"vocab_size": WORDS, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
 SIZES |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
+SAMPLED = {"do_sample": True, "top_p": 0.9, "top_k": 20, "temperature": 1.3}
 FULL = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
 
 
 def build(device, kind="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return auto.from_config(config).to(device).eval()
 
 
 def twins(model):
@@ -44,13 +46,13 @@ def contents(result):
     if isinstance(result, torch.Tensor):
         return result
     tensors = {name: value for name, value in result.items() if not isinstance(value, transformers.Cache)}
-    cache = cache_of(result)
-    return (
-        type(result),
-        type(cache),
-        tensors,
-        [(each.keys, each.values, each.get_seq_length()) for each in cache.layers],
-    )
+    return type(result), tensors, held_by(cache_of(result))
+
+
+def held_by(cache):
+    if isinstance(cache, transformers.EncoderDecoderCache):
+        return held_by(cache.self_attention_cache), held_by(cache.cross_attention_cache), cache.is_updated
+    return type(cache), [(type(layer), vars(layer)) for layer in cache.layers]
 
 
 def same(models, script, tolerance=2e-3):
@@ -65,7 +67,7 @@ def same(models, script, tolerance=2e-3):
 
 def same_tokens(models, inputs, **options):
     options = {"max_new_tokens": 24} | FULL | options
-    return same(models, lambda model: contents(model.generate(**inputs, **options)))[2]["sequences"]
+    return same(models, lambda model: contents(model.generate(**inputs, **options)))[1]["sequences"]
 
 
 def steps(model, route=None):

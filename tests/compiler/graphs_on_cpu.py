@@ -7,6 +7,7 @@ Unlike those, it cannot build in a number that torch's C++ keeps in a temporary 
 import contextlib
 import ctypes
 import weakref
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -91,7 +92,7 @@ class GraphPool:
 
     @contextlib.contextmanager
     def capturing(self, is_random):
-        with _Capture(self._allocate) as capture:
+        with _Capture(self._allocate) as capture, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
             yield capture.replay
 
     @property

@@ -1,7 +1,9 @@
 """`generate` beside eager mode: the same tokens, scores, cache and random numbers."""
 
 import copy
+import functools
 import gc
+import logging
 import pickle
 import types
 import weakref
@@ -16,33 +18,14 @@ import torch_hwsel as hw
 from torch_hwsel.compiler import active_call
 from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.cudagraphs import in_place, policy
-from torch_hwsel.compiler.generation import cache, decoder, forwards, variant
+from torch_hwsel.compiler.generation import cache, decoder, forwards, memory
 from torch_hwsel.compiler.routing import timing
 
 from ..test_examples import downloads
-from .generating import FULL, WORDS, build, cache_of, contents, prompts, same, same_tokens, steps, twins
+from .generating import FULL, SAMPLED, WORDS, build, cache_of, contents, prompts, same, same_tokens, steps, twins
 from .scripts import report
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
-SAMPLED = {"do_sample": True, "top_p": 0.9, "top_k": 20, "temperature": 1.3}
-
-
-@pytest.fixture(autouse=True)
-def small_buckets(monkeypatch):
-    monkeypatch.setattr(cache, "FEWEST_SLOTS", 16)
-
-
-@pytest.fixture
-def graphs(device):
-    """A device on which a first call is replayed already."""
-    if not BACKENDS[device.type].graph_pool:
-        pytest.skip("this device's steps are transformers' until they are compiled")
-    return device
-
-
-@pytest.fixture
-def compiles_soon(monkeypatch):
-    monkeypatch.setattr(variant, "COMPILE_AFTER_REPLAYS", 8)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor", "small_buckets")]
 
 
 def decoder_of(model):
@@ -289,8 +272,7 @@ DECLINED = {
 
 
 @pytest.mark.parametrize("name", DECLINED)
-def test_the_rest_is_left_to_transformers(name, graphs, monkeypatch):
-    monkeypatch.setattr("torch_hwsel.compiler.routing.dispatcher.WINDOW", 1)  # So the model's own entry stays eager.
+def test_the_rest_is_left_to_transformers(name, graphs, own_entries_stay_eager):
     make, options, reason = DECLINED[name]
 
     def script(model):
@@ -301,8 +283,21 @@ def test_the_rest_is_left_to_transformers(name, graphs, monkeypatch):
     assert steps(models[0]) == 0 and reason in str(report(models[0])), str(report(models[0]))
 
 
-def test_a_step_that_disagrees_is_never_used(graphs, monkeypatch):
-    monkeypatch.setattr("torch_hwsel.compiler.routing.dispatcher.WINDOW", 1)
+def test_whatever_prints_a_warning_is_no_part_of_the_step(graphs):
+    """In a notebook, that is the code of another package."""
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            records.append(record)
+
+    models, records, logger = twins(build(graphs)), [], logging.Logger("a model's")
+    logger.addHandler(Handler())
+    models[0].model.norm.register_forward_hook(functools.partial(logger.warning, "%.0s%.0s%.0s"))
+    same_tokens(models, prompts(graphs))
+    assert records and steps(models[0]) == 21, str(report(models[0]))
+
+
+def test_a_step_that_disagrees_is_never_used(graphs, own_entries_stay_eager, monkeypatch):
     monkeypatch.setattr(cache._Layer, "update", lambda self, *args, **kwargs: (self.keys, self.values))
     same_tokens(models := twins(build(graphs)), prompts(graphs))
     assert steps(models[0]) == 0 and "its logits are off by" in str(report(models[0]))
@@ -328,8 +323,7 @@ def test_an_interrupt_leaves_the_cache_whole_and_the_next_call_right(at, graphs)
     assert steps(models[0]) >= 17
 
 
-def test_a_call_inside_another(graphs, monkeypatch):
-    monkeypatch.setattr("torch_hwsel.compiler.routing.dispatcher.WINDOW", 1)
+def test_a_call_inside_another(graphs, own_entries_stay_eager):
 
     def script(model):
         inner = []
@@ -373,7 +367,18 @@ def test_a_large_cache_is_given_back(graphs, monkeypatch):
     same_tokens(models, prompts(graphs, 2), max_new_tokens=20)
     kept = weakref.ref(decoder_of(models[0]).memory)
     same_tokens(models, prompts(graphs, 30, 30, 30), max_new_tokens=20)
-    assert not kept() and steps(models[0]) == 34
+    assert not kept() and steps(models[0]) == 33  # The last step would need a new capture.
+
+
+def test_a_large_cache_is_not_captured_for_each_short_answer(graphs, monkeypatch):
+    monkeypatch.setattr(decoder, "ALWAYS_KEPT", 0)
+    models, inputs = twins(build(graphs)), prompts(graphs, *[50] * 3)
+    ends = same_tokens(models, inputs)[:, 53].tolist()
+    counts = []
+    for options in [{"eos_token_id": ends}] * 3 + [{}]:
+        same_tokens(models, inputs, max_new_tokens=40, **options)
+        counts.append(policy.count)
+    assert counts[0] == counts[2] < counts[3]
 
 
 def test_a_dropped_model_frees_its_cache_and_its_copies_are_eager(graphs):
@@ -407,7 +412,7 @@ def test_a_pretrained_model_gives_eager_modes_tokens(graphs):
 
 @pytest.mark.parametrize("seconds, stays", [(0.5, True), (2.0, False)])
 def test_compiled_steps_stay_only_if_they_are_no_slower(seconds, stays, device, compiles_soon, monkeypatch):
-    monkeypatch.setattr(cache, "FEWEST_SLOTS", 64)
+    monkeypatch.setattr(memory, "FEWEST_SLOTS", 64)
     monkeypatch.setattr(timing, "CLOSE", 0.7)
     models, clock = twins(build(device)), [0.0]
 

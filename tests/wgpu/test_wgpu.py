@@ -82,7 +82,7 @@ def test_the_op_suite(files):
         "wgpu/compiled",
         "compiler/test_habits compiler/test_models compiler/test_libraries compiler/test_generate",
         "compiler/test_check compiler/test_known_faults compiler/test_late_changes compiler/test_programs",
-        "compiler/test_whole_steps",
+        "compiler/test_whole_steps compiler/test_generate_families",
     ],
 )
 def test_compiled_code(files):

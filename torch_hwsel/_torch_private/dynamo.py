@@ -66,6 +66,11 @@ def mark_as_varying(tensor: torch.Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
+def mark_as_fixed(tensor: torch.Tensor) -> None:
+    """It `has_fixed_address`, although no guard says so."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
 def with_dynamo(function: Function, backend: Callable[..., Any], on_miss: Callable[..., Any]) -> Function:
     """`function` under Dynamo. For a frame that has no compiled code, Dynamo runs `on_miss(frame, convert)`.
 

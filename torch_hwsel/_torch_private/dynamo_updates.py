@@ -29,10 +29,6 @@ def add_to_all(tensors: list[torch.Tensor], number: float) -> None:
     torch._foreach_add_(tensors, number)
 
 
-def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(destinations, sources)
-
-
 def _read_by_methods(owner: Any) -> list[Any]:
     """The objects that `zero_grad` and `step` look into, apart from tensors."""
     if isinstance(owner, torch.nn.Module):

@@ -34,6 +34,13 @@ def clone_all(tensors: list[torch.Tensor]) -> Any:
     return torch._foreach_mul(tensors, 1) if is_batch else [tensor.clone() for tensor in tensors]
 
 
+def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """The tensors of one dtype take a few launches together."""
+    for dtype in {tensor.dtype for tensor in destinations}:
+        chosen = [i for i, tensor in enumerate(destinations) if tensor.dtype == dtype]
+        torch._foreach_copy_([destinations[i] for i in chosen], [sources[i] for i in chosen])
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail as torch's own kernels do on a bad index, without waiting for the device."""
     torch._assert_async(condition, message)

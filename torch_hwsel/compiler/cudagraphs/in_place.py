@@ -69,8 +69,12 @@ class Graphs:
         tolerance: float,
         is_random: bool = False,
         measure: Measure = largest_difference,
+        undo: Callable[[], None] = lambda: None,
     ) -> None:
-        """A new key's function runs twice, with `changed` put back in between. An error leaves those as they were."""
+        """A new key's function runs twice, with `changed` put back in between. An error leaves those as they were.
+
+        `undo` puts back what is too large to be copied for that, and is not compared.
+        """
         if launch := self._launches.get(key):
             return launch()
         if len(self._launches) == MOST_GRAPHS:
@@ -81,6 +85,7 @@ class Graphs:
             def rewind() -> None:
                 for tensor, value in zip(changed, before, strict=True):
                     tensor.copy_(value)
+                undo()
                 if random:
                     random.restore()
 

@@ -13,7 +13,8 @@ from ..history import EAGER
 from ..reasons import NOT_REPLAYED, absorb
 from ..routing.dispatcher import Dispatcher
 from ..routing.specialization import Specialization
-from . import cache
+from .memory import Memory
+from .python_state import Fingerprint
 from .variant import Variant
 
 MOST_VARIANTS = 4
@@ -29,7 +30,7 @@ class Decoder(Dispatcher):
     """Its own history counts the calls that were left to transformers."""
 
     device: torch.device | None = None
-    memory: cache.Memory
+    memory: Memory
     graphs: in_place.Graphs | None = None
 
     def __init__(self, name: str, entry: Callable[..., Any], owner: Dispatcher | None = None) -> None:
@@ -44,9 +45,9 @@ class Decoder(Dispatcher):
     def specializations(self) -> list[Specialization]:
         return [each for variant in [*self._variants.values()] for each in (variant, variant.compiled) if each]
 
-    def variant(self, key: Hashable, create: Callable[[], Variant]) -> Variant:
-        found = self._variants.pop(key, None)
-        is_stale = bool(found and found.python and not found.python.are_unchanged())
+    def variant(self, layout: Hashable, python: Fingerprint, create: Callable[[], Variant]) -> Variant:
+        found = self._variants.pop(key := (layout, python.values), None)
+        is_stale = bool(found and found.python and not found.python.are_unchanged(python))
         if is_stale or len(self._variants) == MOST_VARIANTS:
             self._drop_graphs()
             if not is_stale:
@@ -66,7 +67,7 @@ class Decoder(Dispatcher):
         if (device, stream) != (self.device, self._stream):
             self.release()
             own = weakref.proxy(self)  # A cycle would keep a deleted model's cache.
-            self.memory = cache.Memory(device, lambda: own._drop_graphs())
+            self.memory = Memory(device, lambda: own._drop_graphs())
             self.graphs = in_place.Graphs(pool_type, device) if pool_type else None
             self.device, self._stream = device, stream
 

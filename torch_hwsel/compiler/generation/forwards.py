@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import _torch_private as private
@@ -20,31 +19,19 @@ from ..routing import dispatcher, signatures, timing
 from ..routing.specialization import WARMING_UP
 from ..state.modes import Modes, without_cudnn
 from ..state.random_state import RandomState
-from . import cache, python_state
+from . import cache, python_state, step
 from .decoder import Decoder, budget
+from .inputs import Inputs, can_be_foreseen, demand_plain_model, parse
+from .memory import capacity_for
 from .variant import Variant
 
 WORTH_CAPTURING = 16  # steps, those so far and those that the call may still take
-_TENSORS = ("input_ids", "attention_mask", "position_ids")
-_PREPARE = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _WINDOWED_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _BUSY = Reason(Cause.THREADS, "another call of `generate` has the cache, or other threads forbid a capture")
-_PAST_WINDOW = Reason(Cause.MEMORY, "our cache would keep too much that has left its sliding window")
-
-
-def _demand_plain_model(model: Any, device: torch.device) -> None:
-    """As far as its interface says."""
-    if name := next(
-        (n for n in _PREPARE if getattr(getattr(model, n), "__func__", None) is not getattr(GenerationMixin, n)), None
-    ):
-        raise Unsupported(Cause.OWN_LOOP, f"the model has its own `{name}`")
-    if not getattr(model, "_can_compile_fullgraph", False):
-        raise Unsupported(Cause.OWN_LOOP, "the model does not declare that it works with a cache of fixed size")
-    if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
-        raise Unsupported(Cause.OWN_LOOP, f"its attention is `{attention}`")
-    for tensor in (*model.parameters(), *model.buffers()):
-        if type(tensor) not in private.PLAIN_TYPES or tensor.device != device or getattr(tensor, "_fsdp_flattened", 0):
-            raise Unsupported(Cause.OWN_LOOP, "its weights are quantized, sharded or on several devices")
+_TOO_LARGE = Reason(
+    Cause.MEMORY, "our cache would keep too much: keys that have left their window, or recurrent states"
+)
+_SHORT = Reason(Cause.NO_GAIN, "its cache is too large to keep, and the call too short to pay for a capture")
 
 
 class Forwards:
@@ -57,22 +44,20 @@ class Forwards:
         self._decoder, self._model, self._config, self.arguments = decoder, model, config, arguments
         self._cache_name, self._has_callbacks = cache_name, has_callbacks
         self._script_has_cache = getattr(arguments[cache_name], "_is_user_defined", False)
-        self._last_position = (
-            getattr(model.config.get_text_config(), "max_position_embeddings", None) or config.max_length
-        )
+        text = model.config.get_text_config(decoder=True)
+        self._last_position = getattr(text, "max_position_embeddings", None) or config.max_length
         self._variant: Variant | None = None
-        self._key: Hashable = None
-        self._constants: dict[str, Any] = {}
+        self._python: python_state.Fingerprint | None = None
+        self._theirs: cache.Theirs  # from the first step on
+        self._layout: Hashable = None  # of the first step's inputs, as are their sizes
+        self._sizes: Hashable = None
         self._declined: Reason | None = None  # why the rest of this call is theirs
-        self._state: cache.State | None = None  # while our cache has the latest keys
+        self._state: step.State | None = None  # while our cache has the latest keys
         self._graphs: list[Any] = []  # for compiled steps over that state
-        self._words = self._length = self._loaded = 0  # The last two count slots: filled now, and when it was loaded.
+        self._length = self._their_length = 0  # the slots that are filled in our cache, and in theirs
+        self._words = self._steps = 0
         self._clock = 0.0, -1  # the time and the count of stalls, at the latest token
-        self._has_memory = self._has_lent = self._is_ahead = self._is_small = False
-
-    @property
-    def _theirs(self) -> Any:
-        return self.arguments[self._cache_name]
+        self._has_memory = self._has_lent = self._is_ahead = self._is_small = self._foresees = False
 
     @property
     def replays(self) -> bool:
@@ -83,10 +68,12 @@ class Forwards:
         """Until then, a call waits for no compiler, not even Triton."""
         return bool(self._variant and self._variant.compiled)
 
+    def _advance_arguments(self, outputs: Any, **options: int) -> None:
+        options["is_encoder_decoder"] = self._model.config.is_encoder_decoder
+        self.arguments = self._model._update_model_kwargs_for_generation(outputs, self.arguments, **options)
+
     def _take(self, outputs: Any) -> torch.Tensor:
-        self.arguments = self._model._update_model_kwargs_for_generation(
-            outputs, self.arguments, is_encoder_decoder=False
-        )
+        self._advance_arguments(outputs)
         self._words = outputs.logits.shape[-1]
         return outputs.logits[:, -1]
 
@@ -95,13 +82,28 @@ class Forwards:
         with without_cudnn():
             return self._take(active_call.eagerly(self._model._prefill, input_ids, self._config, self.arguments))
 
-    def _inputs(self, input_ids: torch.Tensor) -> dict[str, Any]:
+    def _prepare(self, input_ids: torch.Tensor) -> dict[str, Any]:
         count = 1 if self.arguments["use_cache"] else None
         return self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=count, **self.arguments)
 
-    def _their_step(self, inputs: dict[str, Any]) -> torch.Tensor:
+    def _parse(self, given: dict[str, Any]) -> Inputs | None:
+        """None if the rest of this call is theirs."""
+        try:
+            if self._layout is None:
+                self._theirs = cache.Theirs(self.arguments[self._cache_name], self._model.device)
+            inputs = parse(self._model, given, self._cache_name, self._theirs)
+            if self._layout is None:
+                self._layout, self._sizes = inputs.layout(), inputs.sizes()
+            elif (self._layout, self._sizes) != (inputs.layout(), inputs.sizes()):
+                raise Unsupported(Cause.OWN_LOOP, "its arguments change from step to step")
+        except Unsupported as error:
+            self._decline(absorb(error))
+            return None
+        return inputs
+
+    def _their_step(self, given: dict[str, Any]) -> torch.Tensor:
         with without_cudnn():
-            return self._take(active_call.eagerly(self._model, **inputs, return_dict=True))
+            return self._take(active_call.eagerly(self._model, **given, return_dict=True))
 
     def __enter__(self) -> None:
         self._has_memory = self._decoder.in_use.acquire(blocking=False)
@@ -110,7 +112,9 @@ class Forwards:
         try:
             self._hand_back()
             if self._has_lent and (self._script_has_cache or self._config.return_dict_in_generate):
-                cache.detach(self._theirs)
+                self._theirs.detach()
+            if self._variant:
+                self._variant.latest_call = self._steps
             if self._has_lent and self._variant and self._decoder.device:
                 if self._decoder.memory.nbytes > budget(self._variant):
                     self._decoder.release()
@@ -118,31 +122,35 @@ class Forwards:
             if self._has_memory:
                 self._decoder.in_use.release()
 
-    def _hand_back(self) -> None:
-        if state := self._state:
-            length = self._length - self._is_ahead
-            cache.store(state, length, self._theirs)
-            self._state, self._graphs, self._is_ahead = None, [], False
-            if steps := length - self._loaded:
-                self.arguments = self._model._update_model_kwargs_for_generation({}, self.arguments, False, steps)
+    def _catch_up(self) -> None:
+        """Their cache and the arguments become what their loop would have by now."""
+        length = self._length - self._is_ahead
+        if self._state and (steps := length - self._their_length):
+            self._theirs.catch_up(self._state.cache, length)
+            self._their_length = length
+            self._advance_arguments({}, num_new_tokens=steps)
 
-    def _fingerprint(self) -> Hashable:
+    def _hand_back(self) -> None:
+        self._catch_up()
+        self._state, self._graphs, self._is_ahead = None, [], False
+
+    def _fingerprint(self) -> python_state.Fingerprint:
         modes = str(Modes.current()), private.precision_switches(), torch.is_inference_mode_enabled()
-        return modes, python_state.fingerprint(self._model, self._constants, dict(ALL_ATTENTION_FUNCTIONS))
+        return python_state.fingerprint(self._model, modes, dict(ALL_ATTENTION_FUNCTIONS))
 
     def _can_go_on(self) -> bool:
         """Over the cache that is loaded."""
         state, variant = self._state, self._variant
         if not (state and variant) or self._length == state.mask.shape[1]:
             return False
-        return (self._is_small and variant.is_compiled()) or self._can_replay(*state.mask.shape)
+        return (self._is_small and variant.is_compiled()) or self._can_replay(state.mask.shape[1])
 
-    def _can_replay(self, rows: int, capacity: int) -> bool:
+    def _can_replay(self, capacity: int) -> bool:
         graphs, variant = self._decoder.graphs, self._variant
-        return bool(graphs and variant and graphs.can_replay(variant.key(rows, capacity)))
+        return bool(graphs and variant and graphs.can_replay(variant.key(self._sizes, capacity)))
 
     def run_ahead(self, input_ids: torch.Tensor) -> None:
-        """Before it is known whether `next` will be called. Our step draws nothing, and only fills a slot."""
+        """Before it is known whether `next` will be called. Our step draws nothing, and leaves their cache alone."""
         is_needed = input_ids.shape[1] < self._config.max_length and self._length < self._last_position
         if self.replays and is_needed and not self._has_callbacks and self._can_go_on():
             self._is_ahead = self._our_step(input_ids)
@@ -150,8 +158,8 @@ class Forwards:
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         """The logits after the last of these tokens. They last until the next pass."""
         self._note_time(input_ids)
-        if self._has_callbacks and self._variant and not self._declined and self._fingerprint() != self._key:
-            self._hand_back()
+        self._steps += 1
+        if self._has_callbacks and self._variant and not self._declined and self._fingerprint() != self._python:
             self._decline(Reason(Cause.OWN_LOOP, "a callback has changed the model"))
         has_run, self._is_ahead = self._is_ahead, False
         if not has_run and not (self._can_go_on() and self._our_step(input_ids)):
@@ -164,10 +172,11 @@ class Forwards:
     def _note_time(self, input_ids: torch.Tensor) -> None:
         (start, stalls), self._clock = self._clock, (time.perf_counter(), dispatcher.stalls())
         if self._variant and not self._declined and stalls == self._clock[1]:
-            size = len(input_ids) * cache.capacity_for(input_ids.shape[1])
+            size = len(input_ids) * capacity_for(input_ids.shape[1])
             self._variant.timed(timing.Step(self._clock[0] - start, size))
 
     def _decline(self, reason: Reason) -> None:
+        self._hand_back()
         self._declined = reason
         self._decoder.history.add({(EAGER, reason): 1})
 
@@ -175,14 +184,19 @@ class Forwards:
         """Whether it has run."""
         state, variant, graphs = self._state, self._variant, self._decoder.graphs
         assert state and variant
-        state.tokens.copy_(input_ids[:, -1:])
-        args = self._model, state, self._cache_name, self._constants
+        if self._foresees:
+            state.tokens.copy_(input_ids[:, -1:])
+        else:
+            self._catch_up()
+            if not (inputs := self._parse(self._prepare(input_ids))):
+                return False
+            state.fill(inputs, self._length)
         with self._absorbing():
             if self._is_small and variant.is_compiled():
-                variant.run_compiled(self._graphs, *args)
+                variant.run_compiled(self._graphs, self._model, state)
             else:
                 assert graphs
-                variant.run_replayed(graphs, *args)
+                variant.run_replayed(graphs, self._model, state, self._sizes, self._theirs)
             self._length += 1
         return not self._declined
 
@@ -193,107 +207,96 @@ class Forwards:
             yield
         except Exception as error:
             reason = absorb(error, "a step over our cache")
-            self._hand_back()
             if self._variant and reason.cause is not Cause.MEMORY:
                 self._variant.history.stay_eager(reason)
             self._decline(reason)
 
-    def _find_variant(self, inputs: dict[str, Any]) -> Variant:
-        model, tokens, mask = self._model, inputs["input_ids"], inputs.get("attention_mask")
+    def _find_variant(self, inputs: Inputs) -> Variant:
+        model, tokens = self._model, inputs.tokens
         if tokens.device.type not in BACKENDS:
             raise Unsupported(*pipeline.no_compiler(tokens.device)[:2])
         if self._has_callbacks and self._script_has_cache:
             raise Unsupported(Cause.OWN_LOOP, "the script's callbacks could read its cache between tokens")
-        self._constants = {name: value for name, value in inputs.items() if name not in (*_TENSORS, self._cache_name)}
-        for name, value in self._constants.items():
-            if not isinstance(value, bool | int | float | str | None):
-                raise Unsupported(Cause.OWN_LOOP, f"each step takes `{name}`")
-        cache.windows_of(self._theirs, tokens.device)
-        positions, rows = inputs.get("position_ids"), len(tokens)
-        has_plain_mask = mask is None or mask.shape == (rows, self._theirs.get_seq_length() + 1)
-        if not has_plain_mask or (positions is not None and positions.shape not in ((rows, 1), (1, 1))):
-            raise Unsupported(Cause.OWN_LOOP, "its mask or its positions have a shape of their own")
-        self._key, (signature, _) = self._fingerprint(), signatures.classify(model, (tokens,), {})
-        layouts = tuple(
-            (t.dtype, t.shape[1], t.shape[3]) for each in self._theirs.layers for t in (each.keys, each.values)
-        )
-        key = self._key, layouts, rows == 1, tokens.dtype, positions is None or positions.dtype
+        if inputs.source_mask is not None and not inputs.source_mask.any(1).all():
+            raise Unsupported(Cause.OWN_LOOP, "a row of its encoder's input is all padding")
+        self._python, (signature, _) = self._fingerprint(), signatures.classify(model, (tokens,), {})
+        # A recurrent state cannot be cut back to an earlier length, so theirs must catch up at each step.
+        self._foresees = can_be_foreseen(model, inputs) and not self._theirs.states()
         self._decoder.work_on(tokens.device)
-        return self._decoder.variant(key, functools.partial(Variant, self._decoder.name, model, signature, rows == 1))
+        create = functools.partial(Variant, self._decoder.name, model, signature, len(tokens) == 1)
+        return self._decoder.variant((self._layout, self._theirs.layout()), self._python, create)
 
-    def _why_wait(self, variant: Variant, input_ids: torch.Tensor) -> Reason | None:
+    def _why_wait(self, variant: Variant, inputs: Inputs, most_steps: int) -> Reason | None:
         """Why this step is theirs, although a later one may be ours."""
-        capacity = cache.capacity_for(self._theirs.get_seq_length() + 1)
+        capacity = capacity_for(self._theirs.length + 1)
 
         def past_window(layer: Any) -> int:
-            return max(capacity - cache.capacity_for(layer.sliding_window), 0) if layer.is_sliding else 0
+            return max(capacity - capacity_for(layer.sliding_window), 0) if layer.is_sliding else 0
 
-        if cache.bytes_of_slots(self._theirs, past_window) > budget(variant):
-            return _PAST_WINDOW
+        if self._theirs.bytes_in_ours(past_window) > budget(variant):
+            return _TOO_LARGE
         # The compiler's checks copy the cache, and a large one would be captured anew in each call.
-        self._is_small = not variant.has_graphs or cache.bytes_of_slots(self._theirs, lambda _: capacity) <= budget(
-            variant
-        )
+        nbytes = self._theirs.bytes_in_ours(lambda _: capacity, inputs.source_slots)
+        self._is_small = not variant.has_graphs or nbytes <= budget(variant)
         if self._is_small and variant.is_compiled():
             return None
         if not variant.has_graphs:
             return variant.compiled.history.eager_because if variant.compiled else WARMING_UP
-        if variant.calls + self._config.max_length - input_ids.shape[1] < WORTH_CAPTURING:
+        if variant.calls + most_steps < WORTH_CAPTURING:
             return WARMING_UP
-        return None if self._can_replay(len(input_ids), capacity) else _BUSY
-
-    def _load(self, inputs: dict[str, Any]) -> cache.State:
-        self._has_lent, self._length = True, self._theirs.get_seq_length()
-        self._loaded = self._length
-        self._state = cache.load(self._theirs, inputs, self._words, self._decoder.memory)
-        return self._state
+        if not self._is_small and min(most_steps, max(variant.latest_call, self._steps)) < WORTH_CAPTURING:
+            return _SHORT
+        return None if self._can_replay(capacity) else _BUSY
 
     def _start(self, input_ids: torch.Tensor) -> torch.Tensor | None:
         """While their cache has the latest keys. It gives the logits of their step, or None once ours has run.
 
         A variant's first step is theirs, and is watched. Another is made both ways, before any is ours alone.
         """
-        inputs, waits_because, trial = self._inputs(input_ids), None, None
-        if self._has_memory and not self._declined:
-            with self._absorbing():
+        given, waits_because, trial = self._prepare(input_ids), None, None
+        if not (self._has_memory or self._declined):
+            self._decline(_BUSY)
+        with self._absorbing():
+            if not self._declined and (inputs := self._parse(given)):
                 variant = self._variant = self._variant or self._find_variant(inputs)
+                most_steps = self._config.max_length - input_ids.shape[1]
                 if reason := variant.history.eager_because:
                     self._decline(reason)
                 elif not variant.python:
-                    _demand_plain_model(self._model, inputs["input_ids"].device)
-                elif not (waits_because := self._why_wait(variant, input_ids)):
-                    state = self._load(inputs)
+                    demand_plain_model(self._model, inputs.tokens.device)
+                elif not (waits_because := self._why_wait(variant, inputs, most_steps)):
+                    self._has_lent, self._length = True, self._theirs.length
+                    self._their_length = self._length
+                    self._state = state = step.load(self._theirs, inputs, self._words, self._decoder.memory)
                     if variant.is_checked:
                         return None if self._our_step(input_ids) else self._start(input_ids)
-                    state.tokens.copy_(inputs["input_ids"])
-                    active_call.eagerly(cache.step, self._model, state, self._cache_name, self._constants)
+                    active_call.eagerly(step.run, self._model, state)
                     trial = state.logits
                     self._hand_back()
-        elif not self._declined:
-            self._decline(_BUSY)
         if self._declined or not self._variant:  # The model's own entry may still compile it.
-            return self._take(self._model(**inputs, return_dict=True))
+            return self._take(self._model(**given, return_dict=True))
         self._variant.count(EAGER, waits_because or WARMING_UP)
         if not (self._variant.python or sys.getprofile()):
-            return self._watched_step(self._variant, inputs)
-        logits = self._their_step(inputs)
+            return self._watched_step(self._variant, given)
+        logits = self._their_step(given)
         if trial is not None:
             with self._absorbing():
                 self._variant.compare(trial, logits)
         return logits
 
-    def _watched_step(self, variant: Variant, inputs: dict[str, Any]) -> torch.Tensor:
-        calls, devices = python_state.Calls(), [inputs["input_ids"].device]
+    def _watched_step(self, variant: Variant, given: dict[str, Any]) -> torch.Tensor:
+        assert self._python
+        calls, devices, held = python_state.Calls(), [self._model.device], self._theirs.identities()
         drawn = RandomState(devices).fingerprint()
-        with calls.noting(self._model):
-            logits = self._their_step(inputs)
+        with calls.noting(self._model, self._python):
+            logits = self._their_step(given)
         with self._absorbing():
             calls.demand_trusted()
             if RandomState(devices).fingerprint() != drawn:
                 raise Unsupported(Cause.OWN_LOOP, "it draws random numbers, as dropout does in training mode")
-            if self._fingerprint() != self._key:
-                raise Unsupported(Cause.OWN_LOOP, "each step changes the model's attributes")
-            if any(self._theirs.is_sliding) and not calls.has(*_WINDOWED_MASKS):
+            if self._fingerprint() != self._python or self._theirs.identities() != held:
+                raise Unsupported(Cause.OWN_LOOP, "each step changes the attributes of the model or of its cache")
+            if any(layer.is_sliding for layer in self._theirs.attention) and not calls.has(*_WINDOWED_MASKS):
                 raise Unsupported(Cause.OWN_LOOP, "its cache has a sliding window, and its mask has none")
         variant.python = calls
         return logits

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ... import _torch_private as private
 from .. import active_call
@@ -18,7 +18,7 @@ from ..reasons import Cause, Reason
 from ..skipping import weights
 from ..state import other_threads
 from ..state.fallback import fallback_reason
-from . import python_state
+from . import cache, python_state
 from .choice import Choice
 from .decoder import Decoder
 from .forwards import Forwards
@@ -40,26 +40,24 @@ def _is_known(theirs: Callable[..., Any]) -> bool:
 
 
 def _cache_name(arguments: dict[str, Any]) -> str | None:
-    return next((name for name in _CACHE_NAMES if type(arguments.get(name)) is transformers.DynamicCache), None)
+    return next((name for name in _CACHE_NAMES if cache.is_default(arguments.get(name))), None)
 
 
-def _why_not(theirs: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Reason | None:
+def _why_not(theirs: Callable[..., Any], arguments: dict[str, Any]) -> Reason | None:
     if not _is_known(theirs):
         return Reason(Cause.OWN_LOOP, f"we do not know the loop of transformers {transformers.__version__}")
     if private.has_global_module_hooks():
         return Reason(Cause.TRANSFORM, "a hook is registered on all modules")
-    if model.config.is_encoder_decoder:
-        return Reason(Cause.OWN_LOOP, "the model has an encoder")
     given = vars(arguments["generation_config"]) | arguments
     if option := next((name for name in (*_NOT_SERVED, "synced_gpus") if given.get(name)), None):
         return Reason(Cause.OWN_LOOP, f"the call has `{option}`")
-    if not (arguments.get("use_cache") and (name := _cache_name(arguments))) or arguments[name].offloading:
+    if not (arguments.get("use_cache") and _cache_name(arguments)):
         return Reason(Cause.OWN_LOOP, "the call has no cache, or not the default one")
     return fallback_reason()
 
 
 def generate(theirs: Callable[..., Any], decoder: Decoder, model: Any, /, *args: Any, **arguments: Any) -> Any:
-    if reason := _why_not(theirs, model, arguments):
+    if reason := _why_not(theirs, arguments):
         decoder.history.add({(EAGER, reason): 1})
         return theirs(model, *args, **arguments)
     weights.disarm()
@@ -131,4 +129,5 @@ def _decode(
         streamer.end()
     if not returns_more:
         return input_ids
-    return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, **{cache_name: forwards.arguments[cache_name]})
+    output = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    return output(input_ids, all_scores, all_logits, **{cache_name: forwards.arguments[cache_name]})

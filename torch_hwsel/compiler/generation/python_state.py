@@ -7,16 +7,24 @@ import contextlib
 import sys
 import types
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from ... import _torch_private as private
 from ..reasons import Cause, Unsupported
 from ..state import collector
 
 _PACKAGES = {"torch", "transformers", "peft", "accelerate"}  # Their objects' attributes are followed.
 _TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "kernels", "huggingface_hub"}
-_KERNELS = tuple(f"torch_hwsel.{name}" for name in ("_dispatch", "overrides", "wgpu"))  # All that they call is an op's.
+# What these call is not the model's code: an op's kernels, a module that is imported, or whatever prints a warning.
+_OPAQUE = (
+    *(f"torch_hwsel.{name}." for name in ("_dispatch", "overrides", "wgpu")),
+    "importlib.",
+    "logging.",
+    "warnings.",
+)
 _VALUES = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _CONTAINERS = dict, list, tuple, set, frozenset
 _DEEPEST = 6  # levels of containers and objects below a module
@@ -26,14 +34,27 @@ def _package(class_: type) -> str:
     return class_.__module__.partition(".")[0]
 
 
+def is_trusted(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _TRUSTED or package.startswith("namedtuple_")
+
+
 def is_plain_callback(callback: Any) -> bool:
     """Whether a logits processor or a stopping criterion runs no code of the script's, and no model."""
     return _package(type(callback)) in _PACKAGES and not any(map(callable, vars(callback).values()))
 
 
-def fingerprint(*roots: Any) -> Hashable:
-    """Values, tensors' addresses and functions' code. It keeps none of the objects alive."""
+class Fingerprint(NamedTuple):
+    """It keeps none of the objects alive."""
+
+    values: Hashable  # with weights' addresses and functions' code
+    # Tensors that are plain attributes, by their module's id and their name. A prompt may leave one that no step reads.
+    loose: dict[tuple[int, str], Hashable]
+
+
+def fingerprint(*roots: Any) -> Fingerprint:
     found: list[Any] = []
+    loose: dict[tuple[int, str], Hashable] = {}
     seen: set[int] = set()
 
     def walk(values: Any, depth: int) -> None:
@@ -48,7 +69,11 @@ def fingerprint(*roots: Any) -> Hashable:
                 found.extend((id(value), class_))
                 if id(value) not in seen:
                     seen.add(id(value))
-                    walk(vars(value).values(), 0)
+                    attributes: Any = vars(value).values()
+                    if torch.Tensor in map(type, attributes):
+                        loose.update({(id(value), name): _describe(t) for name, t in _loose_tensors(value)})
+                        attributes = ["loose" if type(each) is torch.Tensor else each for each in attributes]
+                    walk(attributes, 0)
             elif issubclass(class_, torch.Tensor):
                 found.extend(_describe(value))
             elif class_ is types.FunctionType or class_ is types.MethodType:
@@ -61,7 +86,11 @@ def fingerprint(*roots: Any) -> Hashable:
 
     walk(roots, 0)
     walk = None  # type: ignore[assignment]  # It refers to itself, and the cycle would keep the list.
-    return tuple(found)
+    return Fingerprint(tuple(found), loose)
+
+
+def _loose_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [(name, value) for name, value in vars(module).items() if type(value) is torch.Tensor]
 
 
 def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -72,34 +101,47 @@ def _describe(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+class _Reads(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.ids: set[int] = set()  # of the tensors that torch's functions are given
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, private.leaves((args, kwargs))))
+        return function(*args, **kwargs or {})
+
+
 class Calls:
-    """The Python functions that ran in one step."""
+    """The Python functions that ran in one step, and the loose tensors that they read."""
 
     def __init__(self) -> None:
         self._globals: dict[types.CodeType, dict[str, Any]] = {}
         self._read: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._loose: dict[tuple[int, str], Hashable] = {}
 
     @contextlib.contextmanager
-    def noting(self, model: torch.nn.Module) -> Iterator[None]:
+    def noting(self, model: torch.nn.Module, before: Fingerprint) -> Iterator[None]:
         """No profiler may be running, since Python has room for only one."""
-        found, kernel = self._globals, None
+        found, opaque, reads = self._globals, None, _Reads()
 
         def on_event(frame: types.FrameType, event: str, argument: Any) -> None:
-            nonlocal kernel
-            if event == "return" and frame is kernel:
-                kernel = None
-            elif event == "call" and not kernel:
-                if frame.f_globals.get("__name__", "").startswith(_KERNELS):
-                    kernel = frame
+            nonlocal opaque
+            if event == "return" and frame is opaque:
+                opaque = None
+            elif event == "call" and not opaque:
+                if f"{frame.f_globals.get('__name__')}.".startswith(_OPAQUE):
+                    opaque = frame
                 else:
                     found[frame.f_code] = frame.f_globals
 
-        with collector.paused():  # A finalizer is no part of the step.
+        # A finalizer is no part of the step.
+        with collector.paused(), reads if before.loose else contextlib.nullcontext():
             try:
                 sys.setprofile(on_event)
                 yield
             finally:
                 sys.setprofile(None)
+        unread = {(id(m), name) for m in model.modules() for name, t in _loose_tensors(m) if id(t) not in reads.ids}
+        self._loose = {key: value for key, value in before.loose.items() if key not in unread}
         for code, space in found.items():
             self._note_functions(space, code.co_names, set())
         methods = {"__call__", "forward", *(code.co_name for code in found)} - {"__init__"}
@@ -120,11 +162,12 @@ class Calls:
 
     def demand_trusted(self) -> None:
         for code, space in self._globals.items():
-            package = space.get("__name__", "").partition(".")[0]
-            if package not in _TRUSTED and not package.startswith("namedtuple_"):
+            if not is_trusted(space.get("__name__", "")):
                 detail = f"each token runs `{code.co_qualname}`, which a graph would bypass"
                 raise Unsupported(Cause.OWN_LOOP, detail, f"{code.co_filename}:{code.co_firstlineno}")
 
-    def are_unchanged(self) -> bool:
-        """Whether their names, in modules and in the model's classes, still stand for the same functions."""
-        return all(space.get(name) is value for space, name, value in self._read)
+    def are_unchanged(self, now: Fingerprint) -> bool:
+        """Whether their names, in modules and in the model's classes, still stand for the same things."""
+        return self._loose.items() <= now.loose.items() and all(
+            space.get(name) is value for space, name, value in self._read
+        )

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..routing.dispatcher import call_method
 from ..routing.signatures import Signature
 from ..routing.specialization import SLOWER, WARM_UP, Specialization
 from ..state.modes import without_cudnn
-from . import cache
+from . import cache, step
 from .python_state import Calls
 
 # The steps before the compile. It takes seconds, and saves little beside a graph of eager kernels.
@@ -54,6 +55,7 @@ class Variant(Specialization):
         self.python: Calls | None = None  # what a step runs, once that has been seen
         self.is_checked, self._trials, self._unreplayed, self._compiled_in_a_row = False, 0, 0, 0
         self._latest: collections.deque[timing.Step] = collections.deque(maxlen=timing.TIMED)
+        self.latest_call: float = math.inf  # its steps
         self.compiled: Specialization | None = None
 
     def count(self, route: str, reason: Reason | None) -> None:
@@ -76,7 +78,7 @@ class Variant(Specialization):
             return not self.compiled.history.eager_because
         return self.calls >= (COMPILE_AFTER_REPLAYS if self.has_graphs else COMPILE_AFTER_EAGER)
 
-    def run_compiled(self, graphs: list[Any], model: Any, state: cache.State, *args: Any) -> None:
+    def run_compiled(self, graphs: list[Any], model: Any, state: step.State) -> None:
         """The list lasts as long as the state, and keeps the step's graph. Guards take longer than the step may."""
         if not (compiled := self.compiled):
             sizes = f"{self._sizes}, compiled"
@@ -84,8 +86,8 @@ class Variant(Specialization):
         if graphs:
             compiled.repeat(graphs[0])
         else:
-            state.mark_sizes_as_varying()
-            active_call.eagerly(compiled.call, model, (cache.step, state, *args), {}, graphs)
+            state.mark_for_the_compiler()
+            active_call.eagerly(compiled.call, model, (step.run, state), {}, graphs)
             call = compiled.last_call
             if not (call and len(graphs) == len(call.frames) == 1 and not compiled.tracer.python):
                 graphs.clear()
@@ -97,23 +99,25 @@ class Variant(Specialization):
         if not self._compiled_in_a_row:  # Only whole calls lead to a compile or a capture.
             graphs.clear()
 
-    def timed(self, step: timing.Step) -> None:
+    def timed(self, token: timing.Step) -> None:
         """From one token to the next. The loop waits for each, so that is the device's time too."""
         if not (compiled := self.compiled):
-            self._latest.append(step)
+            self._latest.append(token)
         elif self._compiled_in_a_row > 1 and not (times := compiled.timing).is_done():  # One may have run ahead.
             times.before = [*self._latest]
-            times.add_compiled(step)
+            times.add_compiled(token)
             is_close, times.wants_eager = times.wants_eager, False  # The earlier steps were warm, and stand.
             if is_close and times.is_slower_so_far():
                 compiled.history.stay_eager(SLOWER._replace(cause=Cause.EAGER_KERNELS) if self.has_graphs else SLOWER)
 
-    def run_replayed(self, graphs: in_place.Graphs, model: Any, state: cache.State, *args: Any) -> None:
-        step: Callable[[], None] = functools.partial(active_call.eagerly, cache.step, model, state, *args)
-        key = self.key(*state.mask.shape)
+    def run_replayed(
+        self, graphs: in_place.Graphs, model: Any, state: step.State, sizes: Hashable, theirs: cache.Theirs
+    ) -> None:
+        run = functools.partial(active_call.eagerly, step.run, model, state)
+        key, undo = self.key(sizes, state.mask.shape[1]), functools.partial(theirs.undo_a_step, state.cache)
         with contextlib.nullcontext() if graphs.has(key) else without_cudnn():
-            graphs.run(key, step, state.advanced(), self.tolerance)
+            graphs.run(key, run, state.advanced(), self.tolerance, undo=undo)
         self.count(REPLAYED, None)
 
-    def key(self, rows: int, capacity: int) -> tuple[int, int, int]:
-        return id(self), rows, capacity
+    def key(self, sizes: Hashable, capacity: int) -> Hashable:
+        return id(self), sizes, capacity
