@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import statistics
+import warnings
 
 import pytest
 import torch
@@ -38,6 +39,10 @@ def milliseconds(contenders, rows, device):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def ratio(times, peer):
+    return f"{times[peer] / times['hwsel']:.2f}x" if peer in times else "it fails"
+
+
 def assert_eagers_logits(model, eager, inputs):
     """Of the tokens that `model` has drawn, which rounding may change."""
     ours = generate(model, inputs, output_logits=True, return_dict_in_generate=True)
@@ -63,9 +68,15 @@ def test_generate(job, cuda, benchmark):
     contenders = {"hwsel": functools.partial(generate, ours), "eager": functools.partial(generate, eager)}
     contenders[STATIC_CACHE] = functools.partial(generate, theirs, cache_implementation="static")
     longest = {name: F.pad(t, (200 - t.shape[1], 0), value=1) for name, t in prompt(rows, dice, cuda).items()}
-    for function in contenders.values():  # So no later prompt makes the static cache compile again.
-        for inputs in (longest, prompt(rows, dice, cuda), prompt(rows, dice, cuda)):
-            function(inputs)
+    for name, function in [*contenders.items()]:
+        try:  # The longest comes first, so no later prompt makes the static cache compile again.
+            for inputs in (longest, prompt(rows, dice, cuda), prompt(rows, dice, cuda)):
+                function(inputs)
+        except Exception as error:
+            if name != STATIC_CACHE:
+                raise
+            warnings.warn(f"{name} fails on {job}: {error}", stacklevel=1)
+            del contenders[name]
     early = milliseconds(contenders, rows, cuda)
     assert_eagers_logits(ours, eager, longest)
     for _ in range(variant.COMPILE_AFTER_REPLAYS // (TOKENS - 1)):
@@ -77,8 +88,8 @@ def test_generate(job, cuda, benchmark):
     copies = torch.empty(2, sum(each.nbytes for each in eager.parameters()) // 2, dtype=torch.uint8, device=cuda)
     reading = timing.batch(copies[0].copy_, [(copies[1],)], cuda, 0.02, graph=False).seconds()
     cells = {"a token": f"{late['hwsel']:.2f} ms"}
-    cells |= {f"vs {name}": f"{late[name] / late['hwsel']:.2f}x" for name in ("eager", STATIC_CACHE)}
-    cells["the same, before the compile"] = f"{early[STATIC_CACHE] / early['hwsel']:.2f}x"
+    cells |= {f"vs {name}": ratio(late, name) for name in ("eager", STATIC_CACHE)}
+    cells["the same, before the compile"] = ratio(early, STATIC_CACHE)
     cells["GPU time over reading the weights"] = f"{(whole - prefill) / TOKENS / reading:.1f}x"
     record(benchmark, cuda, group=GENERATION, case=job, cells=cells | {"stall": f"{stall():.0f} s"})
 
