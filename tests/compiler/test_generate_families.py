@@ -39,7 +39,10 @@ def test_each_is_replayed_from_its_first_call(kind, graphs, compiles):
 
 
 @pytest.mark.parametrize("kind", ["t5", "qwen3_5_text"])
-def test_one_compile_serves_any_rows_and_lengths(kind, device, compiles_soon, compiles, own_entries_stay_eager):
+def test_one_compile_serves_any_rows_and_lengths(
+    kind, device, compiles_soon, compiles, own_entries_stay_eager, monkeypatch
+):
+    monkeypatch.setenv("HWSEL_WGPU_STRICT", "0")  # Qwen3.5's prompt solves a triangular system.
     models = twins(family(device, kind))
     for lengths in ((3, 6), (9, 2), (1, 20, 4), (2, 1)):
         same_tokens(models, prompts(device, *lengths), max_new_tokens=20)

@@ -6,7 +6,7 @@ A recurrent layer has no slots. It is a copy of theirs, and theirs keeps the sta
 
 import copy
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -125,7 +125,7 @@ class Theirs:
     def states(self) -> list[torch.Tensor]:
         return [tensor for layer in self._recurrent for tensor in _tensors(layer)]
 
-    def layout(self) -> Hashable:
+    def layout(self) -> tuple[Any, ...]:
         """Whatever the rows and the slots."""
         layers = (*self.attention, *self._source)
         slots = [(t.dtype, t.shape[1], t.shape[3]) for layer in layers for t in (layer.keys, layer.values)]

@@ -49,8 +49,8 @@ class Forwards:
         self._variant: Variant | None = None
         self._python: python_state.Fingerprint | None = None
         self._theirs: cache.Theirs  # from the first step on
-        self._layout: Hashable = None  # of the first step's inputs, as are their sizes
-        self._sizes: Hashable = None
+        self._layout: Hashable = None  # of the first step's inputs
+        self._sizes: Hashable = None  # of those that our cache was loaded with
         self._declined: Reason | None = None  # why the rest of this call is theirs
         self._state: step.State | None = None  # while our cache has the latest keys
         self._graphs: list[Any] = []  # for compiled steps over that state
@@ -93,17 +93,17 @@ class Forwards:
                 self._theirs = cache.Theirs(self.arguments[self._cache_name], self._model.device)
             inputs = parse(self._model, given, self._cache_name, self._theirs)
             if self._layout is None:
-                self._layout, self._sizes = inputs.layout(), inputs.sizes()
-            elif (self._layout, self._sizes) != (inputs.layout(), inputs.sizes()):
+                self._layout = inputs.layout()
+            elif self._layout != inputs.layout():
                 raise Unsupported(Cause.OWN_LOOP, "its arguments change from step to step")
         except Unsupported as error:
             self._decline(absorb(error))
             return None
         return inputs
 
-    def _their_step(self, given: dict[str, Any]) -> torch.Tensor:
+    def _their_step(self, given: dict[str, Any]) -> Any:
         with without_cudnn():
-            return self._take(active_call.eagerly(self._model, **given, return_dict=True))
+            return active_call.eagerly(self._model, **given, return_dict=True)
 
     def __enter__(self) -> None:
         self._has_memory = self._decoder.in_use.acquire(blocking=False)
@@ -180,18 +180,25 @@ class Forwards:
         self._declined = reason
         self._decoder.history.add({(EAGER, reason): 1})
 
+    def _feed(self, state: step.State, variant: Variant, input_ids: torch.Tensor) -> bool:
+        """Whether the state has been given the next step's inputs."""
+        if self._foresees:
+            state.tokens.copy_(input_ids[:, -1:])
+            return True
+        self._catch_up()
+        if inputs := self._parse(self._prepare(input_ids)):
+            if (inputs := variant.needed(inputs)).sizes() != self._sizes:
+                raise Unsupported(Cause.OWN_LOOP, "one of its arguments grows from step to step")
+            state.fill(inputs, self._length)
+        return bool(inputs)
+
     def _our_step(self, input_ids: torch.Tensor) -> bool:
         """Whether it has run."""
         state, variant, graphs = self._state, self._variant, self._decoder.graphs
         assert state and variant
-        if self._foresees:
-            state.tokens.copy_(input_ids[:, -1:])
-        else:
-            self._catch_up()
-            if not (inputs := self._parse(self._prepare(input_ids))):
-                return False
-            state.fill(inputs, self._length)
         with self._absorbing():
+            if not self._feed(state, variant, input_ids):
+                return False
             if self._is_small and variant.is_compiled():
                 variant.run_compiled(self._graphs, self._model, state)
             else:
@@ -228,7 +235,7 @@ class Forwards:
 
     def _why_wait(self, variant: Variant, inputs: Inputs, most_steps: int) -> Reason | None:
         """Why this step is theirs, although a later one may be ours."""
-        capacity = capacity_for(self._theirs.length + 1)
+        capacity, self._sizes = capacity_for(self._theirs.length + 1), inputs.sizes()
 
         def past_window(layer: Any) -> int:
             return max(capacity - capacity_for(layer.sliding_window), 0) if layer.is_sliding else 0
@@ -248,6 +255,11 @@ class Forwards:
             return _SHORT
         return None if self._can_replay(capacity) else _BUSY
 
+    def _load(self, inputs: Inputs) -> step.State:
+        self._has_lent, self._length, self._their_length = True, self._theirs.length, self._theirs.length
+        self._state = step.load(self._theirs, inputs, self._words, self._decoder.memory)
+        return self._state
+
     def _start(self, input_ids: torch.Tensor) -> torch.Tensor | None:
         """While their cache has the latest keys. It gives the logits of their step, or None once ours has run.
 
@@ -264,10 +276,8 @@ class Forwards:
                     self._decline(reason)
                 elif not variant.python:
                     demand_plain_model(self._model, inputs.tokens.device)
-                elif not (waits_because := self._why_wait(variant, inputs, most_steps)):
-                    self._has_lent, self._length = True, self._theirs.length
-                    self._their_length = self._length
-                    self._state = state = step.load(self._theirs, inputs, self._words, self._decoder.memory)
+                elif not (waits_because := self._why_wait(variant, inputs := variant.needed(inputs), most_steps)):
+                    state = self._load(inputs)
                     if variant.is_checked:
                         return None if self._our_step(input_ids) else self._start(input_ids)
                     active_call.eagerly(step.run, self._model, state)
@@ -277,19 +287,19 @@ class Forwards:
             return self._take(self._model(**given, return_dict=True))
         self._variant.count(EAGER, waits_because or WARMING_UP)
         if not (self._variant.python or sys.getprofile()):
-            return self._watched_step(self._variant, given)
-        logits = self._their_step(given)
+            return self._take(self._watched_step(self._variant, given))
+        logits = self._take(self._their_step(given))
         if trial is not None:
             with self._absorbing():
                 self._variant.compare(trial, logits)
         return logits
 
-    def _watched_step(self, variant: Variant, given: dict[str, Any]) -> torch.Tensor:
+    def _watched_step(self, variant: Variant, given: dict[str, Any]) -> Any:
         assert self._python
         calls, devices, held = python_state.Calls(), [self._model.device], self._theirs.identities()
         drawn = RandomState(devices).fingerprint()
-        with calls.noting(self._model, self._python):
-            logits = self._their_step(given)
+        with calls.noting(self._model, self._python, given):
+            outputs = self._their_step(given)
         with self._absorbing():
             calls.demand_trusted()
             if RandomState(devices).fingerprint() != drawn:
@@ -299,4 +309,4 @@ class Forwards:
             if any(layer.is_sliding for layer in self._theirs.attention) and not calls.has(*_WINDOWED_MASKS):
                 raise Unsupported(Cause.OWN_LOOP, "its cache has a sliding window, and its mask has none")
         variant.python = calls
-        return logits
+        return outputs

@@ -111,15 +111,16 @@ class _Reads(TorchFunctionMode):
 
 
 class Calls:
-    """The Python functions that ran in one step, and the loose tensors that they read."""
+    """The Python functions that ran in one step, and the tensors that they read."""
 
     def __init__(self) -> None:
         self._globals: dict[types.CodeType, dict[str, Any]] = {}
         self._read: list[tuple[Mapping[str, Any], str, Any]] = []
         self._loose: dict[tuple[int, str], Hashable] = {}
+        self.unread: set[str] = set()  # the arguments whose tensors they did not look at
 
     @contextlib.contextmanager
-    def noting(self, model: torch.nn.Module, before: Fingerprint) -> Iterator[None]:
+    def noting(self, model: torch.nn.Module, before: Fingerprint, arguments: Mapping[str, Any]) -> Iterator[None]:
         """No profiler may be running, since Python has room for only one."""
         found, opaque, reads = self._globals, None, _Reads()
 
@@ -134,12 +135,13 @@ class Calls:
                     found[frame.f_code] = frame.f_globals
 
         # A finalizer is no part of the step.
-        with collector.paused(), reads if before.loose else contextlib.nullcontext():
+        with collector.paused(), reads:
             try:
                 sys.setprofile(on_event)
                 yield
             finally:
                 sys.setprofile(None)
+        self.unread = {name for name, value in arguments.items() if id(value) not in reads.ids}
         unread = {(id(m), name) for m in model.modules() for name, t in _loose_tensors(m) if id(t) not in reads.ids}
         self._loose = {key: value for key, value in before.loose.items() if key not in unread}
         for code, space in found.items():

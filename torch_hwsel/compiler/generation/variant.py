@@ -21,6 +21,7 @@ from ..routing.signatures import Signature
 from ..routing.specialization import SLOWER, WARM_UP, Specialization
 from ..state.modes import without_cudnn
 from . import cache, step
+from .inputs import Inputs
 from .python_state import Calls
 
 # The steps before the compile. It takes seconds, and saves little beside a graph of eager kernels.
@@ -63,6 +64,12 @@ class Variant(Specialization):
         self.last_call = call = ActiveCall(False, self.history, self.captures)
         call.work[route, reason] = 1
         self.history.add(call.work)
+
+    def needed(self, inputs: Inputs) -> Inputs:
+        """Empty tensors stand for the arguments that a step does not read, so their sizes do not matter."""
+        unread = self.python.unread & inputs.others.keys() if self.python else ()
+        empty = {name: inputs.others[name].new_empty([0] * inputs.others[name].dim()) for name in unread}
+        return inputs._replace(others=inputs.others | empty)
 
     def compare(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         off, self._trials = in_place.difference(ours, theirs), self._trials + 1
