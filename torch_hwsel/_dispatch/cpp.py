@@ -26,7 +26,9 @@ BACKEND = "CUDA"  # of our own ops' calls
 # These three are as in csrc/decision.h.
 _PYTHON, _TORCH, _PLAN, _NODE = range(4)
 _NONE, _SLOT, _INT, _BOOL, _INTS, _BOOLS = range(6)
-_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# In the order of c10::ScalarType, which torch's saved programs rely on.
+_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool qint8 quint8 qint32"
+_DTYPES = [getattr(torch, name) for name in (*_NAMES.split(), "bfloat16")]
 
 failure: str | None = None  # why it could not be built or loaded
 _library: Any = None

@@ -13,10 +13,9 @@ using Words = std::vector<int64_t>;
 using Arguments = c10::ArrayRef<c10::IValue>;
 using torch::jit::Stack;
 
-// These three are as in cpp.py.
+// These two are as in cpp.py.
 enum Kind { PYTHON, TORCH, PLAN, NODE };
 enum Tag { NONE, SLOT, INT, BOOL, INTS, BOOLS };
-constexpr c10::ScalarType DTYPES[] = {c10::kByte, c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble};
 
 struct Reader {
   const int64_t* at;
@@ -71,7 +70,7 @@ struct Plan {
       for (const auto& [copy_of, dtype, sizes, strides] : allocations)
         values.emplace_back(copy_of >= 0
                                 ? values[copy_of].toTensor().contiguous()
-                                : at::empty_strided(sizes, strides, DTYPES[dtype], c10::kStrided, device, false));
+                                : at::empty_strided(sizes, strides, c10::ScalarType(dtype), c10::kStrided, device, false));
     } catch (const c10::OutOfMemoryError&) {
       return false;
     }
