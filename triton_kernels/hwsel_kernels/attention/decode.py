@@ -145,6 +145,8 @@ def plan(
     strides.append((0, 0, 0) if mask is None else mask.expand(samples, heads, 1, slots).squeeze(2).stride())
     padded = [layout.power_of_two(size, 16) for size in (heads // key_heads, key_width, width)]
     block = 64 if max(padded[1:]) * query.itemsize <= (256 if chip.shared_memory >= 160 << 10 else 128) else 32
+    # Three products in TF32 hold their operands twice, and then a small chip has no room to load ahead.
+    stages = 1 if query.itemsize == 4 and chip.shared_memory < 160 << 10 else 2
     wanted = layout.cdiv(2 * chip.multiprocessors, max(samples * key_heads, 1))
     splits = max(min(wanted, slots // (_FEWEST_BLOCKS * block), _MOST_SPLITS), 1)
     out = builder.empty((samples, heads, 1, width), query.dtype)
@@ -155,7 +157,7 @@ def plan(
     is_bias = mask is not None and mask.is_floating_point()
     forms = heads // key_heads, key_width, width, align, chip.full_precision(query.dtype), is_bias
     constants = *forms, padded[0], block, *padded[1:]
-    builder.launch(hwsel_decode_attention, samples * key_heads * splits, *args, constants=constants, stages=2)
+    builder.launch(hwsel_decode_attention, samples * key_heads * splits, *args, constants=constants, stages=stages)
     if splits > 1:
         constants = width, _MOST_SPLITS, padded[2]
         builder.launch(hwsel_decode_attention_merge, samples * heads, out, parts, stats, splits, constants=constants)
