@@ -339,7 +339,9 @@ UNCOMPILED = {
 def test_what_is_not_compiled_still_runs(name, device):
     if device.type == "wgpu":
         name = "a tensor subclass"  # It has no sparse tensors, and torch.cond would compile itself.
-    compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, warms_up=False, falls_back="1 compile in")
+    model = compare(lambda: Custom(UNCOMPILED[name]), lambda s: s.steps(), device, False, falls_back="1 compile in")
+    # Traced in pieces, torch.cond would lose its own compile once Lightning has wrapped torch.compile.
+    assert name != "torch.cond" or "the graph breaks" not in str(report(model))
 
 
 def test_anomaly_detection_names_torchs_own_op(device):

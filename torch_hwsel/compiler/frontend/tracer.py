@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.attention.flex_attention
 
 from ... import _torch_private as private
 from .. import active_call, pipeline
@@ -31,6 +32,9 @@ _MOST_IN_A_CALL = 16  # compiles of one function, such as a layer's `forward` th
 # They write to weights or gradients in place, which no partition may.
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__), torch.nn.utils.clip_grad.__file__
 _OPTIMIZER = Reason(Cause.OPTIMIZER, "it is part of an optimizer's step")
+# `torch.cond` and its like call torch.compile themselves, which does nothing where Dynamo traces the call.
+_HIGHER_ORDER = (os.path.join(torch.__path__[0], "_higher_order_ops"), torch.nn.attention.flex_attention.__file__)
+_COMPILES_ITSELF = Reason(Cause.GRAPH_BREAK, "it is a higher-order op, which torch compiles by itself")
 _FAILED = object()
 
 compiles = censuses = 0  # in the whole process
@@ -152,6 +156,8 @@ class Tracer:
             # Meeting each of its helpers would take longer than the step. But a closure calls the model.
             given = private.leaves([frame.f_locals.get(name) for name in ("args", "kwargs", "closure")])
             return self._leave_to_python(code, _OPTIMIZER, with_callees=not any(map(callable, given)))
+        if code.co_filename.startswith(_HIGHER_ORDER):
+            return self._leave_to_python(code, _COMPILES_ITSELF, with_callees=True)
         # Dynamo cannot trace a tensor that has no memory.
         if weights.are_watched() and any(map(lazy.is_among, frame.f_locals.values())):
             return private.uncompiled_frame(with_callees=False)
