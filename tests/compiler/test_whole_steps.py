@@ -288,6 +288,12 @@ def test_autograd_sees_the_step_and_the_spent_loss(device):
     compare(device, habit=habit)
 
 
+@pytest.fixture
+def validating(monkeypatch):
+    """Another test's torch.compile may have switched the checks off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 def learns_a_policy(s, x, y):
     out = s.model(x)
     discrete, continuous = Categorical(logits=out), Normal(out, s.model.last.bias.exp())
@@ -301,7 +307,9 @@ def learns_a_policy(s, x, y):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("is_training", [True, False], ids=["with dropout", "without"])
-def test_a_distribution_is_checked_after_the_graph_and_an_invalid_one_steps_nothing(is_training, device, replays):
+def test_a_distribution_is_checked_after_the_graph_and_an_invalid_one_steps_nothing(
+    is_training, device, replays, validating
+):
     def habit(s, step):
         s.model.train(is_training)
         step(SETTLED)
@@ -319,7 +327,7 @@ def test_a_distribution_is_checked_after_the_graph_and_an_invalid_one_steps_noth
 
 
 @pytest.mark.versions
-def test_sampling_from_a_distribution_is_one_graph(device, compiles):
+def test_sampling_from_a_distribution_is_one_graph(device, compiles, validating):
     def act(logits):
         chances = Categorical(logits=logits.tanh())
         return (action := chances.sample()), chances.log_prob(action)

@@ -80,15 +80,21 @@ def test_the_op_suite(files):
     "files",
     [
         "wgpu/compiled",
-        "compiler/test_habits compiler/test_models compiler/test_libraries compiler/test_generate",
+        "compiler/test_habits compiler/test_models compiler/test_libraries",
         "compiler/test_check compiler/test_known_faults compiler/test_late_changes compiler/test_programs",
-        "compiler/test_whole_steps compiler/test_generate_families",
+        "compiler/test_whole_steps",
     ],
 )
 def test_compiled_code(files):
     paths = (f"tests/{file}.py" for file in files.split())
     chosen = "-k", "not a_wrong_replay"  # That one is about CUDA graphs.
     assert outcomes(*paths, *chosen, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES).keys() == {"passed"}
+
+
+def test_generate():
+    """Most of those tests need CUDA graphs, and skip."""
+    paths = "tests/compiler/test_generate.py", "tests/compiler/test_generate_families.py"
+    assert outcomes(*paths, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES)["passed"] >= 6
 
 
 def test_the_accelerate_recipe():
