@@ -38,6 +38,18 @@ def prompts(device, *lengths):
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
 
 
+class Interrupting:
+    """A streamer that takes the prompt and some tokens, so many times in all, and then stands for Ctrl-C."""
+
+    def __init__(self, times):
+        self.left = times
+
+    def put(self, tokens):
+        self.left -= 1
+        if self.left < 0:
+            raise KeyboardInterrupt
+
+
 def cache_of(result):
     return next(value for value in result.values() if isinstance(value, transformers.Cache))
 

@@ -22,7 +22,20 @@ from torch_hwsel.compiler.generation import cache, decoder, forwards, memory
 from torch_hwsel.compiler.routing import timing
 
 from ..test_examples import downloads
-from .generating import FULL, SAMPLED, WORDS, build, cache_of, contents, prompts, same, same_tokens, steps, twins
+from .generating import (
+    FULL,
+    SAMPLED,
+    WORDS,
+    Interrupting,
+    build,
+    cache_of,
+    contents,
+    prompts,
+    same,
+    same_tokens,
+    steps,
+    twins,
+)
 from .scripts import report
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor", "small_buckets")]
@@ -306,17 +319,11 @@ def test_a_step_that_disagrees_is_never_used(graphs, own_entries_stay_eager, mon
 @pytest.mark.parametrize("at", [1, 2, 5, 12])
 def test_an_interrupt_leaves_the_cache_whole_and_the_next_call_right(at, graphs):
     def script(model):
-        class Streamer:
-            count = 0
-
-            def put(self, tokens):
-                self.count += 1
-                if self.count > at:
-                    raise KeyboardInterrupt
-
         own = transformers.DynamicCache()
         with pytest.raises(KeyboardInterrupt):
-            model.generate(**prompts(graphs), max_new_tokens=99, streamer=Streamer(), past_key_values=own, **SAMPLED)
+            model.generate(
+                **prompts(graphs), max_new_tokens=99, streamer=Interrupting(at), past_key_values=own, **SAMPLED
+            )
         return model.generate(**prompts(graphs, 8), max_new_tokens=20, **SAMPLED), own.layers[1].values
 
     same(models := twins(build(graphs)), script)

@@ -9,7 +9,20 @@ import transformers
 from torch_hwsel.compiler.generation import decoder, step
 
 from ..test_examples import downloads
-from .generating import FULL, SAMPLED, SIZES, build, contents, held_by, prompts, same, same_tokens, steps, twins
+from .generating import (
+    FULL,
+    SAMPLED,
+    SIZES,
+    Interrupting,
+    build,
+    contents,
+    held_by,
+    prompts,
+    same,
+    same_tokens,
+    steps,
+    twins,
+)
 from .scripts import report
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor", "small_buckets")]
@@ -53,17 +66,9 @@ def test_one_compile_serves_any_rows_and_lengths(
 @pytest.mark.parametrize("at", [4, 9])
 def test_a_recurrent_state_forgets_the_step_that_ran_ahead(at, graphs):
     def script(model):
-        class Streamer:
-            count = 0
-
-            def put(self, tokens):
-                self.count += 1
-                if self.count > at:
-                    raise KeyboardInterrupt
-
         own = transformers.DynamicCache(config=model.config)
         with pytest.raises(KeyboardInterrupt):
-            model.generate(**prompts(graphs), max_new_tokens=99, streamer=Streamer(), past_key_values=own)
+            model.generate(**prompts(graphs), max_new_tokens=99, streamer=Interrupting(at), past_key_values=own)
         return held_by(own)
 
     same(models := twins(family(graphs, "qwen3_5_text")), script)
