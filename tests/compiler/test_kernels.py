@@ -218,6 +218,18 @@ def test_a_row_takes_four_matmuls_a_layer(kind, expected, device, monkeypatch, g
     assert_compiled(models[0])
 
 
+def test_a_rows_adapters_take_no_matmul(device, monkeypatch, generating):
+    from hwsel_kernels import few_rows
+
+    peft = pytest.importorskip("peft")
+    seen = noting_plans(monkeypatch, few_rows, lambda x, weights, *others: min(weights[0].shape))
+    config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    models = generating.twins(peft.get_peft_model(generating.build(device), config).eval())
+    generating.same_tokens(models, generating.prompts(device), max_new_tokens=12)
+    assert min(seen) == 32
+    assert_compiled(models[0])
+
+
 def test_a_batch_shares_its_matmuls_in_a_half_type(device, monkeypatch, generating):
     from hwsel_kernels import few_rows
 

@@ -16,6 +16,8 @@ from . import attention
 
 _NAMES = ("first", "second", "third")
 _CASTS = ("to", "float", "type_as")
+# An adapter's matmul takes longer to launch than to run. Its weight has one side this short, and one that much longer.
+_NARROW, _ELONGATED = 64, 8
 
 
 def _example(node: Any) -> Any:
@@ -74,9 +76,27 @@ def _linear(x: torch.Tensor, **arguments: Any) -> torch.Tensor:
     return FewRows(x, **arguments).call()
 
 
+def _summed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """A linear layer as a reduction, which Inductor fuses with its neighbours and with others that read `x`."""
+    total = (x[..., None, :].float() * weight.float()).sum(-1)
+    return (total if bias is None else total + bias).to(x.dtype)
+
+
+private.PURE_FUNCTIONS.extend([_linear, _summed])
+
+
+def _has_one_row(x: Any) -> bool:
+    return all(private.expression(size) == 1 for size in _example(x).shape[:-1])
+
+
+def _is_narrow(layer: Node) -> bool:
+    short, long = sorted((weight := _example(layer.args[1])).shape)
+    return _has_one_row(layer) and weight.itemsize <= 4 and short <= _NARROW and long >= _ELONGATED * short
+
+
 def _fuse(x: Node, layers: list[Node], written: set[int]) -> None:
     """cuBLAS keeps a single layer of several rows, and Inductor keeps their norm."""
-    has_one_row = all(private.expression(size) == 1 for size in _example(x).shape[:-1])
+    has_one_row = _has_one_row(x)
     arguments: dict[str, Any] = {"x": x} | (_norm(x) if has_one_row and {*x.users} == {*layers} else {})
     replaced = layers
     if gated := _gate(layers):
@@ -119,7 +139,10 @@ def rewrite(graph: Graph) -> None:
     # By the input, and by whether there is a bias.
     groups: dict[tuple[Any, int], list[Node]] = collections.defaultdict(list)
     for layer in filter(_is_plain, graph.find_nodes(op="call_function", target=F.linear)):
-        groups[layer.args[0], len(layer.all_input_nodes)].append(layer)
+        if _is_narrow(layer):
+            layer.target = _summed
+        else:
+            groups[layer.args[0], len(layer.all_input_nodes)].append(layer)
     for layers in reversed(groups.values()):
         for start in range(0, len(layers), len(_NAMES)):
             _fuse(layers[0].args[0], layers[start : start + len(_NAMES)], written)  # type: ignore[arg-type]
