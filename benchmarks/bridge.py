@@ -12,7 +12,7 @@ import transformers
 
 import torch_hwsel as hw
 
-from . import timing
+from . import generation, timing
 
 MATMUL, RESNET = "matmul 4096x4096x4096", "ResNet-18 step, batch 64"
 GPT2, GENERATION, SMALL = "GPT-2 small step, 4 x 512", "GPT-2 small, 16 sampled tokens", "add of 64 elements"
@@ -21,7 +21,8 @@ ATTENTION = "causal attention 4x12x1024x64, forward and backward"
 LLAMA, MOBILENET = "Llama step, width 1024, 4 layers, 2 x 1024", "MobileNetV2 step, batch 32"
 STEPS = (RESNET, GPT2, LLAMA, MOBILENET)
 STATIC = "GPT-2 small, 32 tokens with a static cache"
-COMPILED = (MOBILENET, GPT2, RESNET, GENERATION, STATIC, LLAMA)
+TOP_P = f"GPT-2 small, {generation.TOKENS} tokens with top-p after a prompt of 100"
+COMPILED = (MOBILENET, GPT2, RESNET, GENERATION, TOP_P, STATIC, LLAMA)
 CASES = (RESNET, GPT2, GENERATION, SMALL, LLAMA, MOBILENET, ATTENTION, MATMUL, *POINTWISE)
 _batches: dict[tuple[str, bool], timing.Batch] = {}  # by device, and by whether the model is compiled
 SETTLED = 30  # calls, after which hw.compile has chosen its route
@@ -67,7 +68,7 @@ def workload(case: str, device: torch.device, is_compiled: bool = False) -> Call
         leaves = [torch.randn(4, 12, 1024, 64).to(device).requires_grad_() for _ in "qkv"]
         attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
         return lambda: torch.stack(torch.autograd.grad(out := attend(*leaves), leaves, out))
-    if case in (GPT2, GENERATION, STATIC):
+    if case in (GPT2, GENERATION, TOP_P, STATIC):
         config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)  # so that results can be compared
         gpt2, tokens = placed(transformers.GPT2LMHeadModel(config)), torch.randint(50257, (4, 512)).to(device)
         if case == GPT2:
@@ -75,6 +76,9 @@ def workload(case: str, device: torch.device, is_compiled: bool = False) -> Call
         options = {"do_sample": True, "min_new_tokens": 16, "max_new_tokens": 16, "pad_token_id": 0}
         options |= {"output_logits": True, "return_dict_in_generate": True}
         gpt2.eval()
+        if case == TOP_P:
+            prompt = {"input_ids": tokens[:1, :100], "attention_mask": torch.ones_like(tokens[:1, :100])}
+            return lambda: generation.generate(gpt2, prompt, output_logits=True, return_dict_in_generate=True).logits[0]
         if case == STATIC:  # transformers would call torch.compile itself.
             options |= {"cache_implementation": "static", "disable_compile": True, "do_sample": False}
             options |= {"min_new_tokens": 32, "max_new_tokens": 32}

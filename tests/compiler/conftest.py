@@ -69,13 +69,15 @@ def small_buckets(monkeypatch):
 @pytest.fixture
 def graphs(device):
     """A device on which a first call is replayed already."""
-    if not BACKENDS[device.type].graph_pool:
+    if not BACKENDS[device.type].in_place_pool:
         pytest.skip("this device's steps are transformers' until they are compiled")
     return device
 
 
 @pytest.fixture
-def compiles_soon(monkeypatch):
+def compiles_soon(device, monkeypatch):
+    if BACKENDS[device.type].recorder:
+        pytest.skip("this device's steps are never compiled")
     monkeypatch.setattr("torch_hwsel.compiler.generation.variant.COMPILE_AFTER_REPLAYS", 8)
 
 

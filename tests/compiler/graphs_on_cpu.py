@@ -95,6 +95,11 @@ class GraphPool:
         with _Capture(self._allocate) as capture, mock.patch("torch.cuda.is_current_stream_capturing", lambda: True):
             yield capture.replay
 
+    def capture(self, function, is_random):
+        with self.capturing(is_random) as launch:
+            function()
+        return launch
+
     @property
     def nbytes(self):
         return sum(map(len, self._blocks))

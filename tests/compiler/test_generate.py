@@ -458,7 +458,7 @@ def test_a_number_made_into_a_tensor_is_captured_without_a_copy_from_the_host(gr
         copies.append(any(event.name == "aten::lift_fresh" for event in profile.events()))
 
     total, copies = torch.zeros((), device=graphs), []
-    replays = in_place.Graphs(BACKENDS[graphs.type].graph_pool, graphs)
+    replays = in_place.Graphs(BACKENDS[graphs.type].in_place_pool, graphs)
     for _ in range(3):
         replays.run("key", function, [total], tolerance=0)
     assert (total.item(), copies) == (7.5, [True, False])

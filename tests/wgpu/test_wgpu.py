@@ -92,9 +92,11 @@ def test_compiled_code(files):
 
 
 def test_generate():
-    """Most of those tests need CUDA graphs, and skip."""
+    """Those whose outcome rests on how launches are recorded."""
     paths = "tests/compiler/test_generate.py", "tests/compiler/test_generate_families.py"
-    assert outcomes(*paths, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES)["passed"] >= 6
+    chosen = "first_call or architectures or interrupt or rows_that_end or autocast_casts or host or weight or data"
+    chosen = "-k", f"({chosen}) and not qwen3_5"  # Its prompt solves a triangular system, on the CPU.
+    assert outcomes(*paths, *chosen, HWSEL_TEST_WGPU=1, CUDA_VISIBLE_DEVICES="", **QUICK_COMPILES)["passed"] >= 25
 
 
 def test_the_accelerate_recipe():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..cudagraphs.graph_pool import GraphPool
+from ..cudagraphs.in_place import Pool
 from ..history import COMPILED
 
 
@@ -17,3 +18,8 @@ class Backend(NamedTuple):
     skips_work: bool = False  # whether it has the ops that skip padding and logits
     route: str = COMPILED  # what its code counts as
     warm_up_runs: int = 0  # how often its code runs in some other way, before the way that then lasts
+    recorder: type[Pool] | None = None  # Without a graph pool: what replays eager kernels, as fast as compiled code
+
+    @property
+    def in_place_pool(self) -> type[Pool] | None:
+        return self.graph_pool or self.recorder

@@ -87,6 +87,11 @@ class GraphPool:
                 self._end(graph)
                 self.nbytes += torch.cuda.memory_reserved(self.device) - before
 
+    def capture(self, function: Callable[[], None], is_random: bool) -> Callable[[], None]:
+        with self.capturing(is_random) as launch:
+            function()
+        return launch
+
     def _set_up_cublas(self) -> None:
         """A product with a bias and one without give this thread both of its workspaces."""
         with torch.cuda.stream(self._own.stream), torch.no_grad():

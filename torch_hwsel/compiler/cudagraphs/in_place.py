@@ -1,7 +1,7 @@
 """Graphs of whole functions that have no arguments, no results and no gradients, and work on tensors that stay put."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,12 +11,21 @@ from ..reasons import Cause, Unsupported, log, summary
 from ..state import other_threads
 from ..state.random_state import RandomState
 from . import policy
-from .graph_pool import GraphPool
 
 MOST_GRAPHS = 32
 _LARGEST_LOGIT = 1e4  # Larger values stand for infinity.
 Tensors = Sequence[torch.Tensor]
 Measure = Callable[[Tensors, Tensors, Tensors], float]  # of the values before, after a replay, and after the function
+
+
+class Pool(Protocol):
+    def __init__(self, device: torch.device) -> None: ...
+
+    @staticmethod
+    def current_stream(device: torch.device) -> Hashable: ...
+
+    def capture(self, function: Callable[[], None], is_random: bool) -> Callable[[], None]:
+        """It gives what launches the function's kernels. Those may or may not run now."""
 
 
 def difference(ours: torch.Tensor, theirs: torch.Tensor) -> float:
@@ -46,9 +55,9 @@ class _FillingScalars(TorchFunctionMode):
 class Graphs:
     """They share one pool, since none leaves anything in it."""
 
-    def __init__(self, pool_type: type[GraphPool], device: torch.device) -> None:
+    def __init__(self, pool_type: type[Pool], device: torch.device) -> None:
         self._pool_type, self._device = pool_type, device
-        self._pool: GraphPool | None = None
+        self._pool: Pool | None = None
         self._launches: dict[Hashable, Callable[[], None]] = {}
 
     def clear(self) -> None:
@@ -113,8 +122,8 @@ class Graphs:
         pool = self._pool = self._pool or self._pool_type(self._device)
         torch.clear_autocast_cache()  # The graph must make its own casts of the weights, and keep them to itself.
         try:
-            with pool.capturing(is_random) as launch, _FillingScalars():
-                function()
+            with _FillingScalars():
+                return pool.capture(function, is_random)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # It has just run, so this is something that no capture allows.
@@ -122,4 +131,3 @@ class Graphs:
             raise Unsupported(Cause.NEEDS_HOST, f"it cannot be captured: {summary(error)}") from None
         finally:
             torch.clear_autocast_cache()
-        return launch

@@ -62,7 +62,7 @@ class Decoder(Dispatcher):
             each.captures.clear()
 
     def work_on(self, device: torch.device) -> None:
-        pool_type = BACKENDS[device.type].graph_pool
+        pool_type = BACKENDS[device.type].in_place_pool
         stream = pool_type.current_stream(device) if pool_type else None
         if (device, stream) != (self.device, self._stream):
             self.release()

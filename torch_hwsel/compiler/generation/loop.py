@@ -72,7 +72,7 @@ def generate(theirs: Callable[..., Any], decoder: Decoder, model: Any, /, *args:
 def _start_reading(values: torch.Tensor) -> Callable[[], torch.Tensor]:
     """It gives what waits for the copy, and not for the work that is launched after this call."""
     if not values.is_cuda:
-        return values.cpu
+        return values.cpu().clone
     copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record(torch.cuda.current_stream(values.device))
 
@@ -101,7 +101,7 @@ def _decode(
     all_logits: Any = () if returns_more and config.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     pad = config._pad_token_tensor.to(input_ids.device) if pads else None
-    is_running = input_ids.new_ones(len(input_ids), dtype=torch.long)
+    has_ended = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
     has_callbacks = not all(map(python_state.is_plain_callback, (*logits_processor, *stopping_criteria)))
     choose = Choice(decoder, logits_processor, config.do_sample)
     forwards = Forwards(decoder, model, config, arguments, cache_name, has_callbacks)
@@ -114,15 +114,15 @@ def _decode(
             all_scores = all_scores if all_scores is None else (*all_scores, scores())
             all_logits = all_logits if all_logits is None else (*all_logits, logits)
             if pad is not None:
-                tokens = tokens * is_running + pad * (1 - is_running)
+                tokens = torch.where(has_ended, pad, tokens)
             input_ids = torch.cat([input_ids, tokens[:, None]], -1)
-            is_running = is_running & ~stopping_criteria(input_ids, all_scores)
-            read = _start_reading(torch.stack([tokens, is_running]))
+            has_ended = has_ended | stopping_criteria(input_ids, all_scores)
+            read = _start_reading(torch.stack([tokens, has_ended]))
             forwards.run_ahead(input_ids)  # The device works on the next token while the host waits for this one.
-            tokens, goes_on = read()
+            tokens, ended = read()
             if streamer is not None:
                 streamer.put(tokens)
-            if not goes_on.any():
+            if ended.all():
                 break
             logits = forwards.next(input_ids)
     if streamer is not None:

@@ -50,7 +50,8 @@ class Variant(Specialization):
     def __init__(self, name: str, model: Any, signature: Signature, has_one_row: bool) -> None:
         self._name, self._signature, self._sizes = name, signature, "one row" if has_one_row else "batches"
         super().__init__(name, call_method, signature, (), self._sizes)
-        self.has_graphs = bool(BACKENDS[signature.device.type].graph_pool)
+        self._backend = BACKENDS[signature.device.type]
+        self.has_graphs = bool(self._backend.in_place_pool)
         self.tolerance = _tolerance(model, signature.device)
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self.python: Calls | None = None  # what a step runs, once that has been seen
@@ -83,6 +84,8 @@ class Variant(Specialization):
         """Whether the next step is, or will be the one that compiles."""
         if self.compiled:
             return not self.compiled.history.eager_because
+        if self._backend.recorder:
+            return False
         return self.calls >= (COMPILE_AFTER_REPLAYS if self.has_graphs else COMPILE_AFTER_EAGER)
 
     def run_compiled(self, graphs: list[Any], model: Any, state: step.State) -> None:

@@ -19,6 +19,7 @@ from ..aten.attention import kept_whole
 from . import passes
 from .attention import Attention
 from .graph import Graph
+from .recorder import Recorder
 
 
 def _compile(graph: GraphModule, inputs: list[Any], device: torch.device) -> Any:
@@ -41,4 +42,5 @@ def register() -> None:
         Pass(Stage.ATEN, passes.update_in_place, ["wgpu"]),
     ]
     # A graph runs op by op, and then again to be recorded. Its replays are what a check must see.
-    backends.register("wgpu", backends.Backend(_compile, shares_blocks=False, route=REPLAYED, warm_up_runs=2))
+    backend = backends.Backend(_compile, shares_blocks=False, route=REPLAYED, warm_up_runs=2, recorder=Recorder)
+    backends.register("wgpu", backend)

@@ -27,7 +27,7 @@ _MOST_PLANS = 16  # of a graph, in each of its cache's two generations
 _MOST_SEEN = 256
 
 
-def _optimized(record: LaunchRecord, kept: set[int]) -> list[tuple[Launch, list[int]]]:
+def optimized(record: LaunchRecord, kept: set[int]) -> list[tuple[Launch, list[int]]]:
     """Fused. A temporary also takes over the block of one that is finished, so that a replay asks for fewer."""
     launches, sizes = fusion.fuse(record, kept), record.sizes
     last_uses = {slot: number for number, (_, slots) in enumerate(launches) for slot in slots}
@@ -66,7 +66,7 @@ class _Replayed:
         if plan is False and self._plans and hash(key) not in self._seen:  # Sizes that come once are not worth a plan.
             self._seen.append(hash(key))
         elif plan is False and not launch_record.thread.record:
-            results, plan = plans.record(lambda: self._op_by_op(args), inputs, slots, _optimized)
+            results, plan = plans.record(lambda: self._op_by_op(args), inputs, slots, optimized)
             self._plans.keep(key, plan)
             return results
         del inputs, slots

@@ -13,6 +13,7 @@ import wrapt
 from ..._torch_private import patching
 from ...errors import HwselWarning
 from ..device import module
+from ..driver import launch_record
 
 
 def apply() -> None:
@@ -120,9 +121,18 @@ def _training_arguments() -> None:
     _wrap("transformers.training_args:TrainingArguments._setup_devices.func", choosing)
 
 
+def _captures() -> None:
+    """transformers reads no mask on the host while a CUDA graph is captured. Recorded launches need the same."""
+    patching.replace(
+        "transformers.utils.import_utils:is_cuda_stream_capturing",
+        lambda original: lambda: bool(launch_record.thread.record) or original(),
+    )
+
+
 PATCHES = {
     "safetensors": _safetensors,
     "transformers.integrations.hub_kernels": _hub_kernels,
     "transformers.pipelines.base": _pipelines,
     "transformers.training_args": _training_arguments,
+    "transformers.utils.import_utils": _captures,
 }
