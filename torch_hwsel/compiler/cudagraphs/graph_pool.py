@@ -58,7 +58,6 @@ def _retire(own: _CaptureStream, replayed_on: Any) -> None:
 class GraphPool:
     """A private pool of torch's allocator. It keeps all that its graphs ever allocated, until the last one is gone."""
 
-    current_stream = staticmethod(private.current_cuda_stream)
     empty_cache = staticmethod(torch.cuda.empty_cache)  # Pools that have died keep their memory until then.
 
     def __init__(self, device: torch.device) -> None:
@@ -70,6 +69,10 @@ class GraphPool:
         self._first: torch.cuda.CUDAGraph | None = None  # A pool that has lost all its graphs takes no more.
         weakref.finalize(self, _retire, self._own, self._replayed_on).atexit = False
         _ALIVE.add(self)
+
+    @staticmethod
+    def current_stream(device: torch.device) -> int:
+        return private.current_cuda_stream(device)
 
     @contextlib.contextmanager
     def capturing(self, is_random: bool) -> Iterator[Callable[[], None]]:
