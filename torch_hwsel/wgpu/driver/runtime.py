@@ -169,7 +169,7 @@ class Runtime:
             raise RuntimeError(self.refusal)
         if launch_record.thread.record:
             launch_record.thread.record.launched(launch, blocks)
-        key = (launch.layout, *map(_address, blocks))
+        key = (launch.layout, *map(_address, blocks))  # as in `command_for`, without a call
         if launch.reports_faults:
             if not _is_main_thread():
                 return self._launch_and_check(launch, key)
@@ -177,16 +177,16 @@ class Runtime:
         self._commands.pending.append((launch, key))
         self._weight += 1 if launch.across <= _SMALL else _WEIGHT
         if self._weight >= _LIGHT and self._is_due():
-            self._submit()
+            self.submit()
 
     def launch_together(self, launches: Sequence[tuple[Launch, Sequence[Block]]]) -> None:
         """An interrupt leaves all of them queued, or none. They report no faults."""
         self._check()
         launch_record.mark_not_cacheable()
-        self._commands.pending += [(launch, (launch.layout, *map(_address, blocks))) for launch, blocks in launches]
+        self._commands.pending += [command_for(launch, blocks) for launch, blocks in launches]
         self._weight += _WEIGHT * len(launches)
         if self._weight >= _LIGHT and self._is_due():
-            self._submit()
+            self.submit()
 
     def _launch_and_check(self, launch: Launch, key: tuple[Any, ...]) -> None:
         """A thread other than the main one may never read from the device, so it hears of its fault at once."""
@@ -197,10 +197,15 @@ class Runtime:
         if code := self._on_worker("checking an op", self._commands.read, word.address, 0, 4, None)[0]:
             raise faults.error(code, f"in an op on wgpu:{self.index}")
 
+    def queue(self, commands: Sequence[Command]) -> None:
+        """Each is a `command_for` a launch that reports no faults. The caller must `submit` them."""
+        self._check()
+        self._commands.pending += commands
+
     def _is_due(self) -> bool:
         return self._weight >= _HEAVY or time.monotonic() >= self._due
 
-    def _submit(self, waits: bool = False) -> None:
+    def submit(self, waits: bool = False) -> None:
         self._weight = 0
         self._on_worker("starting its work", self._commands.submit, waits)
         self._due = time.monotonic() + _PAUSE
@@ -228,7 +233,7 @@ class Runtime:
         self._commands.pending.append((upload, (None, block.address)))
         self._weight += 1
         if upload.is_awaited or (self._weight >= _LIGHT and self._is_due()):
-            self._submit(upload.is_awaited)
+            self.submit(upload.is_awaited)
         if upload.error:
             self._explain(upload.error, f"uploading {len(data)} bytes")
 
@@ -249,6 +254,10 @@ class Runtime:
         if key not in self._pipelines:
             self._pipelines[key] = self._device.create_compute_pipeline(layout=whole, compute=stage), layout
         return self._pipelines[key]
+
+
+def command_for(launch: Launch, blocks: Sequence[Block]) -> Command:
+    return launch, (launch.layout, *map(_address, blocks))
 
 
 def _is_main_thread() -> bool:

@@ -50,11 +50,11 @@ class Schedule:
             for slot, size in new:
                 blocks[slot] = runtime.take(size)
             if launch:
-                runtime.launch(_with_new_seed(launch) if launch.seed_at else launch, bound(blocks))
+                runtime.launch(with_new_seed(launch) if launch.seed_at else launch, bound(blocks))
             for slot in finished:
                 blocks[slot] = None
 
 
-def _with_new_seed(launch: Launch) -> Launch:
+def with_new_seed(launch: Launch) -> Launch:
     old, at = launch.parameters, launch.seed_at
     return launch._replace(parameters=old[:at] + draw_seed().to_bytes(8, "little") + old[at + 8 :])
