@@ -107,3 +107,25 @@ def test_its_blocks_compile_once(device, partitions):
     compare(NETS["a view"][0], lambda s: s.steps(1), device)
     convolutions = [graph.graph.find_nodes(op="call_function", target=torch.conv2d) for graph in partitions]
     assert sum(map(len, convolutions)) <= 5  # The stem's, a block's, and those of the last one, which turns back.
+
+
+class Attending(Residual):
+    """As in a UNet, repeated blocks without convolutions lie between the convolutions."""
+
+    def __init__(self):
+        super().__init__(groups=2)
+        self.inner = nn.ModuleList(
+            [nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(4, 4), nn.Tanh())])]
+        )
+
+    def forward(self, x):
+        return self.inner[0](super().forward(x))
+
+
+def test_a_block_that_stays_whole_keeps_those_inside_it(device, partitions):
+    def build():
+        (net := ConvNet(lambda m, x: m.blocks(x))).blocks = nn.Sequential(*(Attending() for _ in range(3)))
+        return net
+
+    compare(build, lambda s: s.steps(1), device)
+    assert len(partitions) == 1

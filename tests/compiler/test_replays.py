@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_hwsel as hw
 from torch_hwsel.compiler.backends import BACKENDS
@@ -58,6 +59,25 @@ def test_a_large_model_is_several_regions_in_one_pool(device, captures, monkeypa
     monkeypatch.setattr(joining, "_MOST_GRADIENTS", 1000)
     model = compare(deep, lambda s: s.steps(2), device)
     assert captures() == 3 and len(pools()) == 1 and report(model).kinds[0].reasons == ()
+
+
+def test_without_gradients_a_large_model_is_one_region(device, captures, monkeypatch):
+    monkeypatch.setattr(joining, "_MOST_GRADIENTS", 1000)
+    model, x = hw.compile(deep().to(device)), torch.randn(6, 8, device=device)
+    with torch.no_grad():
+        for _ in range(STEPS):
+            model(x)
+    assert captures() == 1 and report(model).kinds[0].route == "replayed"
+
+
+def test_checkpointed_blocks_make_smaller_regions(device, captures, monkeypatch):
+    def build():
+        inner = lambda m, x: m.c(m.b(m.a(x).sin()).cos()).tanh()  # noqa: E731
+        return nn.Sequential(*(Custom(lambda m, x: checkpoint(inner, m, x, use_reentrant=False)) for _ in range(4)))
+
+    monkeypatch.setattr(joining, "_WITH_CHECKPOINTS", 1000)
+    model = compare(build, lambda s: s.steps(2), device)
+    assert captures() == 2 and report(model).kinds[0].reasons == ()
 
 
 def test_layers_that_share_code_have_a_graph_each(device, captures):

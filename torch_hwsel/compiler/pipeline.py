@@ -112,7 +112,8 @@ def _compile_parts(graph: GraphModule, inputs: Sequence[Any], metas: list[GraphM
         for name in names:
             splitting.replace_part(whole, name, partition)
     if backend and backend.graph_pool:
-        joining.join(whole, analyser.env, static, device.type, backend.graph_pool)
+        has_checkpoints = any(private.is_checkpoint(node.target) for node in graph.graph.nodes)
+        joining.join(whole, analyser.env, static, device.type, backend.graph_pool, has_checkpoints)
     if metas is not None:
         metas += [each.meta for each in analyser.partitions.values()]
     return whole.forward

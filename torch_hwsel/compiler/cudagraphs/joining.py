@@ -26,7 +26,8 @@ from .graph_pool import GraphPool
 # Copying a tensor of this many bytes, and then its gradient, takes longer than a partition's launches.
 _LARGEST_COPY = 64 << 20
 # A region's gradients all arrive at its end, and its graph has a second copy of them. DDP reduces a bucket at a time.
-_MOST_GRADIENTS, _BUCKET = 512 << 20, 25 << 20
+# A script that checkpoints would rather have the memory than the launches.
+_MOST_GRADIENTS, _WITH_CHECKPOINTS, _BUCKET = 512 << 20, 128 << 20, 25 << 20
 _LARGE = Reason(Cause.LARGE_TENSORS, "its inputs or results are large, or it has several results")
 
 
@@ -55,10 +56,11 @@ class _Joiner:
     def _is_differentiable(self, node: Node) -> bool:
         return bool(getattr(self._fakes[node], "requires_grad", False))
 
-    def runs_of_partitions(self, device_type: str) -> list[list[Node]]:
+    def runs_of_partitions(self, device_type: str, has_checkpoints: bool) -> list[list[Node]]:
         """Each region's calls, with the nodes that unpack their results, from the last one backwards."""
         regions: list[list[Node]] = [[]]
-        gradients, device, most = 0, None, _BUCKET if has_ranks() else _MOST_GRADIENTS
+        gradients, device = 0, None
+        most = _BUCKET if has_ranks() else _WITH_CHECKPOINTS if has_checkpoints else _MOST_GRADIENTS
         for call in reversed(self._whole.graph.find_nodes(op="call_module")):
             meta, nodes = self._partition(call).meta, [call, *call.users]
             results = [node for node in call.users if node.users and self._is_differentiable(node)]
@@ -74,7 +76,8 @@ class _Joiner:
                 regions.append([])
                 continue
             weights = [self._fakes[n] for n in call.all_input_nodes if n in self._static and self._is_differentiable(n)]
-            gradients, device = (gradients if regions[-1] else 0) + nbytes(weights), meta.device
+            own = 0 if meta.result is None else nbytes(weights)
+            gradients, device = (gradients if regions[-1] else 0) + own, meta.device
             regions[-1][:0] = nodes
         return [nodes for nodes in regions if nodes]
 
@@ -140,11 +143,18 @@ class _Joiner:
 
 
 def join(
-    whole: GraphModule, fakes: Mapping[Node, Any], static: set[Node], device_type: str, pool_type: type[GraphPool]
+    whole: GraphModule,
+    fakes: Mapping[Node, Any],
+    static: set[Node],
+    device_type: str,
+    pool_type: type[GraphPool],
+    has_checkpoints: bool,
 ) -> None:
     """`whole` calls partitions, and afterwards regions wherever it can. `static` inputs seldom change their address."""
     joiner, graph = _Joiner(whole, fakes, static), whole.graph
-    found = [(nodes, joiner.region(nodes, pool_type)) for nodes in joiner.runs_of_partitions(device_type)]
+    found = [
+        (nodes, joiner.region(nodes, pool_type)) for nodes in joiner.runs_of_partitions(device_type, has_checkpoints)
+    ]
     for number, (nodes, region) in enumerate(found):  # The last comes first, so each one's inputs are as they were.
         if region:
             setattr(whole, name := f"region_{number}", functools.partial(replay.call_region, region))

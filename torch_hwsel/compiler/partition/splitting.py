@@ -58,6 +58,12 @@ def is_foreign(node: Node) -> bool:
     return namespace is not None and namespace not in KNOWN
 
 
+def _changes_device(node: Node) -> bool:
+    """No graph can replay such a copy, as of a diffusion model's timestep."""
+    is_copy = node.op == "call_method" and node.target in ("to", "cuda", "cpu")
+    return is_copy and len({value.device for each in (node, node.all_input_nodes[0]) for value in _values(each)}) > 1
+
+
 def passes_on_a_sparse_gradient(node: Node) -> bool:
     """To the op that has computed its table, and not straight to a weight."""
     sources = filter(is_differentiable, node.all_input_nodes)
@@ -115,7 +121,9 @@ def _blocks(groups: list[list[Node]]) -> list[str | None]:
     repeats = collections.Counter(class_ for (_, class_), size in sizes.items() if size >= _FEWEST_NODES)
     whole = {m for group, stack in zip(groups, stacks, strict=True) if _changes_layout(group[0]) for m in stack}
     blocks = {m for m, size in sizes.items() if size >= _FEWEST_NODES and repeats[m[1]] >= _FEWEST_BLOCKS} - whole
-    found = [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in stacks]
+    # Splitting a block out of a member that stays whole would cost the same transposes.
+    outer = ([*itertools.takewhile(lambda member: member not in whole, stack)] for stack in stacks)
+    found = [next((member[0] for member in reversed(stack) if member in blocks), None) for stack in outer]
     checkpoints = [i for i, group in enumerate(groups) if private.is_checkpoint(group[0].target)]
     for i in checkpoints if len(checkpoints) >= _FEWEST_BLOCKS else ():
         found[i] = found[i] or groups[i][0].name
@@ -150,7 +158,7 @@ def partition_numbers(graph: GraphModule, shares_blocks: bool) -> dict[Node, int
     nodes = [*itertools.chain(*groups)]
     # These run eagerly, so each gets a partition to itself.
     alone = {node for node in nodes if _has_changing_float(node) or _has_sparse_gradient(node) or is_foreign(node)}
-    alone.update(graph.graph.find_nodes(op="call_function", target=private.as_leaf))
+    alone.update(filter(_changes_device, nodes), graph.graph.find_nodes(op="call_function", target=private.as_leaf))
     while True:
         numbers = _number(groups, blocks, alone)
         writers = {
