@@ -16,8 +16,9 @@ from .runtime.builder import Builder, as_float
 from .tuning import target
 
 MOST_ROWS = 32
-_BLOCK_BYTES = 16 << 10  # of weights, which a program loads at once
-_LONGEST_BYTES = 4 << 10  # of one row of those
+_BLOCK_BYTES = 16 << 10  # of weights, which a program loads at once for several rows
+_WARP_BYTES, _MOST_WARPS = 512, 8  # For one row, each thread loads 16 bytes of two weights' rows at a time.
+_MOST_PADDING = 1.2
 
 
 @triton.jit
@@ -50,7 +51,7 @@ def _one_row(
     """A norm's divisor is the same for the whole row, so it comes last, and the weights need not wait for it."""
     starts, exists = weights
     total, squares = tl.zeros((starts.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)
-    for left in range(0, WIDTH, BK):
+    for left in tl.range(0, WIDTH, BK, loop_unroll_factor=4):
         k = left + tl.arange(0, BK)[None, :]
         block = tl.load(starts[:, None] + k, exists[:, None] & (k < WIDTH), 0.0, eviction_policy="evict_first")
         row = tl.load(x + k, k < WIDTH, 0.0).to(tl.float32)
@@ -109,6 +110,14 @@ def hwsel_few_rows_matmul(
     tl.store(out + at, total.to(out.dtype.element_ty), inside)
 
 
+def _step_for_one_row(width: int, itemsize: int) -> int:
+    """The longest that takes a row in two steps or more, and pads it little."""
+    step = _MOST_WARPS * _WARP_BYTES // itemsize
+    while step > 16 and (step >= width or layout.cdiv(width, step) * step > _MOST_PADDING * width):
+        step //= 2
+    return step
+
+
 def plan(
     builder: Builder,
     x: torch.Tensor,
@@ -122,13 +131,11 @@ def plan(
     chip, width, rows = target.of(builder.device), x.shape[-1], x.shape[:-1].numel()
     first, second, third = (0 if each is None else len(each) for each in weights)
     columns, block = first + second + third, _BLOCK_BYTES // x.itemsize
-    fair_share = layout.cdiv(columns, chip.multiprocessors)
     if rows == 1:
-        bm, bk = 1, layout.power_of_two(width, 16, _LONGEST_BYTES // x.itemsize)
-        bn = layout.power_of_two(fair_share // 2, 2, min(block // bk, 64))
-        warps, stages = layout.power_of_two(bn * bk // 1024, 1, 8), 1
+        bm, bk, stages = 1, _step_for_one_row(width, x.itemsize), 1
+        bn, warps = 2 * max(_WARP_BYTES // (bk * x.itemsize), 1), max(bk * x.itemsize // _WARP_BYTES, 1)
     else:
-        bm, bn = layout.power_of_two(rows, 16), layout.power_of_two(fair_share, 16, 64)
+        bm, bn = layout.power_of_two(rows, 16), layout.power_of_two(layout.cdiv(columns, chip.multiprocessors), 16, 64)
         bk, warps, stages = min(block // bn, 256), 4, 4 if chip.shared_memory >= 160 << 10 else 2
     out = builder.empty((*x.shape[:-1], first if gate else columns), x.dtype)
     tensors = [*map(builder.contiguous, (x, *weights, *biases, residual, norm[0]))]

@@ -16,8 +16,9 @@ from ..tuning import target
 
 WIDEST = 512  # bytes of a head
 LARGEST_GROUP = 64  # query heads for a key head
-_MOST_SPLITS = 64
-_FEWEST_BLOCKS = 2  # of a split. With fewer, the merge would take longer than the split saves.
+_FEW_SPLITS, _MOST_SPLITS = 16, 64  # The merge is compiled for each.
+_BLOCK = 32  # slots. Each block waits for its mask and then for its keys, so many short programs are the fastest.
+_PROGRAMS = 4  # for each multiprocessor
 
 
 @triton.jit
@@ -54,6 +55,7 @@ def hwsel_decode_attention(
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
     IS_BIAS: tl.constexpr,
+    MASKED_HEADS: tl.constexpr,
     BG: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -74,9 +76,10 @@ def hwsel_decode_attention(
     for left in range(split * share, end, BN):
         slots = left + tl.arange(0, BN)
         is_read = slots < end
-        is_seen, s = is_head[:, None] & is_read[None, :], tl.zeros((BG, BN), tl.float32)
+        own = tl.arange(0, MASKED_HEADS)[:, None]  # One mask mostly serves all heads.
+        is_seen, s = (own < GROUP) & is_read[None, :], tl.zeros((MASKED_HEADS, BN), tl.float32)
         if mask is not None:
-            at = sample * strides[4][0] + heads[:, None] * strides[4][1] + slots[None, :] * strides[4][2]
+            at = sample * strides[4][0] + (key_head * GROUP + own) * strides[4][1] + slots[None, :] * strides[4][2]
             given = tl.load(mask + at, is_seen, 0)
             if IS_BIAS:
                 s = given.to(tl.float32)
@@ -86,8 +89,8 @@ def hwsel_decode_attention(
             is_read = tl.max(is_seen.to(tl.int32), 0) != 0
         keys = _rows(key, strides[1], (sample, key_head, slots), is_read, KEY_WIDTH, BK, ALIGN)
         values = _rows(value, strides[2], (sample, key_head, slots), is_read, VALUE_WIDTH, BV, ALIGN)
-        s += formulas.multiply(q, keys.T, tl.zeros((BG, BN), tl.float32), PRECISION) * scale
-        s = tl.where(is_seen, s, -float("inf"))
+        product = formulas.multiply(q, keys.T, tl.zeros((BG, BN), tl.float32), PRECISION)
+        s = tl.where(is_seen, s + product * scale, -float("inf"))
         before, largest = largest, tl.maximum(largest, tl.max(s, 1))
         shift = tl.where(largest == -float("inf"), 0.0, largest)
         p, shrink = formulas.exp(s - shift[:, None]), formulas.exp(before - shift)
@@ -144,11 +147,11 @@ def plan(
     strides.append((0,) if lengths is None else lengths.expand(samples).stride())
     strides.append((0, 0, 0) if mask is None else mask.expand(samples, heads, 1, slots).squeeze(2).stride())
     padded = [layout.power_of_two(size, 16) for size in (heads // key_heads, key_width, width)]
-    block = 64 if max(padded[1:]) * query.itemsize <= (256 if chip.shared_memory >= 160 << 10 else 128) else 32
+    warps = 2 if max(padded[1:]) * query.itemsize <= 256 and padded[0] == 16 else 4
     # Three products in TF32 hold their operands twice, and then a small chip has no room to load ahead.
     stages = 1 if query.itemsize == 4 and chip.shared_memory < 160 << 10 else 2
-    wanted = layout.cdiv(2 * chip.multiprocessors, max(samples * key_heads, 1))
-    splits = max(min(wanted, slots // (_FEWEST_BLOCKS * block), _MOST_SPLITS), 1)
+    wanted = _PROGRAMS * chip.multiprocessors // max(samples * key_heads, 1)
+    splits = max(min(wanted, slots // _BLOCK, _MOST_SPLITS), 1)
     out = builder.empty((samples, heads, 1, width), query.dtype)
     parts, stats = out, None
     if splits > 1:
@@ -156,9 +159,12 @@ def plan(
     args = parts, stats, *tensors, lengths, mask, as_float(scale), (key_heads, slots, splits), tuple(strides)
     is_bias = mask is not None and mask.is_floating_point()
     forms = heads // key_heads, key_width, width, align, chip.full_precision(query.dtype), is_bias
-    constants = *forms, padded[0], block, *padded[1:]
-    builder.launch(hwsel_decode_attention, samples * key_heads * splits, *args, constants=constants, stages=stages)
+    constants = *forms, padded[0] if strides[4][1] else 1, padded[0], _BLOCK, *padded[1:]
+    programs = samples * key_heads * splits
+    builder.launch(hwsel_decode_attention, programs, *args, constants=constants, warps=warps, stages=stages)
     if splits > 1:
-        constants = width, _MOST_SPLITS, padded[2]
-        builder.launch(hwsel_decode_attention_merge, samples * heads, out, parts, stats, splits, constants=constants)
+        constants = width, _FEW_SPLITS if splits <= _FEW_SPLITS else _MOST_SPLITS, padded[2]
+        builder.launch(
+            hwsel_decode_attention_merge, samples * heads, out, parts, stats, splits, constants=constants, warps=2
+        )
     return out

@@ -272,8 +272,16 @@ def _launcher(builder: Builder, x: Inputs, *more: torch.Tensor) -> Any:
     own, step = (64, 64) if row_bytes <= 128 else (64, 32) if row_bytes <= 256 else (32, 16)
     numbers = x.threshold, as_float(x.gain), as_float(x.scale), (tokens, heads, heads // x.key.shape[1]), strides
     args = *tensors, builder.contiguous(x.spans), x.seed, *numbers
-    settings: Any = {"constants": (width, align, chip.full_precision(x.query.dtype), padded, own, step), "stages": 2}
-    return lambda kernel, *first: builder.launch(kernel, layout.cdiv(tokens, own) * heads, *first, *args, **settings)
+    constants = width, align, chip.full_precision(x.query.dtype), padded, own, step
+
+    def launch(kernel: Any, *first: torch.Tensor) -> None:
+        stages = 2
+        if x.query.itemsize == 2 and chip.shared_memory >= 160 << 10 and row_bytes <= 256:
+            # With its largest blocks, the keys' kernel gains more from the registers than from loading ahead.
+            stages = 1 if kernel is hwsel_packed_attention_key_gradients and step == 64 else 3
+        builder.launch(kernel, layout.cdiv(tokens, own) * heads, *first, *args, constants=constants, stages=stages)
+
+    return launch
 
 
 def plan(builder: Builder, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
