@@ -78,7 +78,8 @@ def _script_has_threads() -> bool:
     current = threading.current_thread()
     caller = threading.main_thread() if _is_native(current) else current
     threads = next(iter(_compiling), None) or threading.enumerate()
-    return any(each is not caller and each not in _ours and not _is_native(each) for each in threads)
+    others = (each for each in threads if each is not caller and each not in _ours and not _is_native(each))
+    return any(not each.name.startswith("hwsel") for each in others)  # Those compile kernels, say, and draw nothing.
 
 
 @contextlib.contextmanager
