@@ -15,7 +15,7 @@ import transformers
 import torch_hwsel as hw
 from tests.children import python
 from torch_hwsel.compiler.generation import variant
-from torch_hwsel.ops import keep_top
+from torch_hwsel.ops import sampling
 
 from . import generation, timing
 from .compiled_steps import assert_no_alarm, stall
@@ -111,6 +111,30 @@ def test_first_call(job, cuda, benchmark, tmp_path):
     )
 
 
+def test_memory_over_random_lengths(cuda, benchmark):
+    """Eager mode makes only the first calls, which have the longest prompt and answer."""
+
+    def most_reserved(count):
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(count):
+            length, tokens = longest.pop() if longest else (dice.randint(1, 1500), dice.randint(1, 24))
+            generate(model, {"input_ids": torch.randint(1, 1000, (1, length), device=cuda)}, tokens)
+        return torch.cuda.max_memory_reserved() / 2**20
+
+    model, dice, longest = built("Llama 1B", cuda), random.Random(0), [(1500, 24)]
+    eager = most_reserved(20)
+    hw.empty_cache(cuda)
+    model, longest = hw.compile(model), [(1500, 24)]
+    ours = benchmark.pedantic(lambda: [most_reserved(250) for _ in range(4)])
+    assert_no_alarm()
+    note = (
+        f"Over 1,000 calls of `generate` on Llama 1B, with prompts of up to 1,500 tokens and answers of up to 24, the "
+        f"most memory reserved in each quarter is {', '.join(f'{each:.0f}' for each in ours)} MiB. "
+        f"That is at most {max(ours) / eager:.2f}x eager mode's."
+    )
+    record(benchmark, cuda, note=note)
+
+
 @pytest.mark.parametrize(
     "rows, heads, key_heads, width, filled, slots",
     [(1, 32, 8, 64, 200, 256), (16, 32, 8, 64, 300, 384), (1, 4, 1, 256, 6000, 6144), (64, 32, 8, 128, 2100, 3072)],
@@ -161,10 +185,11 @@ def test_few_rows(rows, width, counts, cuda, race):
 
 
 @pytest.mark.parametrize("rows, words", [(1, 128256), (16, 128256), (64, 50257), (1, 262144)])
-def test_top_k_and_top_p(rows, words, cuda, race):
+def test_sampling(rows, words, cuda, race):
     """The scores come from bfloat16, so many are equal."""
     scores = (3 * torch.randn(rows, words, device=cuda)).bfloat16().float()
     top_k, top_p = transformers.TopKLogitsWarper(50), transformers.TopPLogitsWarper(0.9)
-    sides = lambda s: keep_top.top_p(keep_top.top_k(s, 50), 0.9), lambda s: top_p(None, top_k(None, s))
+    sides = lambda s: sampling.top_p(sampling.top_k(s, 50), 0.9), lambda s: top_p(None, top_k(None, s))
     assert sides[0](scores).equal(sides[1](scores))
-    race("top-k and top-p", f"{rows} x {words}", sides[0], {"transformers": sides[1]}, (scores,))
+    ours, theirs = lambda s: sampling.draw(sides[0](s)), lambda s: sides[1](s).softmax(-1).multinomial(1)
+    race("top-k, top-p and the draw", f"{rows} x {words}", ours, {"transformers": theirs}, (scores,))

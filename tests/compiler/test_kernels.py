@@ -17,7 +17,7 @@ from torch_hwsel.compiler import passes
 from torch_hwsel.compiler.backends import BACKENDS
 from torch_hwsel.compiler.cudagraphs import policy
 from torch_hwsel.compiler.passes import kernels
-from torch_hwsel.ops import keep_top
+from torch_hwsel.ops import sampling
 
 from ..overrides.conftest import lift_limits, overridden  # noqa: F401
 from . import graphs_on_cpu
@@ -248,7 +248,7 @@ def test_compiled_sampling_sorts_nothing_unless_our_kernel_disagrees(
     if device.type == "cpu":
         monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cpu"]._replace(graph_pool=graphs_on_cpu.GraphPool))
     if is_faulty:
-        monkeypatch.setattr(keep_top, "top_p", lambda scores, share: scores)
+        monkeypatch.setattr(sampling, "top_p", lambda scores, share: scores)
     monkeypatch.setattr(kernels, "DEVICE_TYPES", [])
     models, options = generating.twins(generating.build(device)), {"top_k": 20, "top_p": 0.8, "temperature": 1.3}
     generating.same_tokens(models, generating.prompts(device, 3, 9), max_new_tokens=18, do_sample=True, **options)

@@ -171,7 +171,8 @@ def each_kernel(chip):
     run_norms(half, 64, torch.channels_last)
     run_loss(half, 64, 50257, smoothing=0.1)
     run_depthwise(half, 64, 3, torch.channels_last)
-    compile(sampling.plan, new(torch.float32, 2, 50257), new(torch.float32, 2), 0.1)
+    compile(sampling.plan, new(torch.float32, 2, 50257), 0.1, True)
+    compile(sampling.plan_race, *[new(torch.float32, 2, 50257) for _ in range(2)])
     if chip.has_bfloat16:
         run_product("matmul half activated", tiles.PORTABLE[2][-1]._replace(splits=4), half)
         for kind in ("conv half gathered", "conv half packed"):

@@ -47,7 +47,8 @@ torch.ops.hwsel.decode_attention(q.detach()[:2, :, None], cache, cache, spans[1,
 row, layer = torch.randn(3, 1, 24, device="cuda", dtype=half), weights.detach()[0]
 torch.ops.hwsel._few_rows(row, layer, layer[:5], layer[:9], layer[:, 0], layer[:5, 0], layer[:9, 0])
 torch.ops.hwsel._few_rows(row[0], layer, layer, gate="silu", residual=layer[:, :1].T, gain=layer[0], eps=1e-6)
-torch.ops.hwsel._keep_top(cache.float().flatten(1), torch.full((2,), 6.0, device="cuda"), 0.1)
+torch.ops.hwsel._keep_top(cache.float().flatten(1), 0.1, True)
+torch.ops.hwsel._race(cache.float().flatten(1), cache.float().flatten(1).abs())
 run("add", half, (4099, 67), (67,), alpha=2)
 run("mul", single, (3, 65, 131), (3, 65, 1), view=lambda t: t.mT)
 run("tanh", half, (10007,))

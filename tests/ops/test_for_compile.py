@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from hwsel_kernels.blocks import hashing
-from torch_hwsel.ops import keep_top
+from torch_hwsel.ops import sampling
 
 from .references import DTYPES, assert_near, by_definition
 
@@ -152,11 +152,11 @@ def test_top_k_and_top_p_keep_what_a_stable_sort_would(words, place):
     values, order = scores.double().sort(stable=True)
     for count, share in [(50, 0.9013), (1, 0), (170, 0.9999)][: 3 if words < 1000 else 1]:
         kept = scores >= values[:, -min(count, words), None]
-        assert keep_top.top_k(scores.to(place.device), count).cpu().equal(scores.where(kept, -torch.inf))
+        assert sampling.top_k(scores.to(place.device), count).cpu().equal(scores.where(kept, -torch.inf))
         stays = values.softmax(1).cumsum(1) > 1 - share + 1e-9
         stays[:, -1] = True
         kept = torch.empty_like(kept).scatter_(1, order, stays)
-        assert keep_top.top_p(scores.to(place.device), share).cpu().equal(scores.where(kept, -torch.inf))
+        assert sampling.top_p(scores.to(place.device), share).cpu().equal(scores.where(kept, -torch.inf))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -165,4 +165,18 @@ def test_a_score_that_sampling_must_refuse_is_kept(bad, place):
     if place.kernel != "triton":
         pytest.skip("transformers' own code serves there")
     scores = torch.tensor([[1.0, bad, 2, 3]], device=place.device)
-    assert keep_top.top_p(keep_top.top_k(scores, 2), 0.5).softmax(1).isnan().all()
+    assert (kept := sampling.top_p(sampling.top_k(scores, 2), 0.5)).softmax(1).isnan().all()
+    assert torch.ops.hwsel._race(kept, torch.ones_like(kept)).tolist() == [-1]
+
+
+@pytest.mark.parametrize("words", [1, 300, 140000])
+def test_a_draw_is_that_of_multinomial(words, place):
+    if place.kernel != "triton":
+        pytest.skip("torch's own op serves there")
+    scores, outcomes = torch.randn(9 if words < 1000 else 1, words, device=place.device), []
+    scores[1:2, : words - 1] = -torch.inf
+    for draw in (sampling.draw, lambda scores: scores.softmax(1).multinomial(1)[:, 0]):
+        torch.manual_seed(0)
+        outcomes.append((draw(scores).tolist(), torch.rand(2, device=place.device).tolist()))
+    assert outcomes[0] == outcomes[1]
+    assert torch.ops.hwsel._race(scores - torch.inf, torch.ones_like(scores)).eq(-1).all()

@@ -17,13 +17,13 @@ from . import (  # noqa: F401
     expert_linear,
     few_rows,
     group_norm,
-    keep_top,
     layer_norm,
     linear,
     linear_cross_entropy,
     matmul,
     mul,
     packed_attention,
+    sampling,
 )
 
 

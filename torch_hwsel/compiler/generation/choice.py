@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers.generation import logits_process
 
-from ...ops import keep_top
+from ...ops import sampling
 from ..history import EAGER
 from ..reasons import EAGER_PART, Cause, Unsupported, absorb
+from ..state.random_state import RandomState, drawing_from
 from .decoder import Decoder
 
 # These keep no state, and read only the scores.
@@ -29,16 +30,27 @@ def _without_sorting(warpers: Any, scores: torch.Tensor) -> Any:
         call = type(each).__call__
         is_usual = getattr(each, "filter_value", None) == -torch.inf and getattr(each, "min_tokens_to_keep", 1) == 1
         if is_usual and call is _TOP_K:
-            scores = keep_top.top_k(scores, each.top_k)
+            scores = sampling.top_k(scores, each.top_k)
         elif is_usual and call is _TOP_P:
-            scores = keep_top.top_p(scores, each.top_p)
+            scores = sampling.top_p(scores, each.top_p)
         else:
             scores = each(None, scores)
     return scores
 
 
-def _warp_and_sample(warp: Any, given: torch.Tensor, scores: torch.Tensor, tokens: torch.Tensor) -> None:
-    tokens.copy_(_sample(scores.copy_(warp(given))))
+def _warp_and_sample(warpers: Any, is_ours: bool, given: torch.Tensor, scores: torch.Tensor, tokens: Any) -> None:
+    scores.copy_(_without_sorting(warpers, given) if is_ours else warpers(None, given))
+    tokens.copy_(sampling.draw(scores) if is_ours else _sample(scores))
+
+
+def _demand_same_draws(scores: torch.Tensor) -> None:
+    """The generator is as it was afterwards."""
+    start, outcomes = RandomState([scores.device]), []
+    for draw in (_sample, sampling.draw):
+        with drawing_from(start):
+            outcomes.append((draw(scores).tolist(), RandomState([scores.device]).fingerprint()))
+    if outcomes[0] != outcomes[1]:
+        raise Unsupported(Cause.MISMATCH, "our draw disagrees with torch's")
 
 
 class Choice:
@@ -50,11 +62,12 @@ class Choice:
     def _kernels_agree(self, scores: torch.Tensor) -> bool:
         verdicts, kinds = self._decoder.sampling_verdicts, (*map(type, self._warpers),)
         if kinds not in verdicts:
-            theirs = self._warpers(None, scores).softmax(-1)
+            theirs = (warped := self._warpers(None, scores)).softmax(-1)
             try:
                 moved = (_without_sorting(self._warpers, scores).softmax(-1) - theirs).abs().sum(-1).max().item()
                 if moved > _MOST_MOVED:
                     raise Unsupported(Cause.MISMATCH, f"our top-k or top-p disagrees with transformers' by {moved:.2g}")
+                _demand_same_draws(warped)
                 verdicts[kinds] = True
             except Exception as error:
                 verdicts[kinds] = False
@@ -72,8 +85,7 @@ class Choice:
         fixed, scores = (memory.tensor(name, given.shape, given.dtype) for name in ("given", "scores"))
         tokens = memory.tensor("chosen", given.shape[:1], torch.long)
         settings = tuple((type(each), type(each).__call__, *vars(each).items()) for each in self._warpers)
-        is_ours = may_compile and keep_top.has_kernel(given) and self._kernels_agree(given)
-        warp = functools.partial(_without_sorting, self._warpers) if is_ours else functools.partial(self._warpers, None)
-        function = functools.partial(_warp_and_sample, warp, fixed.copy_(given), scores, tokens)
+        is_ours = may_compile and sampling.has_kernel(given) and self._kernels_agree(given)
+        function = functools.partial(_warp_and_sample, self._warpers, is_ours, fixed.copy_(given), scores, tokens)
         self._decoder.sample((settings, is_ours, given.shape, given.dtype), function, tokens)
         return scores.clone, tokens

@@ -3,6 +3,7 @@
 That is assumed only of a few libraries' code, and only while the model's attributes and those functions stay the same.
 """
 
+import collections
 import contextlib
 import sys
 import types
@@ -27,6 +28,7 @@ _OPAQUE = (
 )
 _VALUES = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _CONTAINERS = dict, list, tuple, set, frozenset
+_HOOK_HOLDERS = {collections.OrderedDict, dict, set}
 _DEEPEST = 6  # levels of containers and objects below a module
 
 
@@ -61,6 +63,8 @@ def fingerprint(*roots: Any) -> Fingerprint:
         for value in values:
             if (class_ := type(value)) in _VALUES:
                 found.append(value)
+            elif class_ in _HOOK_HOLDERS and not value:  # Most of a module's attributes are, so they come early.
+                found.append(0)
             elif issubclass(class_, _CONTAINERS):
                 found.append(len(value))
                 if value and depth < _DEEPEST:

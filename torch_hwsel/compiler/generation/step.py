@@ -37,7 +37,7 @@ class State(NamedTuple):
             self.positions.copy_(inputs.positions)
 
     def mark_for_the_compiler(self) -> None:
-        """One trace serves any rows and slots, and an encoder's keys are read where they are."""
+        """One trace serves any rows and slots, and its inputs are read where they are."""
         own, source = ([t for each in part for t in each[:2]] for part in (self.cache.slots(), self.cache.source))
         by_row = self.tokens, self.mask, self.logits, self.source, self.source_mask, *self.others.values()
         rows = [(self.positions, -2), *((t, 0) for t in (*by_row, *own, *source, *self.cache.states()))]
@@ -47,8 +47,9 @@ class State(NamedTuple):
             axes += [(self.source, 1), (self.source_mask, 1), *((t, 2) for t in source)]
         for tensor, axis in axes:
             private.mark_as_varying(tensor, axis % tensor.dim())
-        for tensor in source if self.source is None else (*source, self.source):
-            private.mark_as_fixed(tensor)
+        for each in (*source, self.source, self.tokens, self.source_mask, *self.others.values()):
+            if each is not None:
+                private.mark_as_fixed(each)
 
 
 def run(model: Any, state: State) -> None:
