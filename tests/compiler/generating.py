@@ -82,9 +82,13 @@ def same_tokens(models, inputs, **options):
     return same(models, lambda model: contents(model.generate(**inputs, **options)))[1]["sequences"]
 
 
+def replayed_prompts(model):
+    return sum(kind.routes["replayed"] for kind in report(model).kinds if "prompts" in kind.description)
+
+
 def steps(model, route=None):
     """How many of `generate`'s steps have taken this route, or any but the eager one."""
-    kinds = [kind for kind in report(model).kinds if "generate" in kind.description]
+    kinds = [k for k in report(model).kinds if "generate" in k.description and "prompts" not in k.description]
     return sum(
         n for kind in kinds for name, n in kind.routes.items() if name == route or (not route and name != "eager")
     )

@@ -69,6 +69,47 @@ class _Layer(_FullLayer):
         return self._length + 1 if self._is_updated else self._length
 
 
+class _PromptLayer(_FullLayer):
+    """It starts empty, and a padded prompt fills it."""
+
+    _is_updated = False
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._is_updated = True
+        return self.keys.copy_(key_states), self.values.copy_(value_states)
+
+    def get_seq_length(self) -> int:
+        return self.get_max_length() if self._is_updated else 0
+
+
+def first_slots(layers: list[Slots], memory: Memory, rows: int, count: int) -> list[Slots]:
+    """For a prompt, in the buffers that the steps after it will be lent. The layers give the other sizes."""
+    names = itertools.count()
+
+    def first(like: torch.Tensor) -> torch.Tensor:
+        shape = rows, like.shape[1], capacity_for(count), like.shape[3]
+        return memory.tensor(next(names), shape, like.dtype)[:, :, :count]
+
+    return [Slots(first(keys), first(values), window) for keys, values, window in layers]
+
+
+def for_a_prompt(slots: list[Slots]) -> Any:
+    return cache_utils.Cache(layers=[_PromptLayer(each) for each in slots])
+
+
+def fill(theirs: Any, slots: list[Slots], length: int) -> None:
+    """As the model would have, given a prompt of that length."""
+    for index, (keys, values, _) in enumerate(slots):
+        theirs.update(keys[:, :, :length].clone(), values[:, :, :length].clone(), index)
+
+
+def contents(theirs: Any) -> tuple[list[torch.Tensor], list[Any]]:
+    """Its tensors, and all that it holds besides their values."""
+    leaves = private.leaves([vars(theirs) | {"layers": [[type(each), vars(each)] for each in theirs.layers]}])
+    form = [(each.shape, each.dtype) if isinstance(each, torch.Tensor) else each for each in leaves]
+    return [each for each in leaves if isinstance(each, torch.Tensor)], form
+
+
 def _tensors(layer: Any) -> list[torch.Tensor]:
     return [each for each in private.leaves(vars(layer)) if isinstance(each, torch.Tensor)]
 
@@ -131,6 +172,16 @@ class Theirs:
         slots = [(t.dtype, t.shape[1], t.shape[3]) for layer in layers for t in (layer.keys, layer.values)]
         windows = [getattr(layer, "sliding_window", type(layer)) for layer in self._layers]
         return tuple(slots), tuple(windows), tuple((t.dtype, t.shape[1:]) for t in self.states())
+
+    def has_only_slots(self) -> bool:
+        return not (self._recurrent or self._source)
+
+    def without_slots(self) -> list[Slots]:
+        """Its layers, as tensors that hold nothing."""
+        return [
+            Slots(each.keys[:0].clone(), each.values[:0].clone(), each.sliding_window if each.is_sliding else None)
+            for each in self.attention
+        ]
 
     def identities(self) -> list[Any]:
         """Of all that the recurrent layers hold. A step that can be replayed changes only their tensors' values."""

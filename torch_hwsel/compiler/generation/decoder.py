@@ -42,8 +42,12 @@ class Decoder(Dispatcher):
         self._captures_sampling = True
         self.sampling_verdicts: dict[Hashable, bool] = {}  # whether our kernels may serve these kinds of warpers
 
+    def variants(self) -> list[Variant]:
+        return [*self._variants.values()]
+
     def specializations(self) -> list[Specialization]:
-        return [each for variant in [*self._variants.values()] for each in (variant, variant.compiled) if each]
+        prompts = [variant.prompts for variant in self.variants() if variant.prompts.calls]
+        return [*prompts, *(each for variant in self.variants() for each in (variant, variant.compiled) if each)]
 
     def variant(self, layout: Hashable, python: Fingerprint, create: Callable[[], Variant]) -> Variant:
         found = self._variants.pop(key := (layout, python.values), None)

@@ -8,21 +8,19 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ... import _torch_private as private
 from .. import active_call, pipeline
 from ..backends import BACKENDS
 from ..history import EAGER
 from ..reasons import Cause, Reason, Unsupported, absorb
 from ..routing import dispatcher, signatures, timing
 from ..routing.specialization import WARMING_UP
-from ..state.modes import Modes, without_cudnn
-from ..state.random_state import RandomState
+from ..state.modes import without_cudnn
 from . import cache, python_state, step
 from .decoder import Decoder, budget
 from .inputs import Inputs, can_be_foreseen, demand_plain_model, parse
 from .memory import capacity_for
+from .prompt import Prompt
 from .variant import Variant
 
 WORTH_CAPTURING = 16  # steps, those so far and those that the call may still take
@@ -35,7 +33,7 @@ _SHORT = Reason(Cause.NO_GAIN, "its cache is too large to keep, and the call too
 
 
 class Forwards:
-    """A context manager, for the passes after the prompt's. It leaves their cache as their own loop would."""
+    """A context manager. It leaves their cache as their own loop would."""
 
     def __init__(
         self, decoder: Decoder, model: Any, config: Any, arguments: dict[str, Any], cache_name: str, has_callbacks: bool
@@ -48,6 +46,7 @@ class Forwards:
         self._last_position = getattr(text, "max_position_embeddings", None) or config.max_length
         self._variant: Variant | None = None
         self._python: python_state.Fingerprint | None = None
+        self._prompt: Prompt
         self._theirs: cache.Theirs  # from the first step on
         self._layout: Hashable = None  # of the first step's inputs
         self._sizes: Hashable = None  # of those that our cache was loaded with
@@ -78,9 +77,8 @@ class Forwards:
         return outputs.logits[:, -1]
 
     def prompt(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """Each has its own length, which is worth no compile, and no plan of cuDNN's."""
-        with without_cudnn():
-            return self._take(active_call.eagerly(self._model._prefill, input_ids, self._config, self.arguments))
+        self._prompt = Prompt(self._decoder, self._model, self._config, input_ids, self.arguments, self._cache_name)
+        return self._take(self._prompt.run(self._last_position if self._has_memory else 0))
 
     def _prepare(self, input_ids: torch.Tensor) -> dict[str, Any]:
         count = 1 if self.arguments["use_cache"] else None
@@ -134,10 +132,6 @@ class Forwards:
         self._catch_up()
         self._state, self._graphs, self._is_ahead = None, [], False
 
-    def _fingerprint(self) -> python_state.Fingerprint:
-        modes = str(Modes.current()), private.precision_switches(), torch.is_inference_mode_enabled()
-        return python_state.fingerprint(self._model, modes, dict(ALL_ATTENTION_FUNCTIONS))
-
     def _can_go_on(self) -> bool:
         """Over the cache that is loaded."""
         state, variant = self._state, self._variant
@@ -159,8 +153,9 @@ class Forwards:
         """The logits after the last of these tokens. They last until the next pass."""
         self._note_time(input_ids)
         self._steps += 1
-        if self._has_callbacks and self._variant and not self._declined and self._fingerprint() != self._python:
-            self._decline(Reason(Cause.OWN_LOOP, "a callback has changed the model"))
+        if self._has_callbacks and self._variant and not self._declined:
+            if python_state.of_model(self._model) != self._python:
+                self._decline(Reason(Cause.OWN_LOOP, "a callback has changed the model"))
         has_run, self._is_ahead = self._is_ahead, False
         if not has_run and not (self._can_go_on() and self._our_step(input_ids)):
             self._hand_back()
@@ -226,12 +221,16 @@ class Forwards:
             raise Unsupported(Cause.OWN_LOOP, "the script's callbacks could read its cache between tokens")
         if inputs.source_mask is not None and not inputs.source_mask.any(1).all():
             raise Unsupported(Cause.OWN_LOOP, "a row of its encoder's input is all padding")
-        self._python, (signature, _) = self._fingerprint(), signatures.classify(model, (tokens,), {})
+        known = self._prompt.python if self._prompt.is_replayed and not self._has_callbacks else None
+        python = self._python = known or python_state.of_model(model)
+        signature, _ = signatures.classify(model, (tokens,), {})
         # A recurrent state cannot be cut back to an earlier length, so theirs must catch up at each step.
         self._foresees = can_be_foreseen(model, inputs) and not self._theirs.states()
         self._decoder.work_on(tokens.device)
-        create = functools.partial(Variant, self._decoder.name, model, signature, len(tokens) == 1)
-        return self._decoder.variant((self._layout, self._theirs.layout()), self._python, create)
+        create = functools.partial(Variant, self._decoder.name, model, signature, len(tokens) == 1, python.values)
+        variant = self._decoder.variant((self._layout, self._theirs.layout()), python, create)
+        self._prompt.note(variant, python, self._theirs, self._words)
+        return variant
 
     def _why_wait(self, variant: Variant, inputs: Inputs, most_steps: int) -> Reason | None:
         """Why this step is theirs, although a later one may be ours."""
@@ -296,16 +295,13 @@ class Forwards:
 
     def _watched_step(self, variant: Variant, given: dict[str, Any]) -> Any:
         assert self._python
-        calls, devices, held = python_state.Calls(), [self._model.device], self._theirs.identities()
-        drawn = RandomState(devices).fingerprint()
+        calls, held = python_state.Calls(), self._theirs.identities()
         with calls.noting(self._model, self._python, given):
             outputs = self._their_step(given)
         with self._absorbing():
-            calls.demand_trusted()
-            if RandomState(devices).fingerprint() != drawn:
-                raise Unsupported(Cause.OWN_LOOP, "it draws random numbers, as dropout does in training mode")
-            if self._fingerprint() != self._python or self._theirs.identities() != held:
-                raise Unsupported(Cause.OWN_LOOP, "each step changes the attributes of the model or of its cache")
+            calls.demand_replayable(self._model, "each token")
+            if self._theirs.identities() != held:
+                raise Unsupported(Cause.OWN_LOOP, "each token changes the attributes of its cache")
             if any(layer.is_sliding for layer in self._theirs.attention) and not calls.has(*_WINDOWED_MASKS):
                 raise Unsupported(Cause.OWN_LOOP, "its cache has a sliding window, and its mask has none")
         variant.python = calls

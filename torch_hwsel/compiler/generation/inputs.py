@@ -90,6 +90,12 @@ def _source(model: Any, given: dict[str, Any]) -> tuple[type | None, torch.Tenso
     return type(output), output[0], given.pop("attention_mask")
 
 
+def demand_constants(arguments: dict[str, Any], subject: str) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, bool | int | float | str | None):
+            raise Unsupported(Cause.OWN_LOOP, f"{subject} takes `{name}`")
+
+
 def parse(model: Any, given: dict[str, Any], cache_name: str, theirs: Theirs) -> Inputs:
     """It raises if no step of ours can take these."""
     given, prefix = dict(given), "decoder_" if model.config.is_encoder_decoder else ""
@@ -105,8 +111,6 @@ def parse(model: Any, given: dict[str, Any], cache_name: str, theirs: Theirs) ->
     source_type, source, source_mask = _source(model, given)
     others = {name: t for name, t in given.items() if type(t) is torch.Tensor and t.device == tokens.device}
     constants = {name: value for name, value in given.items() if name not in others}
-    for name, value in constants.items():
-        if not isinstance(value, bool | int | float | str | None):
-            raise Unsupported(Cause.OWN_LOOP, f"each step takes `{name}`")
+    demand_constants(constants, "each step")
     form = Form(prefix, cache_name, source_type, constants)
     return Inputs(form, tokens, mask, positions, others, source, source_mask)

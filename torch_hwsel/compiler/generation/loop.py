@@ -105,9 +105,10 @@ def _decode(
     has_callbacks = not all(map(python_state.is_plain_callback, (*logits_processor, *stopping_criteria)))
     choose = Choice(decoder, logits_processor, config.do_sample)
     forwards = Forwards(decoder, model, config, arguments, cache_name, has_callbacks)
-    logits = forwards.prompt(input_ids)
-    # Some versions choose other kernels for experts here.
-    with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)(), forwards:
+    with forwards, contextlib.ExitStack() as stack:
+        logits = forwards.prompt(input_ids)
+        # Some versions choose other kernels for experts here.
+        stack.enter_context(getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)())
         while True:
             logits = logits.to(input_ids.device, torch.float32, copy=True)
             scores, tokens = choose(input_ids, logits, forwards.replays, forwards.has_compiled)

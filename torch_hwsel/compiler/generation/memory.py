@@ -14,6 +14,11 @@ def capacity_for(length: int) -> int:
     return power * 3 // 4 if power * 3 // 4 >= max(length, FEWEST_SLOTS) else power
 
 
+def padded_length(length: int) -> int:
+    """Of a prompt. At least one token is padding, so that each comparison with eager mode has some."""
+    return min(capacity_for(length + 1), max(FEWEST_SLOTS // 4, 1 << length.bit_length()))
+
+
 class Memory:
     """Named buffers that steps of every size share. A buffer moves only to grow."""
 

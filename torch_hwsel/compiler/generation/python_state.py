@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import _torch_private as private
 from ..reasons import Cause, Unsupported
 from ..state import collector
+from ..state.modes import Modes
+from ..state.random_state import RandomState
 
 _PACKAGES = {"torch", "transformers", "peft", "accelerate"}  # Their objects' attributes are followed.
 _TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "kernels", "huggingface_hub"}
@@ -93,6 +96,11 @@ def fingerprint(*roots: Any) -> Fingerprint:
     return Fingerprint(tuple(found), loose)
 
 
+def of_model(model: torch.nn.Module) -> Fingerprint:
+    modes = str(Modes.current()), private.precision_switches(), torch.is_inference_mode_enabled()
+    return fingerprint(model, modes, dict(ALL_ATTENTION_FUNCTIONS))
+
+
 def _loose_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, value) for name, value in vars(module).items() if type(value) is torch.Tensor]
 
@@ -115,7 +123,7 @@ class _Reads(TorchFunctionMode):
 
 
 class Calls:
-    """The Python functions that ran in one step, and the tensors that they read."""
+    """The Python functions that ran in one pass, and the tensors that they read."""
 
     def __init__(self) -> None:
         self._globals: dict[types.CodeType, dict[str, Any]] = {}
@@ -124,9 +132,10 @@ class Calls:
         self.unread: set[str] = set()  # the arguments whose tensors they did not look at
 
     @contextlib.contextmanager
-    def noting(self, model: torch.nn.Module, before: Fingerprint, arguments: Mapping[str, Any]) -> Iterator[None]:
+    def noting(self, model: Any, before: Fingerprint, arguments: Mapping[str, Any]) -> Iterator[None]:
         """No profiler may be running, since Python has room for only one."""
         found, opaque, reads = self._globals, None, _Reads()
+        self._before = before, RandomState([model.device]).fingerprint()
 
         def on_event(frame: types.FrameType, event: str, argument: Any) -> None:
             nonlocal opaque
@@ -166,11 +175,17 @@ class Calls:
     def has(self, *names: str) -> bool:
         return any(code.co_name in names for code in self._globals)
 
-    def demand_trusted(self) -> None:
+    def demand_replayable(self, model: Any, subject: str) -> None:
+        """Right after the pass, which `subject` names."""
         for code, space in self._globals.items():
             if not is_trusted(space.get("__name__", "")):
-                detail = f"each token runs `{code.co_qualname}`, which a graph would bypass"
+                detail = f"{subject} runs `{code.co_qualname}`, which a graph would bypass"
                 raise Unsupported(Cause.OWN_LOOP, detail, f"{code.co_filename}:{code.co_firstlineno}")
+        python, drawn = self._before
+        if RandomState([model.device]).fingerprint() != drawn:
+            raise Unsupported(Cause.OWN_LOOP, "it draws random numbers, as dropout does in training mode")
+        if of_model(model) != python:
+            raise Unsupported(Cause.OWN_LOOP, f"{subject} changes the model's attributes")
 
     def are_unchanged(self, now: Fingerprint) -> bool:
         """Whether their names, in modules and in the model's classes, still stand for the same things."""

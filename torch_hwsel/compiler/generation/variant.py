@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable
@@ -22,10 +23,11 @@ from ..routing.specialization import SLOWER, WARM_UP, Specialization
 from ..state.modes import without_cudnn
 from . import cache, step
 from .inputs import Inputs
-from .python_state import Calls
+from .python_state import Calls, Fingerprint
 
 # The steps before the compile. It takes seconds, and saves little beside a graph of eager kernels.
 COMPILE_AFTER_REPLAYS, COMPILE_AFTER_EAGER = 4096, 8
+PROMPTS_FIRST = 2  # of a size, that run eagerly before any is looked at. A capture takes as long as several.
 _TRIALS = 3  # Rounding can send one token to other experts, so one disagreement proves nothing.
 _MOST_UNREPLAYED = 24  # compiled steps in a row. A graph of eager kernels is then the faster.
 _ROUNDING = 8  # times a type's epsilon
@@ -44,12 +46,55 @@ def _tolerance(model: Any, device: torch.device) -> float:
     return max(least, _LEAST_TOLERANCE, *(_ROUNDING * torch.finfo(dtype).eps for dtype in dtypes))
 
 
-class Variant(Specialization):
+class _Uncompiled(Specialization):
+    def __init__(self, name: str, signature: Signature, sizes: str) -> None:
+        super().__init__(name, call_method, signature, (), sizes)
+
+    def count(self, route: str, reason: Reason | None) -> None:
+        self.calls += 1
+        self.last_call = call = ActiveCall(False, self.history, self.captures)
+        call.work[route, reason] = 1
+        self.history.add(call.work)
+
+
+@dataclasses.dataclass
+class Bucket:
+    """The prompts that have the same rows and the same padded length."""
+
+    calls: int = 0
+    key: Hashable = None  # of the graph that has passed its trial
+    eager_because: Reason | None = None
+    _trials: int = 0
+    _next_trial: int = 0
+
+    def is_due(self) -> bool:
+        return self.calls >= self._next_trial
+
+    def start_trial(self) -> None:
+        """Each waits twice as long as the last, in case the graph is dropped as often as it is captured."""
+        self.key, self._trials = None, self._trials + 1
+        self._next_trial = self.calls + (PROMPTS_FIRST << self._trials)
+
+
+class Prompts(_Uncompiled):
+    """What is known of a variant's prompts. It counts those that were looked at for a replay."""
+
+    def __init__(self, name: str, signature: Signature, sizes: str) -> None:
+        super().__init__(name, signature, sizes)
+        self.buckets: dict[tuple[int, int], Bucket] = collections.defaultdict(Bucket)
+        self.python: Calls | None = None
+        self.layers: list[cache.Slots] = []
+        self.words = 0
+
+
+class Variant(_Uncompiled):
     """As a specialization, it counts the steps that are not compiled. `compiled` has the others."""
 
-    def __init__(self, name: str, model: Any, signature: Signature, has_one_row: bool) -> None:
+    def __init__(self, name: str, model: Any, signature: Signature, has_one_row: bool, values: Hashable) -> None:
+        """`values` are those of the model's fingerprint."""
         self._name, self._signature, self._sizes = name, signature, "one row" if has_one_row else "batches"
-        super().__init__(name, call_method, signature, (), self._sizes)
+        super().__init__(name, signature, self._sizes)
+        self.prompts, self._values = Prompts(name, signature, f"{self._sizes}, prompts"), values
         self._backend = BACKENDS[signature.device.type]
         self.has_graphs = bool(self._backend.in_place_pool)
         self.tolerance = _tolerance(model, signature.device)
@@ -61,10 +106,26 @@ class Variant(Specialization):
         self.compiled: Specialization | None = None
 
     def count(self, route: str, reason: Reason | None) -> None:
-        self.calls, self._compiled_in_a_row = self.calls + 1, 0
-        self.last_call = call = ActiveCall(False, self.history, self.captures)
-        call.work[route, reason] = 1
-        self.history.add(call.work)
+        self._compiled_in_a_row = 0
+        super().count(route, reason)
+
+    def is_worth_padding(self, size: tuple[int, int]) -> bool:
+        """A prompt, to that size. A recorder would keep every temporary of its pass."""
+        if not (self.is_checked and self.has_graphs) or self._backend.recorder:
+            return False
+        bucket, is_declined = (
+            self.prompts.buckets[size],
+            self.history.eager_because or self.prompts.history.eager_because,
+        )
+        return bucket.calls >= PROMPTS_FIRST and not (is_declined or bucket.eager_because)
+
+    def holds_for_prompts(self, now: Fingerprint) -> bool:
+        """Prompts whose own functions have changed are watched again, and their graphs are not used."""
+        if not (self._values == now.values and self.python and self.python.are_unchanged(now)):
+            return False
+        if self.prompts.python and not self.prompts.python.are_unchanged(now):
+            self.prompts.python = None
+        return True
 
     def needed(self, inputs: Inputs) -> Inputs:
         """Empty tensors stand for the arguments that a step does not read, so their sizes do not matter."""
