@@ -1,5 +1,6 @@
 """What `hw.compile` leaves as it was in the process, and what the script's other threads may go on doing."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler.state import other_threads
+from torch_hwsel.compiler.state import collector, other_threads
 
 from ..children import python
 from .scripts import STEPS, Custom, Net, Script, assert_compiled, compare, fastest_route, report
@@ -156,3 +157,14 @@ def test_a_draw_waits_only_while_the_gate_is_closed():
             drawing = pool.submit(torch.randn, 2)
             assert torch.rand(2).shape == (2,) and not threading.Event().wait(0.2) and not drawing.done()
         assert drawing.result(10).shape == (2,)
+
+
+@pytest.mark.parametrize("count, is_enabled, collects", [(10, True, False), (2, False, False), (2, True, True)])
+def test_what_a_compile_leaves_is_collected_with_it_and_not_in_a_later_step(count, is_enabled, collects, monkeypatch):
+    monkeypatch.setattr(collector, "MANY_OBJECTS", count * 1000)
+    gc.collect()
+    before = gc.get_stats()[-1]["collections"]
+    with contextlib.nullcontext() if is_enabled else collector.paused():
+        with collector.paused():
+            kept = [[] for _ in range(5000)]
+        assert (gc.get_stats()[-1]["collections"] - before, gc.isenabled()) == (collects, is_enabled), len(kept)
