@@ -230,6 +230,20 @@ class TestWhenItLasts:
 
         compare(Net, script, device)
 
+    @pytest.mark.versions
+    def test_a_hook_that_comes_to_take_keywords(self, device):
+        def hook(module, args, *rest):
+            return rest[-1] * len(rest)
+
+        def script(s):
+            for with_kwargs in (False, True):
+                with s.model.norm.register_forward_hook(hook, with_kwargs=with_kwargs):
+                    yield s.steps(7)
+            with s.model.last.register_forward_pre_hook(lambda module, a, k: ((-a[0],), k), with_kwargs=True):
+                yield s.step()
+
+        compare(Net, script, device)
+
     def test_an_unfrozen_layer(self, device):
         def script(s):
             s.model.requires_grad_(True)

@@ -109,6 +109,23 @@ def dynamo_settings(is_dynamic: bool) -> Any:
     return patching.overriding("torch._dynamo.config", _SETTINGS | (_DYNAMIC if is_dynamic else _STATIC))
 
 
+def without_redundant_guards() -> Any:
+    """A context manager, for one frame. A module that has no hooks has none that take keywords either."""
+    empty: set[str] = set()
+
+    def make(original: Any) -> Any:
+        @functools.wraps(original)
+        def guard_no_hooks(builder: Any, guard: Any) -> None:
+            hooks = guard.name.replace("_hooks_with_kwargs", "_hooks")
+            if hooks == guard.name or hooks not in empty:
+                empty.add(guard.name)
+                original(builder, guard)
+
+        return guard_no_hooks
+
+    return patching.replacing("torch._dynamo.guards:GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT", make)
+
+
 class CompiledFrame(NamedTuple):
     code: types.CodeType  # the bytecode that Dynamo runs in the function's place
     guards: Any

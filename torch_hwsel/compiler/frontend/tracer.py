@@ -196,6 +196,7 @@ class Tracer:
         with (
             compiling.alone(),
             private.dynamo_settings(self._is_dynamic),
+            private.without_redundant_guards(),
             private.leaving_to_python(),
             private.noting_calls(inlined, tensor_methods),
             private.noting_missed_lookups(missed),
