@@ -80,7 +80,7 @@ def test_generate(job, cuda, benchmark, monkeypatch):
     early = milliseconds({name: each for name, each in contenders.items() if name != "eager"}, rows, cuda)
     assert_eagers_logits(ours, eager, longest)
     monkeypatch.setattr(variant, "COMPILE_AFTER_REPLAYS", 0)  # It spares the wait, and changes no step.
-    for _ in range(4):
+    for _ in range(16):  # A script would have met each size of prompt by then.
         generate(ours, prompt(rows, dice, cuda))
     late = benchmark.pedantic(milliseconds, (contenders, rows, cuda))
     assert_eagers_logits(ours, eager, longest)
