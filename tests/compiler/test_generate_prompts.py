@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch_hwsel.compiler.generation import prompt
 from torch_hwsel.compiler.routing import timing
 
 from ..test_examples import downloads
-from .generating import FULL, SAMPLED, build, contents, prompts, replayed_prompts, same, same_tokens, twins
+from .generating import FULL, SAMPLED, build, contents, prompts, replayed_prompts, same, same_tokens, steps, twins
 from .scripts import report
 from .test_generate import ARCHITECTURES, CHANGES, decoder_of
 
@@ -127,6 +128,17 @@ def test_code_of_the_scripts_that_only_a_prompt_runs_is_not_bypassed(card, monke
     monkeypatch.setattr(modeling, "rotate_half", eval("lambda x: (x.shape[2] > 1 and note(x), half(x))[1]", space))
     same_tokens(models := warm_up(twins(build(card)), prompts(card)), prompts(card), max_new_tokens=2)
     assert lengths == [5] * 8 * (BEFORE_A_REPLAY + 1) and "each prompt runs" in str(report(models[0]))
+
+
+def test_a_model_whose_steps_have_other_settings_than_its_prompts(card, monkeypatch):
+    """Some versions of transformers switch the kernels of experts in this way."""
+
+    def for_steps(model):
+        return mock.patch.object(model.model.norm, "is_decoding", True, create=True)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_optimize_model_for_decode", for_steps, raising=False)
+    same_tokens(models := warm_up(twins(build(card)), prompts(card)), prompts(card), max_new_tokens=2)
+    assert replayed_prompts(models[0]) == 0 and steps(models[0]) == 18, str(report(models[0]))
 
 
 def test_a_model_that_padding_changes_is_caught(card, monkeypatch):

@@ -13,6 +13,7 @@ from . import python_state
 from .cache import Theirs
 from .memory import capacity_for
 
+Constant = bool | int | float | str | None
 _PREPARE, _UPDATE = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 
 
@@ -92,7 +93,7 @@ def _source(model: Any, given: dict[str, Any]) -> tuple[type | None, torch.Tenso
 
 def demand_constants(arguments: dict[str, Any], subject: str) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, bool | int | float | str | None):
+        if not isinstance(value, Constant):
             raise Unsupported(Cause.OWN_LOOP, f"{subject} takes `{name}`")
 
 

@@ -22,7 +22,7 @@ from ..routing.specialization import WARMING_UP
 from ..state.modes import without_cudnn
 from . import cache, python_state
 from .decoder import Decoder, budget
-from .inputs import demand_constants
+from .inputs import Constant, demand_constants
 from .memory import capacity_for, padded_length
 from .variant import Bucket, Variant
 
@@ -47,7 +47,7 @@ class _Padded(NamedTuple):
 
 
 class Prompt:
-    """That of one call. `arguments` are those of transformers' loop."""
+    """The first pass of one call. `arguments` are those of transformers' loop."""
 
     def __init__(
         self, decoder: Decoder, model: Any, config: Any, input_ids: Any, arguments: dict[str, Any], cache_name: str
@@ -59,9 +59,9 @@ class Prompt:
         self.is_replayed = False
 
     def run(self, most_slots: int) -> Any:
-        """The model's outputs. The limit is 0 if the decoder's memory is not ours to use."""
+        """The model's outputs. It is padded to no more than `most_slots`, so 0 keeps it out of the decoder's memory."""
         rows, slots = len(self._input_ids), padded_length(self._input_ids.shape[-1])
-        if slots <= min(most_slots, MOST_TOKENS // rows) and self._is_plain():
+        if slots <= most_slots and rows * slots <= MOST_TOKENS and self._is_plain():
             self._size = rows, slots
         if not (self._size and (variant := self._find_variant(self._size))):
             return self._theirs()
@@ -77,7 +77,7 @@ class Prompt:
         return self._theirs()
 
     def note(self, variant: Variant, python: python_state.Fingerprint, theirs: cache.Theirs, words: int) -> None:
-        """What the first step after it has found."""
+        """It counts towards a capture, now that the first step has found its variant and the form of its cache."""
         if not (self._size and theirs.has_only_slots()):
             return
         capacity = capacity_for(self._size[1])
@@ -97,8 +97,8 @@ class Prompt:
         config, own = self._model.config, self._arguments[self._cache_name]
         if config.is_encoder_decoder or getattr(own, "_is_user_defined", False) or self._config.prefill_chunk_size:
             return False
-        tensors = {name for name, value in self._arguments.items() if isinstance(value, torch.Tensor)}
-        return tensors <= {*_TENSORS} and config.get_text_config(decoder=True)._attn_implementation == "sdpa"
+        inputs = {name for name, value in self._arguments.items() if not (value is own or isinstance(value, Constant))}
+        return inputs <= {*_TENSORS} and config.get_text_config(decoder=True)._attn_implementation == "sdpa"
 
     def _find_variant(self, size: tuple[int, int]) -> Variant | None:
         """A fingerprint takes time, so there is none unless some variant has seen such prompts."""
