@@ -360,12 +360,14 @@ def test_threads_that_take_turns_each_capture(graphs, monkeypatch):
     assert steps(models[0]) == 36
 
 
-def test_memory_and_graphs_stay_flat_over_random_lengths(graphs):
+def test_memory_and_graphs_stay_flat_over_random_lengths(graphs, monkeypatch):
+    """Those of the steps. Prompts have a test of their own."""
+    monkeypatch.setattr("torch_hwsel.compiler.generation.prompt.MOST_TOKENS", 0)
     model, dice, seen = hw.compile(build(graphs)), torch.Generator().manual_seed(0), []
-    for length in [40, 1, *torch.randint(1, 40, (40,), generator=dice).tolist() * 5]:
+    for length in [40, 1, *torch.randint(1, 40, (40,), generator=dice).tolist()]:
         model.generate(**prompts(graphs, length), max_new_tokens=17 if len(seen) < 2 else 3)
         seen.append((decoder_of(model).memory.nbytes, policy.count))
-    assert len({*seen[-40:]}) == 1 and seen[-1][1] - seen[1][1] <= 3 + 6  # Steps have 4 sizes, and prompts have 6.
+    assert len({nbytes for nbytes, _ in seen}) == 1 and seen[-1][1] - seen[1][1] <= 3
 
 
 def test_a_large_cache_is_given_back(graphs, monkeypatch):

@@ -175,6 +175,15 @@ def test_a_replay_stays_only_if_it_is_faster(seconds, replays, card, monkeypatch
     assert replayed_prompts(models[0]) == replays
 
 
+def test_memory_and_graphs_stay_flat_over_random_lengths(card):
+    model, dice, seen = hw.compile(build(card)), torch.Generator().manual_seed(0), []
+    for length in [40, 1, *torch.randint(1, 40, (40,), generator=dice).tolist() * 5]:
+        model.generate(**prompts(card, length), max_new_tokens=17 if len(seen) < 2 else 3)
+        seen.append((decoder_of(model).memory.nbytes, policy.count))
+    assert len({*seen[-40:]}) == 1 and seen[-1][1] - seen[1][1] <= 3 + 6  # Steps have 4 sizes, and prompts have 6.
+    assert seen[-1][0] - seen[0][0] == 8 * (3 * prompt.MOST_TOKENS + 1)  # Only their inputs take more buffers.
+
+
 def test_a_graph_that_keeps_being_dropped_is_captured_ever_more_rarely(card, monkeypatch):
     models, passes, run = warm_up(twins(build(card)), prompts(card)), [], prompt._Padded.run
     monkeypatch.setattr(prompt._Padded, "run", lambda *args: passes.append(call) or run(*args))

@@ -110,6 +110,10 @@ def contents(theirs: Any) -> tuple[list[torch.Tensor], list[Any]]:
     return [each for each in leaves if isinstance(each, torch.Tensor)], form
 
 
+def _window(layer: Any) -> int | None:
+    return layer.sliding_window if layer.is_sliding else None
+
+
 def _tensors(layer: Any) -> list[torch.Tensor]:
     return [each for each in private.leaves(vars(layer)) if isinstance(each, torch.Tensor)]
 
@@ -178,10 +182,7 @@ class Theirs:
 
     def without_slots(self) -> list[Slots]:
         """Its layers, as tensors that hold nothing."""
-        return [
-            Slots(each.keys[:0].clone(), each.values[:0].clone(), each.sliding_window if each.is_sliding else None)
-            for each in self.attention
-        ]
+        return [Slots(each.keys[:0].clone(), each.values[:0].clone(), _window(each)) for each in self.attention]
 
     def identities(self) -> list[Any]:
         """Of all that the recurrent layers hold. A step that can be replayed changes only their tensors' values."""
@@ -209,7 +210,7 @@ class Theirs:
 
         def slots(layer: Any, end: int, capacity: int, padding: float = 0) -> Slots:
             keys, values = moved(layer, "keys", end, capacity, 0), moved(layer, "values", end, capacity, padding)
-            return Slots(keys, values, layer.sliding_window if layer.is_sliding else None)
+            return Slots(keys, values, _window(layer))
 
         def copied(layer: Any) -> Any:
             ours = copy.copy(layer)

@@ -66,15 +66,16 @@ class Prompt:
         if not (self._size and (variant := self._find_variant(self._size))):
             return self._theirs()
         prompts, bucket = variant.prompts, variant.prompts.buckets[self._size]
-        if not (prompts.python or sys.getprofile()):
-            return self._watched(variant)
-        if prompts.python:
-            if outputs := self._replayed(variant, bucket):
-                return outputs
-            if bucket.is_due() and not (prompts.history.eager_because or active_call.other_threads_call()):
-                return self._tried(variant, bucket)
-        prompts.count(EAGER, prompts.history.eager_because or WARMING_UP)
-        return self._theirs()
+        if not prompts.python:
+            outputs = self._theirs() if sys.getprofile() else self._watched(variant)
+        elif outputs := self._replayed(variant, bucket):
+            return outputs
+        elif bucket.is_due() and not (prompts.history.eager_because or active_call.other_threads_call()):
+            outputs = self._tried(variant, bucket)
+        else:
+            outputs = self._theirs()
+        prompts.count(EAGER, prompts.history.eager_because or bucket.eager_because or WARMING_UP)
+        return outputs
 
     def note(self, variant: Variant, python: python_state.Fingerprint, theirs: cache.Theirs, words: int) -> None:
         """It counts towards a capture, now that the first step has found its variant and the form of its cache."""
@@ -84,7 +85,8 @@ class Prompt:
         if self.python and self.python != python:
             variant.prompts.history.stay_eager(Reason(Cause.OWN_LOOP, "the model's attributes change after a prompt"))
         elif theirs.bytes_in_ours(lambda _: capacity) <= budget(variant):
-            variant.prompts.layers, variant.prompts.words = theirs.without_slots(), words
+            if not variant.prompts.layers:  # A variant's calls all have the same.
+                variant.prompts.layers, variant.prompts.words = theirs.without_slots(), words
             variant.prompts.buckets[self._size].calls += 1
 
     def _theirs(self) -> Any:
@@ -170,7 +172,6 @@ class Prompt:
         with self._absorbing(variant):
             calls.demand_replayable(self._model, "each prompt")
             variant.prompts.python = calls
-        variant.prompts.count(EAGER, variant.prompts.history.eager_because or WARMING_UP)
         return outputs
 
     def _tried(self, variant: Variant, bucket: Bucket) -> Any:
@@ -201,7 +202,6 @@ class Prompt:
                     bucket.key = key
                 else:
                     bucket.eager_because = _NO_GAIN
-        variant.prompts.count(EAGER, variant.prompts.history.eager_because or bucket.eager_because or WARMING_UP)
         return outputs
 
     def _difference(self, padded: _Padded, empty: Any, outputs: Any) -> float:

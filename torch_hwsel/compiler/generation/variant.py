@@ -113,11 +113,9 @@ class Variant(_Uncompiled):
         """A prompt, to that size. A recorder would keep every temporary of its pass."""
         if not (self.is_checked and self.has_graphs) or self._backend.recorder:
             return False
-        bucket, is_declined = (
-            self.prompts.buckets[size],
-            self.history.eager_because or self.prompts.history.eager_because,
-        )
-        return bucket.calls >= PROMPTS_FIRST and not (is_declined or bucket.eager_because)
+        bucket = self.prompts.buckets[size]
+        is_declined = self.history.eager_because or self.prompts.history.eager_because or bucket.eager_because
+        return bucket.calls >= PROMPTS_FIRST and not is_declined
 
     def holds_for_prompts(self, now: Fingerprint) -> bool:
         """Prompts whose own functions have changed are watched again, and their graphs are not used."""
