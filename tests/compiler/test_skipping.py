@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_hwsel as hw
-from torch_hwsel.compiler.skipping import attempt, layout
+from torch_hwsel.compiler.skipping import attempt, layout, packing
 
 from .padded import DECODER, ENCODER, MARKS, PAD, STEPS, VOCABULARY, Batches, Script, compare, llama, model_of, skipped
 from .scripts import busiest, fastest_route, report
@@ -132,6 +132,11 @@ def _smoothed(model, x, labels):
     return F.cross_entropy(model.head(x).flatten(0, 1), labels.flatten(), label_smoothing=0.1, reduction="sum") / 50
 
 
+def _weighted(model, x, labels):
+    weight = torch.linspace(0.5, 2, VOCABULARY, device=x.device)
+    return F.cross_entropy(model.head(x)[:, :-1].transpose(1, 2), labels[:, 1:].clamp(min=0), weight, ignore_index=0)
+
+
 def _pooled(model, x, labels):
     mask = (labels != -100).unsqueeze(-1).expand(x.size()).float()
     return (torch.sum(x * mask, 1) / mask.sum(1).clamp(min=1e-9)).square().mean()
@@ -140,6 +145,11 @@ def _pooled(model, x, labels):
 FINISHES = {
     "a weight for each token": (_each, BOTH),
     "smoothing": (_smoothed, BOTH),
+    "a weight for each class": (_weighted, BOTH),
+    "a position twice": (
+        lambda model, x, labels: F.cross_entropy(model.head(x)[:, [2, 2, 4]].transpose(1, 2), labels[:, 2:5]),
+        BOTH,
+    ),
     "the last position": (lambda model, x, labels: x[:, -1].square().mean(), "padding"),
     "a bias apart": (
         lambda model, x, labels: F.cross_entropy(
@@ -159,6 +169,14 @@ FINISHES = {
 @pytest.mark.parametrize("finish", FINISHES)
 def test_losses(finish, device):
     tiny(device, FINISHES[finish][1], finish=FINISHES[finish][0])
+
+
+@pytest.mark.parametrize("is_small", [True, False])
+def test_only_a_small_head_is_replayed_with_the_blocks(is_small, device, partitions, monkeypatch):
+    if not is_small:
+        monkeypatch.setattr(packing, "MOST_FOR_A_PACKED_LOSS", 0)
+    assert busiest(tiny(device, BOTH)).route == fastest_route(device)
+    assert any("fused_loss" in graph.code for graph in partitions) == is_small
 
 
 def _every_other(seen):

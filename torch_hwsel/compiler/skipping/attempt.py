@@ -96,9 +96,10 @@ class Attempt:
         fewest = FEWEST_SAVED if self._has_graphs and not self._symbols else 0
         with check.isolated(RandomState({each.device for each in values.tensors_in(args)})):
             if self.packs:
-                known, first = self._inputs(args, buckets.exactly), own.stages[:-2]
+                known, place = self._inputs(args, buckets.exactly), [each.is_packed for each in own.stages].index(True)
+                first = own.stages[:place]
                 stages.run(first, [eager_graphs.eager(stage.module) for stage in first], known)
-                found, inside = known[own.results[-1]], [known[each] for each in own.stages[-2].inputs]
+                found, inside = known[own.results[-1]], [known[each] for each in own.stages[place].inputs]
                 saved = (total := found.batch * found.length) - found.kept
                 weights = sum(each.numel() for each in inside if isinstance(each, torch.nn.Parameter))
                 return bool(found.kept < _FULL * total and saved * weights >= fewest)

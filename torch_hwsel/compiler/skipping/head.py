@@ -39,6 +39,9 @@ def fused_loss(rows: torch.Tensor, axis: int, target: torch.Tensor, layer: Any, 
     return torch.ops.hwsel.linear_cross_entropy(rows, weight, target, linear_bias=bias, **settings)
 
 
+private.PURE_FUNCTIONS.append(fused_loss)
+
+
 def loss_of(node: Node) -> Loss | None:
     if node.target is fused_loss:
         return Loss(*node.args[:3], node.kwargs["ignore_index"])  # type: ignore[arg-type, call-arg]

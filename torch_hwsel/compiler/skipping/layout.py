@@ -110,6 +110,15 @@ def pack(padded: torch.Tensor, axes: Axes, rank: int, layout: Layout) -> torch.T
     return rows[None].movedim((0, 1), tuple(axes))  # type: ignore[arg-type]
 
 
+def pack_labels(numbers: torch.Tensor, target: torch.Tensor, ignore_index: int, layout: Layout) -> torch.Tensor:
+    """Each packed token's label, in a batch of one. `numbers` are from `labelled`, and have no position twice."""
+    by_position = target.new_full((layout.batch * layout.length + 1,), ignore_index)
+    by_position[numbers] = target
+    labels = by_position.index_select(0, layout.order)
+    labels[layout.kept :] = ignore_index
+    return labels[None]
+
+
 def unpack(packed: torch.Tensor, axes: Axes, layout: Layout) -> torch.Tensor:
     """With zeros at the positions that were not computed."""
     has_batch = axes.batch not in (None, axes.position)

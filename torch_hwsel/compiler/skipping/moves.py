@@ -57,6 +57,11 @@ def axis_before(node: Node, axis: int) -> int | None:
     return before.dim() - 1 if is_move else None
 
 
+def may_repeat_rows(move: Node) -> bool:
+    indices = move.args[1] if isinstance(move.args[-1], tuple) else move.args[1:]
+    return move.target is operator.getitem and any(isinstance(each, list) or flat.is_tensor(each) for each in indices)  # type: ignore[union-attr]
+
+
 def _reshaped(rows: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     return rows.reshape(*sizes, rows.shape[-1])
 

@@ -11,10 +11,14 @@ from torch.fx import Graph, Node
 from ... import _torch_private as private
 from ...ops.packed_attention import PackedAttention
 from ..passes import attention, dropout, repeats
-from . import flat, layout, moves
+from . import flat, head, layout, moves
 from .flat import example, shape
 from .locality import Axes
-from .tokens import EXPANDS, Tokens
+from .tokens import EXPANDS, Sink, Tokens
+
+# Multiply-adds of a padded batch's logits. Up to here, launching a fused loss takes longer than computing it. A larger
+# one stays outside the graphs, where its backward can wait for the count of the labels, and skip all other rows.
+MOST_FOR_A_PACKED_LOSS = 1 << 40
 
 
 def attend(
@@ -42,6 +46,17 @@ def outermost_first(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda axis: -private.size_hint(tensor.stride(axis)))
 
 
+def _is_worth_packing(loss: Node, sink: Sink) -> bool:
+    """Whether it is a small fused loss, which adds up the positions' own losses in any order."""
+    if loss.target is not head.fused_loss or loss.kwargs.get("reduction") == "none":
+        return False
+    arguments: Any = loss.args
+    rows, _, _, (weight, _), _ = arguments
+    is_plain = example(rows).dtype is example(sink.source).dtype and isinstance(loss.kwargs["ignore_index"], int)
+    work = private.size_hint(example(sink.source).numel()) * shape(weight)[0]
+    return is_plain and not any(map(moves.may_repeat_rows, sink.moves)) and work <= MOST_FOR_A_PACKED_LOSS
+
+
 class Packing:
     """`graph` has a placeholder for the `Rounding`, and then the original's.
 
@@ -65,6 +80,9 @@ class Packing:
         self._plan(rounding, packed)
         for node in original.nodes:
             if node in needed and node in dependent:
+                if node in self._labels:
+                    self._padded[node] = self._packed_loss(node)
+                    continue
                 if node not in tokens.packed:
                     self._padded[node] = self.graph.node_copy(node, self.padded)
                     continue
@@ -98,10 +116,10 @@ class Packing:
         states = next(
             each
             for each, (axes, _) in tokens.packed[first].entries.items()
-            if len(shape(each)) == 3 and shape(each)[:2] == (tokens.batch, tokens.length)
+            if len(shape(each)) in (2, 3) and shape(each)[:2] == (tokens.batch, tokens.length)
         )
-        numbers, needed = self._glue(first, layout.positions, self._padded[states]), []
-        for sink in tokens.sinks.values():
+        numbers, needed = self._glue(first, layout.positions, self._padded[states]), dict[Node, Node]()
+        for node, sink in tokens.sinks.items():
             rows = numbers if len(shape(sink.source)) == 3 else self._glue(first, "flatten", numbers, 0, 1)
             rows = moves.repeat(self.graph, sink.moves, rows, self._padded.__getitem__)
             if sink.weights:
@@ -109,10 +127,15 @@ class Packing:
             if loss := sink.loss:
                 ignored = torch.fx.map_arg(loss.ignore_index, self._padded.__getitem__)
                 rows = self._glue(first, layout.labelled, rows, self._padded[loss.target], ignored)
-            needed.append(rows)
+            needed[node] = rows
         attentions = [node for node in packed if node.target is F.scaled_dot_product_attention]
         masks = [*dict.fromkeys(map(self._mask, attentions))]
-        self.layout = self._glue(first, layout.plan, rounding, numbers, masks, needed)
+        self.layout = self._glue(first, layout.plan, rounding, numbers, masks, [*needed.values()])
+        self._labels: dict[Node, Node] = {}  # of the losses that are packed too
+        for node, sink in tokens.sinks.items():
+            if (loss := sink.loss) and _is_worth_packing(node, sink):
+                labels = needed[node], self._padded[loss.target], loss.ignore_index
+                self._labels[node] = self._glue(loss.target, layout.pack_labels, *labels, self.layout)
         self._spans = {mask: self._glue(first, _spans, self.layout, number) for number, mask in enumerate(masks)}
         self._entries: dict[tuple[Node, Axes, int], Node] = {}
         for node in packed:
@@ -132,6 +155,14 @@ class Packing:
             self._padded[node] = self._glue(node, _in_order, dense, outermost_first(example(node)))
             flat.always_with_gradients(dense, self._padded[node])
         return self._padded[node]
+
+    def _packed_loss(self, node: Node) -> Node:
+        source = self._tokens.sinks[node].source
+        rows = self._glue(source, "reshape", self._packed[source], 1, -1, shape(source)[-1])
+        (layer, scale), settings = torch.fx.map_arg((node.args[3:], node.kwargs), self._padded.__getitem__)
+        loss = flat.add(self.graph, node, head.fused_loss, rows, -1, self._labels[node], layer, scale, **settings)
+        self.body += rows, loss
+        return loss
 
     def _next_key(self, node: Node) -> Node | None:
         if not dropout.may_draw(node):

@@ -22,6 +22,7 @@ from .flat import example, shape
 from .locality import BATCH, LENGTH, Axes
 
 EXPANDS = ("expand", "expand_as")
+_LARGEST_TABLE = 256 << 20  # bytes of an embedding that learns. A graph would keep a second copy of its gradient.
 
 
 class Packed(NamedTuple):
@@ -122,6 +123,8 @@ class Tokens:
     def _pack(self, node: Node) -> Packed | None:
         if node.target is F.scaled_dot_product_attention:
             return self._attention(node)
+        if node.target is private.as_leaf:
+            return None
         inside = [each for each in node.all_input_nodes if each in self.packed]
         if node.target is operator.getitem and inside and isinstance(axes := self.packed[inside[0]].axes, list):
             return Packed(axes[node.args[1]]) if isinstance(node.args[1], int) else None
@@ -131,9 +134,13 @@ class Tokens:
                 or ((entries := self._broadcast(node, inside)) and self._local(node, entries))
                 or None
             )
-        # Packing starts at the hidden states: any floats with a vector for each position.
+        # Packing starts at an embedding, or at the hidden states: any floats with a vector for each position.
+        if node.target is F.embedding and self._is_hidden_state(node):
+            given = flat.named(node, ("input", "weight"))
+            is_large = (table := example(given["weight"])).requires_grad and values.nbytes(table) > _LARGEST_TABLE
+            return None if is_large else self._local(node, {given["input"]: (self.leading(), 2)})
         states = [each for each in node.all_input_nodes if flat.is_tensor(each) and self._is_hidden_state(each)]
-        if not states or node.target is private.as_leaf:
+        if not states:
             return None
         entries = dict.fromkeys(states, (self.leading(), 3))
         return self._local(node, entries) or self._local(node, self._beside(node, self.leading(), 3) | entries)
