@@ -136,8 +136,9 @@ class CompiledFrame(NamedTuple):
         found = converted.guarded_code
         return found and cls(found.code, found.guard_manager)
 
-    def add_guard(self, holds: Callable[[], bool], description: str) -> None:
-        self.guards.root.add_lambda_guard(lambda _: holds(), [description], None)
+    def add_guard(self, holds: Callable[[dict[str, Any]], bool], description: str) -> None:
+        """It gets the frame's variables."""
+        self.guards.root.add_lambda_guard(holds, [description], None)
 
     def failing_guard(self, frame: Any) -> tuple[int, str]:
         """How many guards ran before one failed on this frame, and Dynamo's text for that one."""

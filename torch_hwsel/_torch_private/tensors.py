@@ -10,6 +10,8 @@ from torch.utils import _pytree
 _c: Any = torch._C
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+leaves_with_paths: Callable[[Any], list[tuple[Any, Any]]] = _pytree.tree_leaves_with_path
+leaf_at: Callable[[Any, Any], Any] = _pytree.key_get
 map_leaves: Callable[..., Any] = _pytree.tree_map
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 

@@ -200,7 +200,9 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 def dynamo_backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `torch.compile(backend="hwsel")` calls. A graph that cannot be compiled runs eagerly."""
     try:
-        return compile_graph(graph, inputs)
+        compiled = compile_graph(graph, inputs)
     except Exception as error:
         absorb(error)
         return eager_graphs.eager(graph)
+    # Its frame lacks our guard, so it is no part of a call of `hw.compile`'s that may be around it.
+    return functools.partial(active_call.during, None, compiled)

@@ -13,6 +13,7 @@ import collections
 import enum
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Region:
     numbers: Sequence[int]  # the inputs that are no tensors
     place: str
     pool_type: type[GraphPool]
+    is_first: bool  # Nothing in its graph runs before it.
 
     def addresses(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple([args[i].data_ptr() for i in self.static])
@@ -145,6 +147,7 @@ class CaptureTable:
         self.window: collections.deque[dict[Any, bool]] = collections.deque(maxlen=WINDOW)
         self.buckets: dict[Any, bool] = {}  # the same for sizes that have been rounded, however long ago they came
         self.has_made_room = False
+        self.head_starts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by compiled frame
 
     def seen(self, is_bucket: bool) -> dict[Any, bool]:
         """Where this call notes a key."""

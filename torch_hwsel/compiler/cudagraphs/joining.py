@@ -102,7 +102,9 @@ class _Joiner:
         parts = {str(call.target): self._partition(call) for call in calls}
         function = GraphModule(parts, graph).forward
         for_capture = GraphModule({name: part.for_capture for name, part in parts.items()}, graph).forward
-        return Region(function, for_capture, meta, static, copied, numbers, self._partition(calls[0]).place, pool_type)
+        place = self._partition(calls[0]).place
+        is_first = calls[0] is min(self._whole.graph.find_nodes(op="call_module"))
+        return Region(function, for_capture, meta, static, copied, numbers, place, pool_type, is_first)
 
     def _joined_metadata(self, calls: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphMetadata:
         metas = [self._partition(call).meta for call in calls]
@@ -138,6 +140,7 @@ class _Joiner:
             ops=sum(meta.ops for meta in metas if not meta.is_trivial),
             is_trivial=all(meta.is_trivial for meta in metas),
             is_random=any(meta.is_random for meta in metas),
+            may_assert=any(meta.may_assert for meta in metas),
             saves_tensors=any(meta.saves_tensors and meta.result is not None for meta in metas),
         )
 

@@ -16,7 +16,7 @@ from ..reasons import NOT_REPLAYED, Cause, Reason, Unsupported
 from ..runtime import recompute
 from ..runtime.copies import Copy
 from ..state import other_threads
-from . import policy, recording
+from . import head_start, policy, recording
 from .capture import Capture, CaptureTable, Region, numbers
 
 _MOST_AWAITING_CALLS = 16  # Each runs the captured code again, for the check of a backward that may not come.
@@ -32,8 +32,11 @@ def call_region(region: Region, *args: Any) -> Sequence[Any]:
         args = tuple(Copy.apply(value) if i in overwritten else value for i, value in enumerate(args))
     table: CaptureTable = call.captures
     key, seen = region.key(args), table.seen(call.has_buckets)
+    entered, call.entered = call.entered, None
     for capture in table.captures.get(key, ()):
-        if (outputs := _replay(capture, args, call)) is not None:
+        if outputs := entered and head_start.outputs(entered, capture, args):
+            call.work[REPLAYED, None] += region.meta.ops
+        if outputs or (outputs := _replay(capture, args, call)) is not None:
             seen[key] = True
             return outputs
     found = policy.capture_if_due(table, region, key, args)

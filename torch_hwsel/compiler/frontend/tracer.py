@@ -21,6 +21,7 @@ import torch.nn.attention.flex_attention
 from ... import _torch_private as private
 from .. import active_call, pipeline
 from ..active_call import ActiveCall
+from ..cudagraphs import head_start
 from ..reasons import Cause, Reason, absorb
 from ..skipping import lazy, weights
 from ..state import compiling
@@ -53,13 +54,17 @@ class _Frame:
 
 def _entering(
     frame: "weakref.ref[_Frame]", first: Callable[[], bool], second: Callable[[], bool]
-) -> Callable[[], bool]:
-    """The last of a frame's guards."""
+) -> Callable[[dict[str, Any]], bool]:
+    """Our guard on a frame, which runs before Dynamo's own on its variables."""
 
-    def holds() -> bool:
-        if not ((alive := frame()) and first() and second()):
+    def holds(variables: dict[str, Any]) -> bool:
+        if not (alive := frame()):
             return False
         if call := active_call.current():
+            call.entered = head_start.enter(call.captures, alive, variables)
+        if not (first() and second()):
+            return False
+        if call:
             call.frames.append(alive)
         return True
 
@@ -119,6 +124,7 @@ class Tracer:
                 raise
             result = _FAILED
         finally:
+            call.entered = None
             self._adopt(call.frames)
             self.python |= call.python
             self.seconds += call.seconds_checking
@@ -148,6 +154,7 @@ class Tracer:
         global compiles
         call, code = active_call.current(), frame.f_code
         assert call
+        call.entered = None
         if reason := fallback_reason():
             return self._leave_to_python(code, reason, with_callees=True)
         if code in self._refused:

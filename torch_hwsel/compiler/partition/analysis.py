@@ -22,6 +22,8 @@ _FEWEST_OPS = 2  # One op gains nothing from a compiler.
 KNOWN = ("aten", "prim", "prims", "hwsel", "hwsel_wgpu")  # namespaces whose ops only launch kernels
 _QUERIES = re.compile("size|dim|numel|stride|storage_offset|element_size|is_.*")
 _SCATTERED = 4  # An input whose elements are spread over this many times their size is gathered first.
+_ASSERTS = re.compile("assert|binary_cross_entropy$")
+_TAKE_ANY_INTEGERS = ("_to_copy", "_unsafe_view", "cat", "clone", "stack", "_unsafe_index")  # beside pointwise ops
 _SOLVER = re.compile("linalg_(?!vector_norm|cross)")  # These read an error code from the device.
 
 
@@ -32,7 +34,7 @@ class _Ops(private.DispatchMode):
         super().__init__()
         self.count = 0
         self.is_random = self.draws_on_cpu = self.communicates = self.makes_constants = False
-        self.has_sparse_gradient = False
+        self.has_sparse_gradient = self.may_assert = False
         self.foreign: str | None = None  # an op that may do anything, such as another package's
         self.addressed: set[int] = set()  # the storages in which an op picks elements by their offsets
         self.needs_host: str | None = None  # an op that a graph could not replay
@@ -46,6 +48,7 @@ class _Ops(private.DispatchMode):
         results, kwargs = op(*args, **(kwargs or {})), kwargs or {}
         self.count += op.namespace != "prim" and not op.is_view and bool(tensors_in(results))
         self.communicates |= "c10d" in op.namespace
+        self.may_assert |= _may_assert(op, tensors_in((args, kwargs)))
         self.makes_constants |= op is torch.ops.aten.lift_fresh.default
         tensors = [t for t in tensors_in((args, kwargs, results)) if not t.is_meta]
         self.devices.update(t.device for t in tensors)
@@ -66,6 +69,14 @@ class _Ops(private.DispatchMode):
             elif argument.alias_info and argument.alias_info.is_write:
                 self.written |= _storages(given.get(argument.name))
         return results
+
+
+def _may_assert(op: Any, inputs: list[torch.Tensor]) -> bool:
+    """Any integers may be indices, unless the op only computes with them or copies them."""
+    name = op.overloadpacket.__name__
+    if op.is_view or op.namespace == "prim" or torch.Tag.pointwise in op.tags or name in _TAKE_ANY_INTEGERS:
+        return False
+    return bool(_ASSERTS.search(name)) or not all(t.is_floating_point() or t.dtype is torch.bool for t in inputs)
 
 
 def _needs_host(op: Any, tensors: list[torch.Tensor]) -> bool:
@@ -166,6 +177,7 @@ def analyse(graph: GraphModule, args: Sequence[Any]) -> tuple[GraphMetadata, Seq
         ops.is_random,
         saves_tensors=bool(seen.saved) or result is None,
         has_hidden_effects=bool(ops.foreign),
+        may_assert=ops.may_assert,
         unsaved_outputs=[i for i in unaliased if seen.results and outs[i] not in held],
         unaliased_outputs=unaliased,
         not_compiled=not_compiled,

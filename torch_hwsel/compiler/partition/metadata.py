@@ -60,6 +60,7 @@ class GraphMetadata:
     is_random: bool
     saves_tensors: bool  # whether eager mode saves any for its backward
     has_hidden_effects: bool = False  # Running it twice would show, in more than its random numbers and its inputs.
+    may_assert: bool = True  # A kernel may end the process for some values, such as an index that is out of range.
     unsaved_outputs: Sequence[int] = ()
     # The outputs that share their memory with nothing else, and the layouts of those that are dense.
     unaliased_outputs: Mapping[int, Layout | None] = field(default_factory=dict)
