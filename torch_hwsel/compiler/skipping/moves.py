@@ -58,8 +58,11 @@ def axis_before(node: Node, axis: int) -> int | None:
 
 
 def may_repeat_rows(move: Node) -> bool:
-    indices = move.args[1] if isinstance(move.args[-1], tuple) else move.args[1:]
-    return move.target is operator.getitem and any(isinstance(each, list) or flat.is_tensor(each) for each in indices)  # type: ignore[union-attr]
+    """An index can, unless it has only numbers and slices."""
+    if move.target is not operator.getitem:
+        return False
+    parts = index if isinstance(index := move.args[1], tuple) else (index,)
+    return any(isinstance(part, Sequence) or flat.is_tensor(part) for part in parts)
 
 
 def _reshaped(rows: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
