@@ -32,6 +32,8 @@ def in_autograd_function() -> bool:
 
 def backward_runs_all_after(node: Any) -> bool:
     """Whether the present pass wants each of a node's gradients. It may have been given only some `inputs`."""
+    if torch.autograd._is_checkpoint_valid():  # It has been given none.
+        return True
     for after, _ in node.next_functions:
         try:
             if after is not None and not _c._will_engine_execute_node(after):
