@@ -97,6 +97,7 @@ def test_compiled_sliding_windows(device, compiles_soon):
     [
         {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},
         {"min_new_tokens": 20, "eos_token_id": [5, 9], "do_sample": True, "min_p": 0.05, "typical_p": 0.9},
+        {"suppress_tokens": [3, 4], "begin_suppress_tokens": [6], "min_length": 26, "eos_token_id": 7},
         {"bad_words_ids": [[3], [4, 5]], "do_sample": True, "renormalize_logits": True, "num_return_sequences": 2},
         {"prefix_allowed_tokens_fn": lambda row, ids: [*range(len(ids) % 9, WORDS, 9)]},
         {"return_dict_in_generate": True, "output_scores": False, "output_logits": False},

@@ -45,6 +45,7 @@ class Region:
     place: str
     pool_type: type[GraphPool]
     is_first: bool  # Nothing in its graph runs before it.
+    is_whole: bool  # Nothing runs after it either.
 
     def addresses(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple([args[i].data_ptr() for i in self.static])

@@ -103,8 +103,9 @@ class _Joiner:
         function = GraphModule(parts, graph).forward
         for_capture = GraphModule({name: part.for_capture for name, part in parts.items()}, graph).forward
         place = self._partition(calls[0]).place
-        is_first = calls[0] is min(self._whole.graph.find_nodes(op="call_module"))
-        return Region(function, for_capture, meta, static, copied, numbers, place, pool_type, is_first)
+        every = sorted(self._whole.graph.find_nodes(op="call_module"))
+        is_first, is_whole = calls[0] is every[0], calls == every
+        return Region(function, for_capture, meta, static, copied, numbers, place, pool_type, is_first, is_whole)
 
     def _joined_metadata(self, calls: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphMetadata:
         metas = [self._partition(call).meta for call in calls]

@@ -1,7 +1,8 @@
 """One call of a region: replayed from a capture where one fits, and otherwise run partition by partition."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def call_region(region: Region, *args: Any) -> Sequence[Any]:
             call.work[REPLAYED, None] += region.meta.ops
         if outputs or (outputs := _replay(capture, args, call)) is not None:
             seen[key] = True
+            if call.graphs and region.is_whole:
+                call.graphs[-1] = functools.partial(_replay_again, capture, args, call.graphs[-1])
             return outputs
     found = policy.capture_if_due(table, region, key, args)
     if isinstance(found, Capture) and (outputs := _replay(found, args, call)) is not None:
@@ -53,6 +56,14 @@ def call_region(region: Region, *args: Any) -> Sequence[Any]:
         if region.meta.result is not None and (node := results[region.meta.result].grad_fn):
             node.register_hook(private.hidden_from_dynamo(lambda *gradients: seen.__setitem__(key, True)))
     return results
+
+
+def _replay_again(capture: Capture, args: Sequence[Any], otherwise: Callable[[], Any]) -> None:
+    """For `Specialization.repeat`, whose caller vouches for the arguments. Their key takes longer than the launch."""
+    call = active_call.current()
+    assert call
+    if _replay(capture, args, call) is None:
+        otherwise()
 
 
 def _replay(capture: Capture, args: Sequence[Any], call: ActiveCall) -> list[Any] | None:

@@ -11,6 +11,7 @@ from ...ops import sampling
 from ..history import EAGER
 from ..reasons import EAGER_PART, Cause, Unsupported, absorb
 from ..state.random_state import RandomState, drawing_from
+from . import bans
 from .decoder import Decoder
 
 # These keep no state, and read only the scores.
@@ -54,10 +55,12 @@ def _demand_same_draws(scores: torch.Tensor) -> None:
 
 
 class Choice:
-    def __init__(self, decoder: Decoder, processors: Any, samples: bool) -> None:
-        self._decoder, self._processors, self._samples = decoder, processors, samples
+    def __init__(self, decoder: Decoder, processors: Any, samples: bool, has_callbacks: bool) -> None:
+        """`has_callbacks` says that the script's code runs between the tokens, and might change a processor."""
+        self._decoder, self._samples = decoder, samples
         count = max((i + 1 for i, each in enumerate(processors) if type(each) not in _WARPERS), default=0)
-        self._first, self._warpers = (type(processors)(each) for each in (processors[:count], processors[count:]))
+        first, self._warpers = (type(processors)(each) for each in (processors[:count], processors[count:]))
+        self._first = first if has_callbacks else bans.as_one(first)
         self._buffers: list[torch.Tensor] = []
 
     def _kernels_agree(self, scores: torch.Tensor) -> bool:
@@ -86,10 +89,10 @@ class Choice:
         self, input_ids: torch.Tensor, logits: torch.Tensor, may_replay: bool, may_compile: bool
     ) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
         """What gives the processed scores, and the tokens. Those last until the next call."""
-        if not (self._samples and may_replay and logits.device == self._decoder.device):
-            scores = self._processors(input_ids, logits)
-            return lambda: scores, _sample(scores) if self._samples else scores.argmax(-1)
         given = self._first(input_ids, logits)
+        if not (self._samples and may_replay and logits.device == self._decoder.device):
+            scores = self._warpers(input_ids, given)
+            return lambda: scores, _sample(scores) if self._samples else scores.argmax(-1)
         fixed, scores, tokens = self._buffers_for(given)
         settings = tuple((type(each), type(each).__call__, *vars(each).items()) for each in self._warpers)
         is_ours = may_compile and sampling.has_kernel(given) and self._kernels_agree(given)

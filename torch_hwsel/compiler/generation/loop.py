@@ -69,18 +69,21 @@ def generate(theirs: Callable[..., Any], decoder: Decoder, model: Any, /, *args:
         weights.arm()
 
 
-def _start_reading(values: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """It gives what waits for the copy, and not for the work that is launched after this call."""
-    if not values.is_cuda:
-        return values.cpu().clone
-    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(values.device))
+class _Reader:
+    """It waits for its copy to the host, and not for the work that is launched after `start`."""
 
-    def read() -> torch.Tensor:
-        copied.synchronize()
-        return copy.clone()  # A streamer may keep it, and pinned memory is scarce.
+    def __init__(self, device: torch.device) -> None:
+        self._marker = (torch.cuda.Event(), torch.cuda.current_stream(device)) if device.type == "cuda" else None
 
-    return read
+    def start(self, values: torch.Tensor) -> None:
+        self._copy = values.to("cpu", non_blocking=bool(self._marker))
+        if self._marker:
+            self._marker[0].record(self._marker[1])
+
+    def finish(self) -> torch.Tensor:
+        if self._marker:
+            self._marker[0].synchronize()
+        return self._copy.clone()  # A streamer may keep it, and pinned memory is scarce.
 
 
 def _decode(
@@ -103,8 +106,8 @@ def _decode(
     pad = config._pad_token_tensor.to(input_ids.device) if pads else None
     has_ended = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
     has_callbacks = not all(map(python_state.is_plain_callback, (*logits_processor, *stopping_criteria)))
-    choose = Choice(decoder, logits_processor, config.do_sample)
-    forwards = Forwards(decoder, model, config, arguments, cache_name, has_callbacks)
+    choose = Choice(decoder, logits_processor, config.do_sample, has_callbacks)
+    forwards, reader = Forwards(decoder, model, config, arguments, cache_name, has_callbacks), _Reader(input_ids.device)
     with forwards, contextlib.ExitStack() as stack:
         logits = forwards.prompt(input_ids)
         # Some versions choose other kernels for experts here.
@@ -118,9 +121,9 @@ def _decode(
                 tokens = torch.where(has_ended, pad, tokens)
             input_ids = torch.cat([input_ids, tokens[:, None]], -1)
             has_ended = has_ended | stopping_criteria(input_ids, all_scores)
-            read = _start_reading(torch.stack([tokens, has_ended]))
+            reader.start(torch.stack([tokens, has_ended]))
             forwards.run_ahead(input_ids)  # The device works on the next token while the host waits for this one.
-            tokens, ended = read()
+            tokens, ended = reader.finish()
             if streamer is not None:
                 streamer.put(tokens)
             if ended.all():
