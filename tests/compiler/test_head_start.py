@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +101,14 @@ def test_few_launches_are_in_vain(device, launches):
             model.a, model.b = (model.b, model.a) if number % 4 == 0 else (model.a, model.b)
         same(models, torch.randn(6, 8, device=device))
     assert 1 <= sum(launches) <= 2
+
+
+def test_an_interrupt_during_the_launch_is_not_lost(device, launches):
+    models = warmed(Custom(layers, scale=2).to(device), lambda: [torch.randn(6, 8, device=device)], launches)
+    with mock.patch.object(Graph, "replay", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        models[1](torch.randn(6, 8, device=device))
+    same(models, torch.randn(6, 8, device=device))
+    assert launches == [True]
 
 
 TRACES = {

@@ -20,6 +20,7 @@ class ActiveCall:
     has_buckets = False  # The regions that are running have only a few sizes, all of which will come again.
     is_captured_whole = False  # Its regions are a part of a larger graph.
     may_start_over = False  # Its first graph has raised an error, and has changed nothing.
+    is_interrupted = False  # A Ctrl-C has come in a guard, and is raised at the call's end.
     entered: Any = None  # a `head_start.Entered`, from a frame's first guard until its first region
     graphs: list[Callable[[], Any]] | None = None  # If this is a list, it gets what runs each graph again.
 

@@ -60,12 +60,16 @@ def _entering(
     def holds(variables: dict[str, Any]) -> bool:
         if not (alive := frame()):
             return False
-        if call := active_call.current():
+        if not (call := active_call.current()):
+            return first() and second()
+        try:
             call.entered = head_start.enter(call.captures, alive, variables)
-        if not (first() and second()):
-            return False
-        if call:
-            call.frames.append(alive)
+            if not (first() and second()):
+                return False
+        except KeyboardInterrupt:  # Dynamo takes any error for a guard that fails.
+            call.is_interrupted = True
+            raise
+        call.frames.append(alive)
         return True
 
     return holds
@@ -128,6 +132,8 @@ class Tracer:
             self._adopt(call.frames)
             self.python |= call.python
             self.seconds += call.seconds_checking
+        if call.is_interrupted:
+            raise KeyboardInterrupt
         if result is _FAILED:
             # Dynamo puts off Python's side effects until after the graph. Eager mode has those before the error.
             return self.entry(model, *args, **kwargs)

@@ -7,5 +7,5 @@ whose tensors keep their sizes and addresses, in the buffers of `memory.py`.
 
 A step over our cache is first a CUDA graph of eager mode's kernels, and later compiled: `variant.py` decides. Such a
 graph has no guards. So `python_state.py` sees whose Python it would bypass, and what that Python could read.
-`choice.py` picks the token, and `decoder.py` keeps a model's graphs and memory between calls.
+`choice.py` picks the token, with `bans.py`. `decoder.py` keeps a model's graphs and memory between calls.
 """
