@@ -84,7 +84,7 @@ JOBS = {
     "classifier": Job(roberta, 32, 110, 500, classifies=True),
     "experts": Job(experts, 8, 150, 640, (EAGER,)),
     "full, through TRL": Job(qwen, 8, 150, 640, (EAGER,), through_trl=True),
-    # Nothing was tuned on these.
+    # No kernel was tuned on these.
     "Gemma 3, padded on the left": Job(gemma, 4, 300, 1024, (EAGER,), pads_left=True),
     "BERT, masked words": Job(bert_for_masked_words, 64, 40, 256, (EAGER,)),
 }
