@@ -125,6 +125,10 @@ class Capture:
             return State.AWAITING_BACKWARD
         return State.READY if self.backward or self.region.meta.result is None else State.FAILED
 
+    def spares_pending_calls(self) -> bool:
+        """Whether its forward may be replayed. The answer holds while the pool is locked."""
+        return self.pool.pending.keys() <= self.forward.spares
+
     def replay_forward(self, args: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor]]:
         """The outputs, and the backups."""
         results = self.forward.replay(args)

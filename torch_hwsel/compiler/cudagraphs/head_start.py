@@ -47,7 +47,7 @@ class _Launcher:
         if not (has_weights and fits and region.pool_type.current_stream(region.meta.device) == self._stream):
             return None
         with pool.lock:
-            return (given, capture.forward.replay(given)) if pool.pending.keys() <= capture.forward.spares else None  # type: ignore[arg-type]
+            return (given, capture.forward.replay(given)) if capture.spares_pending_calls() else None  # type: ignore[arg-type]
 
 
 def _launcher(capture: Capture, args: Sequence[Any], variables: dict[str, Any]) -> _Launcher | None:

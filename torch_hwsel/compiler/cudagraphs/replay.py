@@ -35,9 +35,8 @@ def call_region(region: Region, *args: Any) -> Sequence[Any]:
     key, seen = region.key(args), table.seen(call.has_buckets)
     entered, call.entered = call.entered, None
     for capture in table.captures.get(key, ()):
-        if outputs := entered and head_start.outputs(entered, capture, args):
-            call.work[REPLAYED, None] += region.meta.ops
-        if outputs or (outputs := _replay(capture, args, call)) is not None:
+        early = head_start.outputs(entered, capture, args) if entered else None
+        if (outputs := _replay(capture, args, call, early)) is not None:
             seen[key] = True
             if call.graphs and region.is_whole:
                 call.graphs[-1] = functools.partial(_replay_again, capture, args, call.graphs[-1])
@@ -66,18 +65,20 @@ def _replay_again(capture: Capture, args: Sequence[Any], otherwise: Callable[[],
         otherwise()
 
 
-def _replay(capture: Capture, args: Sequence[Any], call: ActiveCall) -> list[Any] | None:
-    """The outputs, or None if the capture cannot be replayed now."""
+def _replay(
+    capture: Capture, args: Sequence[Any], call: ActiveCall, early: list[Any] | None = None
+) -> list[Any] | None:
+    """The outputs, or None if the capture cannot be replayed now. `early` has those of a head start."""
     region, pool, awaited = capture.region, capture.pool, capture.awaited
     # A copy would not see what the graph writes.
     if capture.mutated and any(args[i].untyped_storage().data_ptr() in capture.mutated for i in region.copied):
         return None
     with pool.lock:
-        if not pool.pending.keys() <= capture.forward.spares:
+        if not (early or capture.spares_pending_calls()):
             return None
         call.work[REPLAYED, None] += region.meta.ops
         if region.meta.result is None:
-            return (_forward_without_gradients if torch.is_grad_enabled() else _forward)(capture, args)[0]
+            return early or (_forward_without_gradients if torch.is_grad_enabled() else _forward)(capture, args)[0]
         with other_threads.held_back_if(region.meta.is_random):
             if awaited:
                 recording.expect_backward(awaited, region, args)

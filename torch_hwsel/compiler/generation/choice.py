@@ -61,7 +61,6 @@ class Choice:
         count = max((i + 1 for i, each in enumerate(processors) if type(each) not in _WARPERS), default=0)
         first, self._warpers = (type(processors)(each) for each in (processors[:count], processors[count:]))
         self._first = first if has_callbacks else bans.as_one(first)
-        self._buffers: list[torch.Tensor] = []
 
     def _kernels_agree(self, scores: torch.Tensor) -> bool:
         verdicts, kinds = self._decoder.sampling_verdicts, (*map(type, self._warpers),)
@@ -78,13 +77,6 @@ class Choice:
                 self._decoder.history.add({(EAGER, absorb(error).at(EAGER_PART, "the choice of a token")): 1})
         return verdicts[kinds]
 
-    def _buffers_for(self, given: torch.Tensor) -> list[torch.Tensor]:
-        if not self._buffers or (self._buffers[0].shape, self._buffers[0].dtype) != (given.shape, given.dtype):
-            memory = self._decoder.memory
-            self._buffers = [memory.tensor(name, given.shape, given.dtype) for name in ("given", "scores")]
-            self._buffers.append(memory.tensor("chosen", given.shape[:1], torch.long))
-        return self._buffers
-
     def __call__(
         self, input_ids: torch.Tensor, logits: torch.Tensor, may_replay: bool, may_compile: bool
     ) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
@@ -93,7 +85,9 @@ class Choice:
         if not (self._samples and may_replay and logits.device == self._decoder.device):
             scores = self._warpers(input_ids, given)
             return lambda: scores, _sample(scores) if self._samples else scores.argmax(-1)
-        fixed, scores, tokens = self._buffers_for(given)
+        memory = self._decoder.memory
+        fixed, scores = (memory.tensor(name, given.shape, given.dtype) for name in ("given", "scores"))
+        tokens = memory.tensor("chosen", given.shape[:1], torch.long)
         settings = tuple((type(each), type(each).__call__, *vars(each).items()) for each in self._warpers)
         is_ours = may_compile and sampling.has_kernel(given) and self._kernels_agree(given)
         function = functools.partial(_warp_and_sample, self._warpers, is_ours, fixed.copy_(given), scores, tokens)

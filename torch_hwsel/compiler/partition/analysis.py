@@ -46,11 +46,12 @@ class _Ops(private.DispatchMode):
         if "as_strided" in op.name() or op.name().startswith("aten::set"):
             self.addressed |= _storages(args)
         results, kwargs = op(*args, **(kwargs or {})), kwargs or {}
-        self.count += op.namespace != "prim" and not op.is_view and bool(tensors_in(results))
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(results)
+        self.count += op.namespace != "prim" and not op.is_view and bool(outputs)
         self.communicates |= "c10d" in op.namespace
-        self.may_assert |= _may_assert(op, tensors_in((args, kwargs)))
+        self.may_assert |= _may_assert(op, inputs)
         self.makes_constants |= op is torch.ops.aten.lift_fresh.default
-        tensors = [t for t in tensors_in((args, kwargs, results)) if not t.is_meta]
+        tensors = [t for t in (*inputs, *outputs) if not t.is_meta]
         self.devices.update(t.device for t in tensors)
         if op.namespace not in KNOWN and tensors:
             self.foreign = self.foreign or str(op)
