@@ -22,7 +22,7 @@ from torch._inductor.async_compile import AsyncCompile
 
 import torch_hwsel as hw
 from torch_hwsel.compiler.backends import BACKENDS
-from torch_hwsel.compiler.routing import dispatcher, timing
+from torch_hwsel.compiler.routing import dispatcher, specialization, timing
 from torch_hwsel.compiler.state import compiling
 
 from ..children import python
@@ -146,6 +146,41 @@ def test_a_value_that_always_changes_stops_the_compiling(device, compiles):
 
     compare(build, script, device, falls_back="this guard fails: module.mode ==")
     assert compiles() <= 3
+
+
+@pytest.mark.parametrize("states", [(True, False), (False, True, True), (True, False, True)])
+def test_states_that_take_turns_are_each_compiled(states, device, compiles):
+    """As with an adapter that is switched off for a reference model's pass."""
+
+    def script(s):
+        for is_on in states * 20:
+            s.model.is_on = is_on
+            yield s.step()
+
+    def build():
+        return Custom(lambda m, x: m.b(m.a(x).sin()) if m.is_on else m.c(m.a(x).cos()), is_on=True)
+
+    kind = report(compare(build, script, device)).kinds[0]
+    # The call that compiles the second state is eager too.
+    assert kind.routes["eager"] == specialization.WARM_UP + specialization.PATIENCE + 1 and compiles() == 2
+
+
+def test_the_report_follows_states_that_take_turns_behind_a_graph_break(device):
+    def inner(m, x):
+        return (m.a if m.is_on else m.b)(x).sin().cos().tanh().exp().sin().cos().tanh().exp()
+
+    def outer(m, x):
+        for _ in range(2):  # A break in a loop leaves the whole of this function to Python.
+            torch._dynamo.graph_break()
+        return inner(m, x)
+
+    model = hw.compile(Custom(outer, is_on=True).to(device))
+    with torch.no_grad():
+        for step in range(80):
+            model.is_on = bool(step % 2)
+            model(torch.ones(2 + step, 8, device=device))
+    kind = report(model).kinds[0]
+    assert kind.route == "compiled" and kind.compiled_share > 0.5, str(kind)
 
 
 def test_second_derivatives_from_the_start_cost_no_compile(device, compiles):

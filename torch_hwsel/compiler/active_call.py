@@ -16,6 +16,7 @@ class ActiveCall:
     missed: Reason | None = None  # why some function had no compiled code for this call
     not_replayed: Reason | None = None  # why the region that is running is not replayed
     seconds_checking = 0.0
+    has_traced = False  # Dynamo has been given one of its functions.
     will_compile = False  # A graph has run op by op, and is compiled in the next call.
     has_buckets = False  # The regions that are running have only a few sizes, all of which will come again.
     is_captured_whole = False  # Its regions are a part of a larger graph.

@@ -44,7 +44,7 @@ def _reason_around(frame: Any, by_id: Mapping[int, Reason]) -> Reason | None:
 
 
 class Census:
-    """The counts of one call stand for those of later ones, until another function is left to Python."""
+    """The counts of one call stand for those of later ones, until another function is traced or is left to Python."""
 
     def __init__(self) -> None:
         self._ops: Mapping[Reason, int] = {}
@@ -80,6 +80,8 @@ class Census:
 
     def add_to(self, call: ActiveCall) -> None:
         """Whatever else is missing from a call's work has run eagerly since a guard failed."""
+        if call.has_traced:
+            self._functions = 0
         for reason, ops in self._ops.items() if call.frames or not call.missed else ():
             call.work[EAGER, reason] += ops
         if call.missed:

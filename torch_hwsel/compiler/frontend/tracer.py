@@ -180,7 +180,7 @@ class Tracer:
                 code, code is self._entry_code, self._misses.explain(frame, versions), "ran eagerly"
             )
             return private.uncompiled_frame(with_callees=True)
-        compiles += 1
+        compiles, call.has_traced = compiles + 1, True
         self._misses.forget()
         self._compiled_in_call[code] += 1
         if self._compiled_in_call[code] > _MOST_IN_A_CALL:

@@ -21,6 +21,7 @@ from .signatures import Shapes, Signature
 
 WARM_UP = 4  # eager calls of a new specialization. The last one compiles, and the others are timed.
 PATIENCE = 4  # Each compile multiplies the misses that the next one waits for by this.
+LONGEST_WAIT = 12  # calls that a compile waits for one that misses, since a script may switch between states
 RETRY = 8  # A verdict of "slower" lasts until there have been this many times as many calls.
 SLOWER = Reason(Cause.NO_GAIN, "its compiled steps were slower")
 WARMING_UP = Reason(Cause.WARM_UP, "it runs eagerly until it has been timed and compiled")
@@ -38,7 +39,7 @@ class Specialization:
         self.tracer = Tracer(entry, shapes is None, backend.prepare if backend else lambda: None)
         self.calls = self.compiles = 0
         self.last_call: ActiveCall | None = None
-        self._hits = self._misses = self._fruitless = self._retry_at = 0
+        self._hits = self._misses = self._fruitless = self._retry_at = self._wait = 0
         self._keeps_changing, self._is_compiling, self._lock = False, False, threading.Lock()
         log.info("%s: a new kind of call", self.history.name)
         if not backend:
@@ -78,9 +79,9 @@ class Specialization:
         finally:
             call.graphs = None
             if call.may_compile:
-                self._is_compiling = False
+                self._wait, self._is_compiling = 0 if call.has_traced else self._wait - 1, False
         self.last_call = call
-        if call.may_compile:
+        if call.may_compile and not self._wait:
             self._after_compiling(call)
         history.add(call.work or {(EAGER, history.eager_because): 1})
         self._misses += bool(call.missed)
@@ -96,6 +97,8 @@ class Specialization:
 
     def _may_compile(self) -> bool:
         """A miss is a call for which some frame's guards fail, as after a new hook. That frame runs eagerly."""
+        if self._wait:
+            return True
         if self._keeps_changing or (self.compiles and self._misses < PATIENCE**self.compiles):
             return False
         self._fruitless = self._fruitless + 1 if self.compiles and not self._hits else 0
@@ -103,7 +106,7 @@ class Specialization:
         self._keeps_changing = self._fruitless == 2
         log.info("%s: %s", self.history.name, "its guards keep failing" if self._keeps_changing else "compiling")
         if not self._keeps_changing:
-            self.compiles, self._hits, self._misses = self.compiles + 1, 0, 0
+            self.compiles, self._hits, self._misses, self._wait = self.compiles + 1, 0, 0, LONGEST_WAIT
         return not self._keeps_changing
 
     def _after_compiling(self, call: ActiveCall) -> None:
