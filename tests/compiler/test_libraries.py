@@ -1,4 +1,4 @@
-"""transformers and PEFT, with the one line added."""
+"""transformers, PEFT and TRL, with the one line added."""
 
 import copy
 
@@ -8,7 +8,9 @@ import transformers
 
 import torch_hwsel as hw
 
-from .scripts import STEPS, report
+from . import generating
+from .conftest import DEVICES
+from .scripts import STEPS, assert_same, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 
@@ -58,3 +60,53 @@ def test_trainer_with_lora_and_checkpointing(device, tmp_path):
     ours = losses(model := hw.compile(copy.deepcopy(start)))
     torch.testing.assert_close(ours, losses(start), rtol=1e-3, atol=0)
     assert report(model).kinds[0].route != "eager", str(report(model))
+
+
+def test_checkpoints_that_are_turned_on_in_each_step_fail_no_guard(device, compiles):
+    model, tokens = hw.compile(gpt2(device)), torch.tensor([[1, 2, 3]], device=device)
+    for _ in range(STEPS + 6):
+        model.gradient_checkpointing_disable()
+        model.gradient_checkpointing_enable()
+        model(tokens, labels=tokens).loss.backward()
+    assert compiles() == 1 and "guard fails" not in str(report(model)), str(report(model))
+
+
+@pytest.mark.parametrize("calls", ["+", "+-", "++-", "+++--", "+-+-", "++-+-", "i+-", "i+j", "i++j-", "+i+-j", "+d+"])
+def test_embeddings_require_gradients_when_they_would_in_eager_mode(calls):
+    def script(model):
+        embeddings = model.requires_grad_(False).get_input_embeddings()
+        acts = {"+": model.enable_input_require_grads, "-": model.disable_input_require_grads}
+        acts |= {"i": model.base_model.enable_input_require_grads, "j": model.base_model.disable_input_require_grads}
+        acts["d"] = lambda: embeddings.register_forward_hook(lambda module, args, output: output.detach())
+        for each in calls:
+            acts[each]()
+            yield embeddings(torch.tensor([1])).requires_grad
+
+    assert [*script(hw.compile(gpt2("cpu")))] == [*script(gpt2("cpu"))]
+
+
+@pytest.mark.parametrize("device", DEVICES[-1:], indirect=True)
+def test_grpo_replays_its_rollouts(graphs, tmp_path):
+    """TRL wraps the model's forward, and turns its checkpoints off and on around each call of `generate`."""
+    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(generating.WORDS)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words, pad_token="0", eos_token="1")
+    rows = datasets.Dataset.from_dict({"prompt": ["5 6", "7 8 9 10", "11", "12 13 14"]})
+    options = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 20, "max_steps": 4}
+    options |= {"optim": "sgd", "learning_rate": 0.05, "bf16": False, "use_cpu": graphs.type == "cpu"}
+
+    def train(model):
+        texts = []
+
+        def reward(completions, **more):
+            texts.extend(completions)
+            return [float(len(text) % 7) for text in completions]
+
+        config = trl.GRPOConfig(tmp_path, save_strategy="no", **options)
+        trl.GRPOTrainer(model, reward, config, rows, processing_class=tokenizer).train()
+        return texts, [*model.parameters()]
+
+    ours, theirs = generating.twins(generating.build(graphs))
+    assert_same(train(ours), train(theirs), 1e-3)
+    assert generating.steps(ours, "eager") == 2 < generating.steps(ours, "replayed"), str(report(ours))

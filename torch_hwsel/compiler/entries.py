@@ -16,6 +16,7 @@ import torch
 
 from .. import _torch_private as private
 from . import active_call, reasons, report, sources
+from .frontend import libraries
 from .generation import hook
 from .routing.dispatcher import Dispatcher, call_method
 from .state.fallback import fallback_reason
@@ -198,6 +199,7 @@ def install(model: torch.nn.Module) -> Dispatcher:
         _left_eager[model] = call.dispatcher
         return call.dispatcher
     hook.install(find_generate)
+    libraries.keep_hooks_from_piling_up(call_of)
     vars(model)[private.CALL_ATTRIBUTE] = call
     for path, block in _blocks(model, "", set()):
         class_: Callable[..., _Call] = _LayerCall if _is_layer(block) else _BlockCall

@@ -6,13 +6,51 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 
+from ... import _torch_private as private
 from ...ops import expert_linear
 from ..reasons import log
 
 _EXPERTS = [f"transformers.integrations.moe.{kind}_experts_forward" for kind in ("grouped_mm", "batched_mm", "auto")]
 _LINEAR = expert_linear.ExpertLinear.overload
 _TEXT_CONFIG = "transformers.configuration_utils.PreTrainedConfig.get_text_config"
+_ADDS_INPUT_HOOKS = "transformers.modeling_utils:PreTrainedModel.enable_input_require_grads"
+
+
+def patch(target: str, make: Callable[[Any], Any]) -> None:
+    """Now, or once the script imports that module. A version that lacks the target is left as it is."""
+
+    def replace(module: Any) -> None:
+        try:
+            private.replace(target, make)
+        except private.PatchError:
+            log.info("%s is left as it is", target, exc_info=True)
+
+    wrapt.register_post_import_hook(replace, target.partition(":")[0])
+
+
+def _input_hooks(model: Any) -> list[Any]:
+    return vars(model).get("_require_grads_hooks", [])
+
+
+@functools.cache
+def keep_hooks_from_piling_up(is_compiled: Callable[[torch.nn.Module], Any]) -> None:
+    """Each time that checkpoints are turned on, as TRL does in every step, the embeddings get the same hook again.
+
+    That would fail a guard each time. The new hook is dropped where the old one stays for good: its handle is lost.
+    """
+
+    def enable(theirs: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        had_one = {id(handle.hooks_dict_ref()) for handle in _input_hooks(model)}
+        result = theirs(*args, **kwargs)
+        for handle in _input_hooks(model) if is_compiled(model) else ():
+            names = [*map(_name, (hooks := handle.hooks_dict_ref()).values())]
+            if id(hooks) in had_one and names[-2:-1] == names[-1:]:
+                handle.remove()
+        return result
+
+    patch(_ADDS_INPUT_HOOKS, lambda theirs: wrapt.FunctionWrapper(theirs, enable))
 
 
 def _name(function: Any) -> str:

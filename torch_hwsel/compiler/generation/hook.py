@@ -5,17 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 from ... import _torch_private as private
 from .. import active_call
-from ..reasons import log
+from ..frontend import libraries
 from ..routing.dispatcher import Dispatcher
 
 # It gives a compiled model's dispatcher, and its name there for `generate`.
 Finder = Callable[[torch.nn.Module], tuple[Dispatcher, str] | None]
 BEFORE: list[Callable[[torch.nn.Module], None]] = []  # Each may compile the model.
-_MODULE = "transformers.generation.utils"
 
 
 def _in_place_of(find: Finder, theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,11 +36,4 @@ def _in_place_of(find: Finder, theirs: Callable[..., Any]) -> Callable[..., Any]
 @functools.cache
 def install(find: Finder) -> None:
     """Now, or once the script imports transformers. Its public `custom_generate` would drop the call's streamer."""
-
-    def patch(module: Any) -> None:
-        try:
-            private.replace(f"{_MODULE}:GenerationMixin._sample", functools.partial(_in_place_of, find))
-        except private.PatchError:
-            log.info("generate is left to transformers", exc_info=True)
-
-    wrapt.register_post_import_hook(patch, _MODULE)
+    libraries.patch("transformers.generation.utils:GenerationMixin._sample", functools.partial(_in_place_of, find))

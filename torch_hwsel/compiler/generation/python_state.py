@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ... import _torch_private as private
@@ -21,7 +22,7 @@ from ..state.modes import Modes
 from ..state.random_state import RandomState
 
 _PACKAGES = {"torch", "transformers", "peft", "accelerate"}  # Their objects' attributes are followed.
-_TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "kernels", "huggingface_hub"}
+_TRUSTED = {*_PACKAGES, *sys.stdlib_module_names, "torch_hwsel", "kernels", "huggingface_hub", "trl"}
 # What these call is not the model's code: an op's kernels, a module that is imported, or whatever prints a warning.
 _OPAQUE = (
     *(f"torch_hwsel.{name}." for name in ("_dispatch", "overrides", "wgpu")),
@@ -85,6 +86,8 @@ def fingerprint(*roots: Any) -> Fingerprint:
                 found.extend(_describe(value))
             elif class_ is types.FunctionType or class_ is types.MethodType:
                 found.append(getattr(value, "__code__", None))
+            elif class_ is RemovableHandle:  # No pass reads it, and its hook is found in the module.
+                continue
             elif _package(class_) in _PACKAGES and hasattr(value, "__dict__") and id(value) not in seen:
                 seen.add(id(value))
                 walk([vars(value)], depth)
