@@ -1,6 +1,7 @@
 """transformers, PEFT and TRL, with the one line added."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -69,6 +70,27 @@ def test_checkpoints_that_are_turned_on_in_each_step_fail_no_guard(device, compi
         model.gradient_checkpointing_enable()
         model(tokens, labels=tokens).loss.backward()
     assert compiles() == 1 and "guard fails" not in str(report(model)), str(report(model))
+
+
+def test_generate_keeps_its_graphs_when_checkpoints_are_turned_on_again(graphs):
+    models = generating.twins(generating.build(graphs))
+    for _ in range(3):
+        for model in models:
+            model.gradient_checkpointing_enable()
+        generating.same_tokens(models, generating.prompts(graphs))
+    assert generating.steps(models[0], "eager") == 2 and generating.steps(models[0]) == 3 * 23 - 2
+
+
+def test_generate_sees_a_change_inside_a_partial(graphs):
+    models = generating.twins(generating.build(graphs))
+    for model in models:
+        del (mlp := model.model.layers[0].mlp).act_fn
+        mlp.act_fn = functools.partial(torch.nn.functional.leaky_relu)
+    for slope in (0.1, 0.9):
+        for model in models:
+            model.model.layers[0].mlp.act_fn.keywords["negative_slope"] = slope
+        generating.same_tokens(models, generating.prompts(graphs))
+    assert generating.steps(models[0], "replayed")
 
 
 @pytest.mark.parametrize("calls", ["+", "+-", "++-", "+++--", "+-+-", "++-+-", "i+-", "i+j", "i++j-", "+i+-j", "+d+"])

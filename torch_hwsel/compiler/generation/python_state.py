@@ -5,6 +5,7 @@ That is assumed only of a few libraries' code, and only while the model's attrib
 
 import collections
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Hashable, Iterator, Mapping
@@ -86,6 +87,8 @@ def fingerprint(*roots: Any) -> Fingerprint:
                 found.extend(_describe(value))
             elif class_ is types.FunctionType or class_ is types.MethodType:
                 found.append(getattr(value, "__code__", None))
+            elif class_ is functools.partial and depth < _DEEPEST:
+                walk((value.func, value.args, value.keywords), depth + 1)
             elif class_ is RemovableHandle:  # No pass reads it, and its hook is found in the module.
                 continue
             elif _package(class_) in _PACKAGES and hasattr(value, "__dict__") and id(value) not in seen:
