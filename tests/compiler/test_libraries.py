@@ -16,9 +16,10 @@ from .scripts import STEPS, assert_same, report
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_inductor")]
 
 
-def gpt2(device):
+def gpt2(device, **options):
     torch.manual_seed(0)
-    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=None)
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 50}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=None, **options)
     model = transformers.GPT2LMHeadModel(config).to(device)
     model.loss_type = "ForCausalLM"
     return model
@@ -39,7 +40,9 @@ def test_generate(cache, device):
 
 def test_trainer_with_lora_and_checkpointing(device, tmp_path):
     peft = pytest.importorskip("peft")
-    start = peft.get_peft_model(gpt2(device), peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    dropout = 0.1 if device.type == "cpu" else 0.0  # On a GPU, a checkpoint's masks are hashed, and are not torch's.
+    base = gpt2(device, attn_pdrop=dropout, embd_pdrop=dropout, resid_pdrop=dropout)
+    start = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (8, 6))]
 
     def losses(model):
