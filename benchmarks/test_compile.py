@@ -132,7 +132,7 @@ def test_gradient_error(case, dtype, device, benchmark):
 
 
 @DTYPES
-@pytest.mark.parametrize("case", [*models.MODELS, "BERT, width 256, 12 layers, 8x64"])
+@pytest.mark.parametrize("case", [*models.MODELS, "T5-small, 16x512", "BERT, width 256, 12 layers, 8x64"])
 def test_first_steps(case, dtype, device, benchmark, tmp_path):
     """Each side has a new process and empty caches. Ours then checks its gradients."""
     skip_unless_it_suits(case, device, dtype)
