@@ -31,8 +31,8 @@ def _too_rare(table: CaptureTable, region: Region, key: Hashable) -> Reason | No
         return None
     if key in table.buckets or sum(key in keys for keys in earlier) >= COMMON:
         return Reason(Cause.NO_BACKWARD, "its calls have gradients, and no backward has followed")
-    with_region = [keys for keys in earlier if any(other[0] is region for other in [*keys])]
-    if not with_region or key in with_region[-1]:
+    latest = next((keys for keys in reversed(earlier) if any(other[0] is region for other in [*keys])), None)
+    if latest is None or key in latest:
         return Reason(Cause.WARM_UP, "it is captured once its sizes have come twice")
     if region.meta.inputs.varying or region.numbers:
         return Reason(Cause.VARYING_SHAPES, "its sizes seldom come twice, and a CUDA graph serves only one set")
