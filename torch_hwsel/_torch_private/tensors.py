@@ -40,7 +40,10 @@ def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> N
     """The tensors of one dtype take a few launches together."""
     for dtype in {tensor.dtype for tensor in destinations}:
         chosen = [i for i, tensor in enumerate(destinations) if tensor.dtype == dtype]
-        torch._foreach_copy_([destinations[i] for i in chosen], [sources[i] for i in chosen])
+        if len(chosen) == 1:
+            destinations[chosen[0]].copy_(sources[chosen[0]])
+        else:
+            torch._foreach_copy_([destinations[i] for i in chosen], [sources[i] for i in chosen])
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 from ... import _torch_private as private
 from .. import values
 from ..reasons import Cause, Unsupported
+from ..runtime.copies import without_repeats
 from ..runtime.recompute import SECOND_TIME, BackwardError
 from . import markers, optimizers
 from .markers import Update
@@ -37,6 +38,7 @@ class Plan:
             i: torch.empty_strided(args[i].shape, args[i].stride(), dtype=args[i].dtype, device=args[i].device)
             for i in copied
         }
+        self._places = [*map(without_repeats, self.inputs.values())]
         self.outputs: list[Any] = []
         self.is_spent: list[bool] = []
         self.norms: dict[int, torch.Tensor] = {}  # by their actions' numbers
@@ -79,6 +81,10 @@ class Plan:
         self.cleared = [i for i, each in enumerate(involved) if id(each) not in old | new]
         self.stepped = [i for i, each in enumerate(involved) if id(each) in stepped]
 
+    def copy_in(self, args: Sequence[Any]) -> None:
+        with torch.no_grad():
+            private.copy_all(self._places, [without_repeats(args[i]) for i in self.inputs])
+
     def each_group(self) -> list[tuple[Any, optimizers.Group]]:
         return [(self._update.actions[n].owner(), group) for n, groups in self.groups.items() for group in groups]
 
@@ -111,21 +117,22 @@ class Plan:
                         live.pop(id(weight), None)
 
     def finish(self, args: Sequence[Any], involved: list[torch.Tensor]) -> list[Any]:
-        """What the host does of a call, after the graph."""
+        """What the host does of a call, after the graph. It queues the copies before it waits for any checks."""
+        results = self._update.results
+        copies = dict(zip(results, _copies(self._update.gather(self.outputs, self.norms)), strict=True))
+        gradients = _copies([self.gradients[i] for i in self.kept])
         self._update.verify(self.outputs)
         for i in self.cleared:
             involved[i].grad = None
-        for i, gradient in zip(self.kept, _copies([self.gradients[i] for i in self.kept]), strict=True):
+        for i, gradient in zip(self.kept, gradients, strict=True):
             args[i].grad = gradient
         increment_version([involved[i] for i in self.stepped])
         for optimizer, group in self.each_group():
             group.after(optimizer)
-        outputs, weight = {}, args[next(iter(self.gradients))]
-        for is_an_actions, i in self._update.results:
-            if not is_an_actions:
-                copy = self.outputs[i].clone()
-                outputs[i] = _Spent.apply(weight, [copy]) if self.is_spent[i] else copy
-        return self._update.gather(outputs, {number: norm.clone() for number, norm in self.norms.items()})
+        for (is_an_actions, i), copy in copies.items():
+            if not is_an_actions and self.is_spent[i]:
+                copies[False, i] = _Spent.apply(args[next(iter(self.gradients))], [copy])
+        return [copies[each] for each in results]
 
 
 def _copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -98,9 +98,7 @@ class WholeStep:
         if not (found := self._plans.get(key := self._key(args, involved))) or not self._graphs.can_replay(key):
             return None
         (plan, written), changed = found, list[torch.Tensor]()
-        with torch.no_grad():
-            for i, buffer in plan.inputs.items():
-                without_repeats(buffer).copy_(without_repeats(args[i]))
+        plan.copy_in(args)
         for optimizer, group in plan.each_group():
             group.before(optimizer)
         if not self._graphs.has(key):

@@ -18,10 +18,11 @@ def expect(valid: torch.Tensor, message: str) -> None:
     """The marker of a check."""
 
 
-def _add(graph: Graph, function: Any, *args: Any) -> Node:
-    node, examples = graph.call_function(function, args), map_arg(args, lambda each: each.meta["example_value"])
+def _add(graph: Graph, function: Any, *args: Any, **options: Any) -> Node:
+    node = graph.call_function(function, args, options)
+    examples = map_arg(args, lambda each: each.meta["example_value"])
     with examples[0].fake_mode:
-        node.meta["example_value"] = function(*examples)
+        node.meta["example_value"] = function(*examples, **options)
     return node
 
 
@@ -35,7 +36,8 @@ def take_out(graph: Graph) -> tuple[list[Node], list[str]]:
             if node.target is expect:
                 now = _add(graph, torch.all, node.args[0])
                 passes.append(_add(graph, torch.logical_and, passes[-1], now) if passes else now)
-                count = _add(graph, torch.add, _add(graph, torch.where, passes[-1], 1, 0), count)
+                # It has the type of most results, so that one launch copies them all out of a replay.
+                count = _add(graph, torch.add, _add(graph, torch.sum, passes[-1], dtype=torch.float32), count)
                 messages.append(node.args[1])
             elif passes and node.target in _ASSERTING and len(node.args) > _ASSERTING[node.target][0]:
                 at, harmless = _ASSERTING[node.target]
