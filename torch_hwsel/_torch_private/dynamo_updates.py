@@ -25,8 +25,9 @@ def is_a_schedulers_wrapper(step: Any) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched") and step.__code__.co_filename == torch.optim.lr_scheduler.__file__
 
 
-def add_to_all(tensors: list[torch.Tensor], number: float) -> None:
-    torch._foreach_add_(tensors, number)
+def add_to_all(tensors: list[torch.Tensor], amount: torch.Tensor) -> None:
+    """On the CPU, torch would make a tensor of a number anew for each of them."""
+    torch._foreach_add_(tensors, amount, alpha=1)
 
 
 def _read_by_methods(owner: Any) -> list[Any]:

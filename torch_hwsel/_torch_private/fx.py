@@ -1,8 +1,10 @@
 """What the nodes of Dynamo's graphs call and hold."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 _c: Any = torch._C
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -16,6 +18,12 @@ PURE_FUNCTIONS: list[Any] = []
 def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
     """What a graph has for `requires_grad_()`."""
     return tensor.detach().requires_grad_()
+
+
+def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Its generated code. Dynamo's modules have a stand-in until their first call, which goes through `__call__`."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
 
 
 def is_checkpoint(target: Any) -> bool:

@@ -27,7 +27,8 @@ from .state.fallback import fallback_reason
 from .state.modes import Modes, attention_backends
 from .updates import markers, step, validation
 
-_MODE_CHANGES = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST, private.SET_GRAD_ENABLED)
+_AUTOCAST = (private.ENTER_AUTOCAST, private.EXIT_AUTOCAST)
+_MODE_CHANGES = (*_AUTOCAST, private.SET_GRAD_ENABLED)
 _AUTOGRAD_METHODS = ("backward", "detach_", "register_hook", "requires_grad_", "retain_grad")
 _ATTENDS = re.compile("scaled_dot_product_attention|multi_head_attention")
 
@@ -116,7 +117,7 @@ def _compile_parts(graph: GraphModule, inputs: Sequence[Any], metas: list[GraphM
         joining.join(whole, analyser.env, static, device.type, backend.graph_pool, has_checkpoints)
     if metas is not None:
         metas += [each.meta for each in analyser.partitions.values()]
-    return whole.forward
+    return private.forward_of(whole)
 
 
 def _skipping(graph: GraphModule, inputs: Sequence[Any], notes: list[Reason]) -> route.Route | None:
@@ -150,7 +151,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     update = markers.take_out(graph)
     ops, place = analysis.weight(graph), sources.place_of_nodes(graph.graph.nodes)
     eager, extra_guard = eager_graphs.eager(graph), _extra_guard(graph)
-    changes_modes = any(node.target in _MODE_CHANGES for node in graph.graph.nodes)
+    enters_autocast = any(node.target in _AUTOCAST for node in graph.graph.nodes)
     draw = passes.unused_draws.take_out(graph)
     compiled: Any = _skipping(graph, inputs, notes := list[Reason]())
     has_effects, whole = bool(draw), None
@@ -172,7 +173,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             call.graphs.append(functools.partial(run, *args))
         if notes and call:
             call.notes += notes
-        modes = Modes.current() if changes_modes else None
+        has_gradients, modes = torch.is_grad_enabled(), Modes.current() if enters_autocast else None
         try:
             if draw and not reason:
                 draw()
@@ -185,7 +186,8 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., An
             if update:
                 update.verify(outputs)
         except BaseException as error:
-            if modes:  # The graph has no `finally` where the script had a `with`.
+            torch.set_grad_enabled(has_gradients)  # The graph has no `finally` where the script had a `with`.
+            if modes:
                 modes.restore()
             if call:
                 may_have_stepped = whole and not isinstance(error, validation.InvalidArgumentError)

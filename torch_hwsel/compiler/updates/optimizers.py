@@ -75,6 +75,7 @@ class Group:
         self._counts = torch.empty(len(stepped), dtype=torch.float32, device=device)
         self._known_counts: list[float] = []  # what the device has, or nothing while a step is under way
         self._next_counts: list[float] = []
+        self._one = torch.ones((), dtype=torch.float32, device="cpu")
 
     def _of(self, optimizer: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
         group = optimizer.param_groups[self._number]
@@ -121,5 +122,5 @@ class Group:
 
     def after(self, optimizer: Any) -> None:
         if self._counts_on_host:
-            private.add_to_all(self._host_counts(optimizer), 1)
+            private.add_to_all(self._host_counts(optimizer), self._one)
             self._known_counts = self._next_counts
