@@ -16,6 +16,7 @@ from .test_compile import SETTLED, warmed
 
 GROUP = "hw.compile, decorated steps and a pipeline"
 TIMING = {"replay": False, "rounds": 5, "seconds": 0.1, "first_call": None}
+HOST_BOUND_ROUNDS = 41  # One round's ratio varies by a third on a shared host.
 
 
 def wrappers(device):
@@ -69,7 +70,7 @@ def test_ppo(part, device, race):
             side.update(batch)
     assert_same_learning(start, ours.agent, eager.agent)
     calls = [functools.partial(side.update, batch) if part == "update" else side.iterate for side in (ours, eager)]
-    race(GROUP, f"PPO, {part}", calls[0], {"eager": calls[1]}, **TIMING)
+    race(GROUP, f"PPO, {part}", calls[0], {"eager": calls[1]}, **TIMING | {"rounds": HOST_BOUND_ROUNDS})
 
 
 def pipeline(device):

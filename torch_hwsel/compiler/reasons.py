@@ -30,7 +30,7 @@ class Cause(enum.Enum):
     UNSUPPORTED_OP = "Use dense tensors and torch's own ops there, if that part takes much of the time."
     NOT_SKIPPED = "Where you can, read only the loss, and pool one position from each row."
     MUTATION = "Compute a new tensor there, and change none in place or through `.data`."
-    CHECKPOINT = "Turn gradient checkpointing off if memory allows. If it is reentrant, pass `use_reentrant=False`."
+    CHECKPOINT = "If that is a checkpoint, turn it off where memory allows, and pass `use_reentrant=False` elsewhere."
     TRANSFORM = "Call the model outside that hook, mode or transform."
     HIGHER_ORDER = "Compile only the parts that such gradients do not pass through."
     COLLECTIVE = "Compile the blocks between the collectives one by one."
