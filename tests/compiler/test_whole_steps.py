@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.distributions import Categorical, Normal
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
 import torch_hwsel as hw
@@ -127,8 +127,29 @@ def keeps_its_books(s, x, y):
     return {"loss": s.model.latest.detach(), "accuracy": (out.argmax(1) == y).float().mean()}
 
 
+def returns_every_type(s, x, y):
+    is_right = (best := (out := s.model(x)).argmax(1)) == y
+    loss, across = F.cross_entropy(out, y), out.detach().T.double()
+    s.optimizer.zero_grad()
+    loss.backward()
+    norm = clip_grad_norm_(s.model.parameters(), 0.5)
+    s.optimizer.step()
+    return best, norm, loss, is_right, across, norm.detach(), loss
+
+
+def clips_values(s, x, y):
+    s.optimizer.zero_grad()
+    F.cross_entropy(s.model(x), y).backward()
+    nothing = clip_grad_value_(s.model.parameters(), clip_value=0.02)
+    norm = clip_grad_norm_(parameters=s.model.last.parameters(), max_norm=0.01, norm_type=1)
+    s.optimizer.step()
+    return nothing, norm
+
+
 @pytest.mark.versions
-@pytest.mark.parametrize("function", [zeroes_first, zeroes_last, steps_a_scheduler, keeps_its_books])
+@pytest.mark.parametrize(
+    "function", [zeroes_first, zeroes_last, steps_a_scheduler, keeps_its_books, returns_every_type, clips_values]
+)
 def test_other_orders(function, device, replays):
     def schedule(optimizer):
         return lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step % 3)
@@ -218,6 +239,28 @@ def test_steps_that_do_more(function, device):
         s.log[:] = [] if function in (accumulates, samples) else s.log  # Those change their gradients in place.
 
     assert "__del__" not in str(report(compare(device, function, habit=copied)))
+
+
+@pytest.mark.versions
+def test_gradients_that_the_step_does_not_use_are_added_in_place(device, replays):
+    """As a critic's are in an actor's step. The log holds each earlier gradient, and so sees it grow."""
+
+    def habit(s, step):
+        s.model.zero_grad()
+        step(4)
+        s.model.last.bias.grad = s.model.last.bias.grad.to_sparse()
+        step()
+
+    function = compare(device, zeroes_first, lambda weights: optim.Adam(weights[:-2], 0.01), habit)
+    assert_whole(device, replays, function, at_least=9)
+
+
+def test_a_function_that_only_accumulates_is_one_graph(device, replays):
+    def accumulate(s, x, y):
+        (loss := F.cross_entropy(s.model(x), y)).backward()
+        return loss
+
+    assert_whole(device, replays, compare(device, accumulate))
 
 
 def test_another_optimizer_steps_after_the_graph(device, replays):

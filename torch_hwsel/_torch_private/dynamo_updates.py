@@ -1,6 +1,7 @@
 """Patches that let a trace go on past `backward`, clipping and an optimizer's step, leaving markers for them."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,9 @@ def add_to_all(tensors: list[torch.Tensor], amount: torch.Tensor) -> None:
     torch._foreach_add_(tensors, amount, alpha=1)
 
 
+add_each = torch._foreach_add_  # to each tensor of one list, its partner in another
+
+
 def _read_by_methods(owner: Any) -> list[Any]:
     """The objects that `zero_grad` and `step` look into, apart from tensors."""
     if isinstance(owner, torch.nn.Module):
@@ -42,10 +46,6 @@ def _read_by_methods(owner: Any) -> list[Any]:
 
 def _listed(parameters: Any) -> list[Any]:
     return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-
-
-def _clip_arguments(parameters: Any, max_norm: Any, norm_type: Any = 2.0) -> tuple[Any, ...]:
-    return parameters, max_norm, norm_type
 
 
 @contextlib.contextmanager
@@ -100,11 +100,11 @@ def deferring_updates(rules: Any) -> Iterator[None]:
         rules.attach(mark(tx, marker).node, value)
         return variables.ConstantVariable.create(None)
 
-    def clip(tx: Any, args: Any, kwargs: Any) -> Any:
+    def clip(tx: Any, marker: Any, args: Any, kwargs: Any) -> Any:
         if not (rules.has_backward(tx.output.graph) and may_defer(tx)):
             break_graph("it clips gradients that come from outside its graph")
         try:
-            parameters, *numbers = _clip_arguments(*args, **kwargs)
+            parameters, *numbers = inspect.signature(marker).bind(*args, **kwargs).args
             numbers = [each if type(each) is float else float(each.as_python_constant()) for each in numbers]
         except (TypeError, NotImplementedError):
             break_graph("it clips gradients with more options, or by a number that changes")
@@ -114,14 +114,15 @@ def deferring_updates(rules: Any) -> Iterator[None]:
             break_graph("it clips gradients of something other than weights")
         if len({(each.dtype, each.device) for each in tensors}) != 1:
             break_graph("it clips gradients of several types or devices")
-        return wrap_fx_proxy(tx, mark(tx, rules.clip, [each.as_proxy() for each in tensors], *numbers))
+        return wrap_fx_proxy(tx, mark(tx, marker, [each.as_proxy() for each in tensors], *numbers))
 
     def call(original: Any, self: Any, function: Any, args: Any, kwargs: Any) -> None:
         result, fields = None, getattr(function.realize(), "__dict__", {})
         if found := methods.get(id(function)):
             result = call_method(self, found[1], found[2], args, kwargs)
-        elif any(fields.get(name) is torch.nn.utils.clip_grad_norm_ for name in ("fn", "value")):
-            result = clip(self, args, kwargs)
+        for marker, torchs in rules.clips.items():
+            if fields.get("fn") is torchs or fields.get("value") is torchs:
+                result = clip(self, marker, args, kwargs)
         return original(self, function, args, kwargs) if result is None else self.push(result)
 
     def backward(original: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -22,16 +22,21 @@ def backward(loss: torch.Tensor) -> None:
     """With no arguments."""
 
 
-def clip(weights: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
+def clip_norm(parameters: list[torch.Tensor], max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """Only a trace calls it, to learn what the norm looks like."""
-    return weights[0].new_empty(())
+    return parameters[0].new_empty(())
+
+
+def clip_value(parameters: list[torch.Tensor], clip_value: float) -> None:
+    """The arguments of both have torch's names, as a script may pass them by those."""
 
 
 def step() -> None:
     """Of an optimizer."""
 
 
-_ACTIONS = (zero_grad, backward, clip, step)
+CLIPS: dict[Any, Any] = {clip_norm: torch.nn.utils.clip_grad_norm_, clip_value: torch.nn.utils.clip_grad_value_}
+_ACTIONS = (zero_grad, backward, *CLIPS, step)
 MARKERS = (*_ACTIONS, validation.expect)
 
 
@@ -45,7 +50,7 @@ class Rules:
     """For one frame. Dynamo may start its trace again, with a new graph."""
 
     METHODS = ("zero_grad", "step")
-    backward, clip = staticmethod(backward), staticmethod(clip)
+    backward, clips = staticmethod(backward), CLIPS
 
     def __init__(self, conditions: list[Callable[[], bool]]) -> None:
         """The list gets what the frame's guards must also check."""
@@ -137,8 +142,8 @@ def take_out(module: GraphModule) -> Update | None:
     output.args, actions = ((outputs := (*kept, *counts, *losses)),), []
     for node in markers:
         args: Any = node.args
-        if node.target is clip:
-            actions.append(Action(clip, weights=tuple(map(inputs.index, args[0])), numbers=args[1:]))
+        if node.target in CLIPS:
+            actions.append(Action(node.target, weights=tuple(map(inputs.index, args[0])), numbers=args[1:]))
         else:
             actions.append(Action(node.target, node.meta[_OWNER]) if _OWNER in node.meta else Action(node.target))
         graph.erase_node(node)

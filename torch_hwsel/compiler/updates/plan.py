@@ -45,6 +45,7 @@ class Plan:
         self.gradients: dict[int, torch.Tensor] = {}  # by their weights' positions among the inputs
         self.groups: dict[int, list[optimizers.Group]] = {}  # by their actions' numbers
         self.kept: list[int] = []  # the gradients that outlast the actions
+        self.added: list[int] = []  # those that do so as part of an earlier one, as a critic's do in an actor's step
         self.cleared: list[int] = []  # the involved weights that end with none, by their positions
         self.stepped: list[int] = []  # likewise, those that change
 
@@ -65,19 +66,22 @@ class Plan:
             used = optimizers.weights_of(owner()) if owner() is not None else [args[i] for i in clipped or got]
             if marker is markers.zero_grad:
                 old, new = old - {*map(id, used)}, new - {*map(id, used)}
-            elif not old.isdisjoint(map(id, used)):
-                raise Unsupported(Cause.NO_BACKWARD, "it uses gradients from an earlier call")
             elif marker is markers.backward:
                 new = {*map(id, used)}
-            elif marker is markers.clip:
-                self.norms[number] = used[0].new_zeros(())
+            elif not old.isdisjoint(map(id, used)):
+                raise Unsupported(Cause.NO_BACKWARD, "it clips or steps with gradients from an earlier call")
+            elif marker in markers.CLIPS:
+                self.norms |= {number: used[0].new_zeros(())} if marker is markers.clip_norm else {}
             elif not stepped.isdisjoint(map(id, used)):
                 raise Unsupported(Cause.OPTIMIZER, "it steps a weight twice")
             else:
                 own = ([w for w in group["params"] if id(w) in new] for group in owner().param_groups)
                 self.groups[number] = [optimizers.Group(owner(), i, each) for i, each in enumerate(own) if each]
                 stepped |= new & {*map(id, used)}
-        self.kept = [i for i in got if id(args[i]) in new]
+        self.kept = [i for i in got if id(args[i]) in new - old]
+        self.added = [i for i in got if id(args[i]) in new & old]
+        if any(args[i].grad.layout != torch.strided for i in self.added):
+            raise Unsupported(Cause.UNSUPPORTED_OP, "it adds to a sparse gradient")
         self.cleared = [i for i, each in enumerate(involved) if id(each) not in old | new]
         self.stepped = [i for i, each in enumerate(involved) if id(each) in stepped]
 
@@ -105,10 +109,11 @@ class Plan:
                     found = torch.autograd.grad(outputs[-1], [leaves[i] for i in self.gradients])
                     private.copy_all([*self.gradients.values()], [*found])
                     live = {id(args[i]): gradient for i, gradient in self.gradients.items()}
-                elif marker is markers.clip:
+                elif clip := markers.CLIPS.get(marker):
                     for i in clipped:
                         leaves[i].grad = live.get(id(args[i]))
-                    self.norms[number].copy_(torch.nn.utils.clip_grad_norm_([leaves[i] for i in clipped], *numbers))  # type: ignore[arg-type]
+                    if (norm := clip([leaves[i] for i in clipped], *numbers)) is not None:
+                        self.norms[number].copy_(norm)
                 elif marker is markers.step:
                     for group in self.groups[number]:
                         group.run(owner(), live, skips)
@@ -126,6 +131,9 @@ class Plan:
             involved[i].grad = None
         for i, gradient in zip(self.kept, gradients, strict=True):
             args[i].grad = gradient
+        if self.added:
+            with torch.no_grad():
+                private.add_each([args[i].grad for i in self.added], [self.gradients[i] for i in self.added])
         increment_version([involved[i] for i in self.stepped])
         for optimizer, group in self.each_group():
             group.after(optimizer)

@@ -31,8 +31,8 @@ def act(update: Update, outputs: Sequence[Any], args: Sequence[Any]) -> list[Any
     """As the script has written it. It gives the script's results."""
     given: list[Any] = []
     for marker, owner, clipped, numbers in update.actions:
-        if marker is markers.clip:
-            given.append(torch.nn.utils.clip_grad_norm_([args[i] for i in clipped], *numbers))  # type: ignore[arg-type]
+        if clip := markers.CLIPS.get(marker):
+            given.append(clip([args[i] for i in clipped], *numbers))
         else:
             given.append(getattr(outputs[-1] if marker is markers.backward else owner(), marker.__name__)())
     return update.gather(outputs, given)
@@ -85,7 +85,7 @@ class WholeStep:
 
     def _key(self, args: Sequence[Any], involved: list[torch.Tensor]) -> Hashable:
         found: list[Any] = [self._pool_type.current_stream(self._device), private.precision_switches()]
-        found += [(t.data_ptr(), t.grad is None) for t in involved]
+        found += [(t.data_ptr(), getattr(t.grad, "layout", None)) for t in involved]
         found += [(args[i].shape, args[i].stride()) for i in self._copied] + [args[i] for i in self._numbers]
         found += [optimizers.key(each.owner()) for each in self._update.actions if each.marker is markers.step]
         return *found, private.cudnn_is_deterministic()
