@@ -89,7 +89,7 @@ def test_steps(case, dtype, device, race):
     ours, kind = warmed(step_of(model), SETTLED, contextlib.nullcontext, device), main_kind()
     assert kind.compile_seconds or "second derivative" in case, str(kind)
     sort = "models that were not tuned on" if case in models.UNTUNED else "training step"
-    options = {"replay": False, "rounds": 3 if device.type == "cpu" else 5, "seconds": 0.1, "first_call": None}
+    options = {"replay": False, "rounds": 3 if device.type == "cpu" else 15, "seconds": 0.1, "first_call": None}
     race(f"hw.compile, {name_of(dtype)} {sort}", f"{case} ({kind.route})", ours, steps, under=under, **options)
     assert_no_alarm()
     assert_eagers_gradients(job, model, dtype)
