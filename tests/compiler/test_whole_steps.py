@@ -248,7 +248,8 @@ def test_gradients_that_the_step_does_not_use_are_added_in_place(device, replays
     def habit(s, step):
         s.model.zero_grad()
         step(4)
-        s.model.last.bias.grad = s.model.last.bias.grad.to_sparse()
+        if device.type != "wgpu":  # It has no sparse tensors.
+            s.model.last.bias.grad = s.model.last.bias.grad.to_sparse()
         step()
 
     function = compare(device, zeroes_first, lambda weights: optim.Adam(weights[:-2], 0.01), habit)
