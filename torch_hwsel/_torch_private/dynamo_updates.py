@@ -26,12 +26,9 @@ def is_a_schedulers_wrapper(step: Any) -> bool:
     return hasattr(step, "_wrapped_by_lr_sched") and step.__code__.co_filename == torch.optim.lr_scheduler.__file__
 
 
-def add_to_all(tensors: list[torch.Tensor], amount: torch.Tensor) -> None:
-    """On the CPU, torch would make a tensor of a number anew for each of them."""
+def add_to_all(tensors: list[torch.Tensor], amount: Any) -> None:
+    """One tensor for all, or a list with one for each. On the CPU, torch would make a tensor of a number each time."""
     torch._foreach_add_(tensors, amount, alpha=1)
-
-
-add_each = torch._foreach_add_  # to each tensor of one list, its partner in another
 
 
 def _read_by_methods(owner: Any) -> list[Any]:

@@ -71,7 +71,8 @@ class Plan:
             elif not old.isdisjoint(map(id, used)):
                 raise Unsupported(Cause.NO_BACKWARD, "it clips or steps with gradients from an earlier call")
             elif marker in markers.CLIPS:
-                self.norms |= {number: used[0].new_zeros(())} if marker is markers.clip_norm else {}
+                if marker is markers.clip_norm:
+                    self.norms[number] = used[0].new_zeros(())
             elif not stepped.isdisjoint(map(id, used)):
                 raise Unsupported(Cause.OPTIMIZER, "it steps a weight twice")
             else:
@@ -133,7 +134,7 @@ class Plan:
             args[i].grad = gradient
         if self.added:
             with torch.no_grad():
-                private.add_each([args[i].grad for i in self.added], [self.gradients[i] for i in self.added])
+                private.add_to_all([args[i].grad for i in self.added], [self.gradients[i] for i in self.added])
         increment_version([involved[i] for i in self.stepped])
         for optimizer, group in self.each_group():
             group.after(optimizer)
