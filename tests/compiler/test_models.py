@@ -281,9 +281,11 @@ def test_inputs_that_share_memory(device):
 
 
 @pytest.mark.versions
-def test_an_error_is_torchs_own_and_leaves_no_mode_on(device):
+@pytest.mark.parametrize("has_autocast", [True, False], ids=["autocast and no_grad", "no_grad"])
+def test_an_error_is_torchs_own_and_leaves_no_mode_on(has_autocast, device):
     def forward(m, x):
-        with torch.autocast(x.device.type, torch.bfloat16), torch.no_grad():
+        autocast = torch.autocast(x.device.type, torch.bfloat16) if has_autocast else contextlib.nullcontext()
+        with autocast, torch.no_grad():
             rows = F.embedding((x[:, 0] > 100).long() * 1000, m.b.weight).sum(0, keepdim=True)
         return m.a(x + rows).sin()
 
